@@ -1,0 +1,36 @@
+//! Printing that never panics.
+
+use std::{
+    fmt::Display,
+    io::{self, ErrorKind, Write},
+};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::{Error, Result};
+
+/// Prints a result. A reader that has left is no failure, so files still get saved.
+pub fn line(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
+            Err(Error::Invalid(format!("cannot write to standard output: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints a note or a warning.
+pub fn note(text: impl Display) {
+    // There is nowhere left to report a failure.
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// A bar on stderr, drawn on a terminal only.
+pub fn progress_bar(length: usize, label: impl Into<String>) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len}, {eta} left")
+        .map_or_else(|_| ProgressStyle::default_bar(), |style| style.progress_chars("=> "));
+    ProgressBar::new(length as u64)
+        .with_style(style)
+        .with_message(label.into())
+        .with_finish(indicatif::ProgressFinish::AndClear)
+}

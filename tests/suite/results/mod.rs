@@ -1,0 +1,1 @@
+//! Saving, comparing and plotting results.

@@ -1,0 +1,64 @@
+//! What the tests share. Paths are relative to the working directory, so that they also hold in a GPU bundle.
+
+use std::{io::Write, path::PathBuf, process::Command, sync::LazyLock};
+
+/// The program under test.
+pub fn program() -> PathBuf {
+    std::env::var_os("LLTM_BENCH").map_or_else(|| env!("CARGO_BIN_EXE_lltm-bench").into(), PathBuf::from)
+}
+
+/// The program with `arguments`, split at spaces, and a cache that is not the user's.
+pub fn bench(arguments: &str) -> assert_cmd::Command {
+    let mut command = assert_cmd::Command::new(program());
+    command.args(arguments.split_whitespace()).env("LLTM_CACHE_DIR", program().with_file_name("test-cache"));
+    command
+}
+
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn outcome(command: &mut assert_cmd::Command) -> Outcome {
+    let output = command.output().expect("the program starts");
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    Outcome { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+}
+
+/// Asserts the exit code, and that stdout and stderr together hold every phrase.
+#[track_caller]
+pub fn expect(command: &mut assert_cmd::Command, code: i32, phrases: &[&str]) -> Outcome {
+    let found = outcome(command);
+    let printed = format!("{}{}", found.stdout, found.stderr);
+    assert_eq!(found.code, Some(code), "{printed}");
+    for phrase in phrases {
+        assert!(printed.contains(phrase), "no `{phrase}` in:\n{printed}");
+    }
+    found
+}
+
+/// Says that the running test was skipped. It writes past the harness, which hides a passing test's output.
+pub fn skip(reason: &str) {
+    let name = std::thread::current().name().unwrap_or("a test").to_owned();
+    writeln!(std::io::stderr(), "SKIPPED {name}: {reason}").unwrap();
+}
+
+/// Python, if it has the comma-separated `modules`. Otherwise the test is reported as skipped.
+pub fn python(modules: &str) -> Option<Command> {
+    static PYTHON: LazyLock<String> = LazyLock::new(|| std::env::var("LLTM_PYTHON").unwrap_or("python3".into()));
+    let probe = "import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1].split(','))))";
+    if Command::new(&*PYTHON).args(["-c", probe, modules]).status().is_ok_and(|status| status.success()) {
+        return Some(Command::new(&*PYTHON));
+    }
+    skip(&format!("needs Python with {modules}; scripts/cargo test provides it"));
+    None
+}
+
+/// Runs a helper program that must succeed, and returns its stdout.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().expect("the helper starts");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
