@@ -1,6 +1,110 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `compare`.
 
-pub fn run(_: Args) -> crate::Result<()> {
-    Err(crate::Error::Unavailable("`compare` is not built yet".into()))
+use std::path::PathBuf;
+
+use super::output::{self, TableArgs};
+use crate::{
+    Error, Result,
+    report::{
+        compare::{Comparison, Thresholds, Verdict, compare},
+        json,
+        table::{Table, markdown},
+        text::{duration, interval, printable, significant},
+    },
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The earlier result file, from --json
+    #[arg(value_name = "OLD.json")]
+    old: PathBuf,
+    /// The later result file
+    #[arg(value_name = "NEW.json")]
+    new: PathBuf,
+    /// The change in time that matters
+    #[arg(long, value_name = "PERCENT", value_parser = percentage, allow_negative_numbers = true)]
+    #[arg(default_value_t = Thresholds::default().speed * 100.0)]
+    threshold: f64,
+    /// How many times larger the numerical error may become
+    #[arg(long, value_name = "FACTOR", value_parser = factor, allow_negative_numbers = true)]
+    #[arg(default_value_t = Thresholds::default().error)]
+    error_threshold: f64,
+    /// How much identical runs differ on this machine [default: 8 with a control, 15 without]
+    #[arg(long, value_name = "PERCENT", value_parser = percentage, allow_negative_numbers = true)]
+    noise: Option<f64>,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let (old, new) = (json::read(&args.old)?, json::read(&args.new)?);
+    let noise = args.noise.map(|percent| percent / 100.0);
+    let comparison =
+        compare(&old, &new, &Thresholds { speed: args.threshold / 100.0, error: args.error_threshold, noise })?;
+    for warning in &comparison.warnings {
+        output::note(format!("warning: {}", printable(warning)));
+    }
+    if !comparison.timings.is_empty() {
+        args.table.print(&table(&comparison))?;
+        let counts = [Verdict::Faster, Verdict::Slower, Verdict::Same, Verdict::Unclear]
+            .into_iter()
+            .filter(|verdict| comparison.count(*verdict) > 0)
+            .map(|verdict| format!("{} {}", comparison.count(verdict), verdict.name()));
+        output::line(format!("\n{}", counts.collect::<Vec<_>>().join(", ")))?;
+    }
+    for remark in comparison.faults.iter().chain(&comparison.left_out) {
+        output::line(if args.table.markdown { format!("- {}", markdown(remark)) } else { printable(remark) })?;
+    }
+    match comparison.regressions() {
+        // A gate that compared nothing must not pass.
+        0 if comparison.timings.is_empty() => Err(Error::Invalid("the files have no times to compare".into())),
+        0 => Ok(()),
+        1 => Err(Error::Failed("1 regression".into())),
+        count => Err(Error::Failed(format!("{count} regressions"))),
+    }
+}
+
+fn table(comparison: &Comparison) -> Table {
+    let timings = &comparison.timings;
+    let mixed = timings.windows(2).any(|pair| pair[0].record.conditions() != pair[1].record.conditions());
+    let mut table = Table::new([
+        "name",
+        "shape",
+        "conditions",
+        "phase",
+        "old",
+        "new",
+        "control",
+        "ratio",
+        "95% interval",
+        "verdict",
+    ]);
+    for timing in timings {
+        table.row([
+            timing.record.variant(),
+            timing.record.size(),
+            if mixed { timing.record.conditions() } else { timing.record.clock.name().to_owned() + " clock" },
+            timing.phase.into(),
+            duration(timing.medians[0]),
+            duration(timing.medians[1]),
+            timing.change.drift.map(significant).unwrap_or_default(),
+            significant(timing.change.ratio.value),
+            interval(timing.change.ratio),
+            timing.change.verdict.name().into(),
+        ]);
+    }
+    table.without_empty_columns()
+}
+
+fn percentage(text: &str) -> Result<f64, String> {
+    at_least(0.0, text.strip_suffix('%').unwrap_or(text))
+}
+
+fn factor(text: &str) -> Result<f64, String> {
+    at_least(1.0, text)
+}
+
+fn at_least(least: f64, text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= least);
+    number.ok_or_else(|| format!("expected a number of at least {least}"))
 }

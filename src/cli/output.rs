@@ -7,7 +7,23 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    report::table::{Style, Table},
+};
+
+#[derive(clap::Args, Debug, Clone, Copy, Default)]
+pub struct TableArgs {
+    /// Print tables as Markdown
+    #[arg(long)]
+    pub markdown: bool,
+}
+
+impl TableArgs {
+    pub fn print(self, table: &Table) -> Result<()> {
+        line(table.render(if self.markdown { Style::Markdown } else { Style::Terminal }))
+    }
+}
 
 /// Prints a result. A reader that has left is no failure, so files still get saved.
 pub fn line(text: impl Display) -> Result<()> {

@@ -1,6 +1,15 @@
 //! Results as plain data. Nothing here knows tch or cudarc.
 
+pub mod compare;
+pub mod csv;
+pub mod html;
+pub mod json;
 mod record;
+mod results;
 pub mod statistics;
+pub mod summary;
+pub mod table;
+pub mod text;
 
 pub use record::*;
+pub use results::*;

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::statistics::median;
+
 /// One thing measured at one shape, or the reason why it was not.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -10,18 +12,28 @@ pub struct Record {
     /// An implementation, a kernel file or a model. May be the user's text.
     pub name: String,
     /// Sizes joined by `x`: `BxFxS` for the cell, the input's shape for a model.
+    #[serde(default)]
     pub shape: String,
     pub steps: Option<usize>,
     /// `f32` or `f64`.
+    #[serde(default)]
     pub dtype: String,
     /// `cpu`, or the GPU's name.
+    #[serde(default)]
     pub device: String,
+    #[serde(default)]
     pub threads: usize,
     /// What was timed: `autograd`, `direct`, `channels-last`.
+    #[serde(default)]
     pub mode: String,
+    #[serde(default)]
     pub clock: ClockKind,
     /// The times are those of CUDA kernels run on the CPU.
+    #[serde(default)]
     pub emulated: bool,
+    /// The GPU lowered its clock while the samples were taken.
+    #[serde(default)]
+    pub throttled: bool,
     pub instruction_set: Option<String>,
     pub kernel_hash: Option<String>,
     /// Settings that differ from the defaults, as `NAME=VALUE,...`.
@@ -33,15 +45,36 @@ pub struct Record {
     pub skipped: Option<String>,
     /// What went wrong.
     pub failed: Option<String>,
+    #[serde(default)]
     pub phases: Vec<Phase>,
+    /// Fixed work, timed in turns with the phases. Its name says which work.
+    pub control: Option<Phase>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum ClockKind {
     /// The host's clock, with the device synchronised at both ends.
     #[default]
     Wall,
+    /// The GPU's events, with the cache as the last run left it.
+    DeviceWarm,
+    /// The GPU's events, after an untimed flush of the L2 cache.
+    DeviceFlushed,
+    /// The GPU's events around the replay of a CUDA graph.
+    GraphReplay,
+}
+
+impl ClockKind {
+    /// The name that files and tables use.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Wall => "wall",
+            Self::DeviceWarm => "device-warm",
+            Self::DeviceFlushed => "device-flushed",
+            Self::GraphReplay => "graph-replay",
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -59,5 +92,54 @@ impl Record {
     /// The samples of a phase; none if it was not timed.
     pub fn samples(&self, phase: &str) -> &[f64] {
         self.phases.iter().find(|found| found.name == phase).map_or(&[], |found| &found.samples)
+    }
+
+    /// The phases that have samples.
+    pub fn timed_phases(&self) -> impl Iterator<Item = &Phase> {
+        self.phases.iter().filter(|phase| !phase.samples.is_empty())
+    }
+
+    pub fn is_timed(&self) -> bool {
+        self.timed_phases().next().is_some()
+    }
+
+    /// The name, with the configuration if there is one.
+    pub fn variant(&self) -> String {
+        self.configuration.as_ref().map_or_else(|| self.name.clone(), |settings| format!("{} {settings}", self.name))
+    }
+
+    /// The shape, with the steps if there are any.
+    pub fn size(&self) -> String {
+        self.steps.map_or_else(|| self.shape.clone(), |steps| format!("{}, {steps} steps", self.shape))
+    }
+
+    /// How it was run: `f32, cpu, 2 threads, autograd, wall clock`.
+    pub fn conditions(&self) -> String {
+        let threads = format!("{} thread{}", self.threads, if self.threads == 1 { "" } else { "s" });
+        let clock = format!("{} clock", self.clock.name());
+        let emulated = if self.emulated { "emulated on CPU, not GPU time" } else { "" };
+        let parts = [self.dtype.as_str(), &self.device, &threads, &self.mode, &clock, emulated];
+        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Enough to tell it from any other record.
+    pub fn label(&self) -> String {
+        format!("{} {} ({})", self.variant(), self.size(), self.conditions())
+    }
+}
+
+impl Phase {
+    /// At the median time.
+    pub fn flops_per_second(&self) -> Option<f64> {
+        self.rate(self.flops?)
+    }
+
+    /// At the median time.
+    pub fn bytes_per_second(&self) -> Option<f64> {
+        self.rate(self.bytes?)
+    }
+
+    fn rate(&self, amount: f64) -> Option<f64> {
+        Some(amount / median(&self.samples)).filter(|rate| rate.is_finite())
     }
 }

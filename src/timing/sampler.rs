@@ -1,11 +1,16 @@
 //! Warms workloads up, then samples them in turns.
 
 use super::{Clock, Stopwatch};
-use crate::{Result, interrupt, report::Phase};
+use crate::{
+    Result, interrupt,
+    report::{Phase, statistics::Estimate},
+};
 
 /// A turn is long enough to run with warm caches, and short enough to share the machine's moods.
 const RUNS_PER_TURN: usize = 10;
 const TURN_SECONDS: f64 = 0.02;
+/// Fewer samples than this can look tight by luck.
+const LEAST_RUNS_TO_JUDGE: usize = 30;
 
 pub trait Workload {
     /// One run, each phase of it inside [`Stopwatch::time`].
@@ -19,6 +24,12 @@ pub enum Runs {
     Budget {
         seconds: f64,
         least: usize,
+        most: usize,
+    },
+    /// Until every median is known to within `precision` (0.01 is ±1%), `seconds` have passed, or `most` are done.
+    UntilTight {
+        precision: f64,
+        seconds: f64,
         most: usize,
     },
 }
@@ -57,11 +68,14 @@ pub fn measure(
     let runs_planned = match sampling.runs {
         Runs::Exactly(runs) => runs,
         Runs::Budget { seconds, least, most } => ((seconds / round_seconds) as usize).clamp(least, most.max(least)),
+        Runs::UntilTight { most, .. } => most,
     };
     let turn = ((TURN_SECONDS / round_seconds) as usize).clamp(1, RUNS_PER_TURN);
     let mut results = vec![Vec::new(); workloads.len()];
     let mut order: Vec<usize> = (0..workloads.len()).collect();
     let mut runs_done = 0;
+    let mut next_look = LEAST_RUNS_TO_JUDGE;
+    let began = clock.elapsed();
     while runs_done < runs_planned {
         let runs = turn.min(runs_planned - runs_done);
         for &index in &order {
@@ -76,9 +90,29 @@ pub fn measure(
         }
         order.reverse();
         runs_done += runs;
-        progress(Progress { runs_done, runs_planned });
+        let Runs::UntilTight { precision, seconds, .. } = sampling.runs else {
+            progress(Progress { runs_done, runs_planned });
+            continue;
+        };
+        let spent = clock.elapsed() - began;
+        let runs_that_fit = (runs_done as f64 * seconds / spent) as usize;
+        progress(Progress { runs_done, runs_planned: runs_that_fit.clamp(runs_done, runs_planned) });
+        if spent >= seconds {
+            break;
+        }
+        if runs_done >= next_look {
+            if results.iter().flatten().all(|phase| is_tight(phase, precision)) {
+                break;
+            }
+            // Every look is a chance to stop on a fluke, and costs a sort.
+            next_look = runs_done + runs_done / 2;
+        }
     }
     Ok(results)
+}
+
+fn is_tight(phase: &Phase, precision: f64) -> bool {
+    Estimate::of_median(&phase.samples).relative_margin() <= precision
 }
 
 /// Returns the seconds that the last run took.

@@ -1,0 +1,43 @@
+//! What a result file says about the run that made it.
+
+use std::{
+    env::{self, consts},
+    fs::read_to_string,
+    path::Path,
+};
+
+use crate::report::{Machine, Results};
+
+pub fn empty_results(seed: u64) -> Results {
+    let arguments = env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
+    let versions = [("lltm-bench", Some(env!("CARGO_PKG_VERSION").into())), ("libtorch", libtorch_version())];
+    Results {
+        command: std::iter::once("lltm-bench".into()).chain(arguments).collect(),
+        seed,
+        machine: Machine {
+            cpu: cpu_name().unwrap_or("unknown CPU".into()),
+            cores: std::thread::available_parallelism().map_or(1, usize::from),
+            system: format!("{} {}", consts::OS, consts::ARCH),
+        },
+        versions: versions.into_iter().filter_map(|(name, version)| Some((name.into(), version?))).collect(),
+        ..Results::default()
+    }
+}
+
+fn cpu_name() -> Option<String> {
+    let text = read_to_string("/proc/cpuinfo").ok()?;
+    Some(text.lines().find(|line| line.starts_with("model name"))?.split_once(':')?.1.trim().into())
+}
+
+/// Of the libtorch that is loaded, which need not be the one that was built against.
+fn libtorch_version() -> Option<String> {
+    let maps = read_to_string("/proc/self/maps").ok()?;
+    let line = maps.lines().find(|line| line.ends_with("/libtorch_cpu.so"))?;
+    let root = Path::new(&line[line.find('/')?..]).parent()?.parent()?;
+    // The C++ distribution has the first file, and the Python package the second.
+    if let Ok(version) = read_to_string(root.join("build-version")) {
+        return Some(version.trim().into());
+    }
+    let source = read_to_string(root.join("version.py")).ok()?;
+    Some(source.lines().find(|line| line.starts_with("__version__"))?.split(['\'', '"']).nth(1)?.into())
+}

@@ -1,0 +1,146 @@
+//! Two result files, record by record. docs/results.md gives the method.
+
+mod pairing;
+mod speed;
+
+pub use speed::{Change, Verdict};
+
+use super::{Record, Results, statistics::median};
+use crate::Result;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Thresholds {
+    /// The change in time that matters, as a fraction.
+    pub speed: f64,
+    /// The factor by which the numerical error may grow.
+    pub error: f64,
+    /// Noise between processes, as a fraction, in place of the built-in allowances.
+    pub noise: Option<f64>,
+}
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self { speed: 0.10, error: 4.0, noise: None }
+    }
+}
+
+#[derive(Debug)]
+pub struct Timing<'a> {
+    pub record: &'a Record,
+    pub phase: &'a str,
+    /// Seconds: old, then new.
+    pub medians: [f64; 2],
+    pub change: Change,
+}
+
+#[derive(Debug, Default)]
+pub struct Comparison<'a> {
+    pub timings: Vec<Timing<'a>>,
+    /// Records that became less accurate, or that fail now.
+    pub faults: Vec<String>,
+    /// What only one file has, or could not be compared for another reason.
+    pub left_out: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+pub fn compare<'a>(old: &'a Results, new: &'a Results, thresholds: &Thresholds) -> Result<Comparison<'a>> {
+    let pairing = pairing::pair(&old.records, &new.records)?;
+    let mut comparison = Comparison::default();
+    let libtorch = |results: &Results| results.versions.get("libtorch").cloned().unwrap_or("unknown".into());
+    comparison.warn_if_different("machines", &old.machine, &new.machine);
+    comparison.warn_if_different("libtorch versions", libtorch(old), libtorch(new));
+    comparison.warn_if_different("seeds", old.seed, new.seed);
+    // Otherwise the control would divide out the very change that is being asked about.
+    let same_platform = old.machine == new.machine && libtorch(old) == libtorch(new);
+    for (old, new) in pairing.pairs {
+        comparison.warn_of_conditions(old, new);
+        comparison.faults.extend(fault(old, new, thresholds.error));
+        comparison.add_timings(old, new, controls(old, new).filter(|_| same_platform), thresholds);
+    }
+    comparison.faults.extend(pairing.only_new.iter().filter_map(|record| failure(record)));
+    for (side, records) in [("old", pairing.only_old), ("new", pairing.only_new)] {
+        comparison.left_out.extend(records.iter().map(|record| format!("only in the {side} file: {}", record.label())));
+    }
+    Ok(comparison)
+}
+
+impl<'a> Comparison<'a> {
+    pub fn count(&self, verdict: Verdict) -> usize {
+        self.timings.iter().filter(|timing| timing.change.verdict == verdict).count()
+    }
+
+    pub fn regressions(&self) -> usize {
+        self.count(Verdict::Slower) + self.faults.len()
+    }
+
+    fn add_timings(&mut self, old: &Record, new: &'a Record, controls: Option<[&[f64]; 2]>, thresholds: &Thresholds) {
+        if let Some(reason) = why_not_timed(old, "old").or_else(|| why_not_timed(new, "new")) {
+            return self.left_out.push(format!("times not compared: {}: {reason}", new.label()));
+        }
+        for (side, record, other) in [("old", old, new), ("new", new, old)] {
+            for phase in record.timed_phases().filter(|phase| other.samples(&phase.name).is_empty()) {
+                self.left_out.push(format!("only in the {side} file: {} of {}", phase.name, record.label()));
+            }
+        }
+        for phase in new.timed_phases().filter(|phase| !old.samples(&phase.name).is_empty()) {
+            let samples = [old.samples(&phase.name), &phase.samples];
+            let mut change = speed::change(samples, controls, thresholds);
+            if old.throttled || new.throttled {
+                change.verdict = Verdict::Unclear;
+                self.warn(format!("the GPU was throttled while {} was timed, so it is unclear", new.label()));
+            }
+            self.timings.push(Timing { record: new, phase: &phase.name, medians: samples.map(median), change });
+        }
+    }
+
+    fn warn_of_conditions(&mut self, old: &Record, new: &Record) {
+        let or_default = |text: &Option<String>| text.clone().unwrap_or("the default".into());
+        self.warn_if_different("devices", &old.device, &new.device);
+        self.warn_if_different("thread counts", old.threads, new.threads);
+        self.warn_if_different("instruction sets", or_default(&old.instruction_set), or_default(&new.instruction_set));
+        self.warn_if_different("configurations", or_default(&old.configuration), or_default(&new.configuration));
+    }
+
+    fn warn_if_different<T: PartialEq + std::fmt::Display>(&mut self, what: &str, old: T, new: T) {
+        if old != new {
+            self.warn(format!("the {what} differ: {old} against {new}"));
+        }
+    }
+
+    fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+}
+
+/// The samples of both controls, if they did the same work in the same way.
+fn controls<'a>(old: &'a Record, new: &'a Record) -> Option<[&'a [f64]; 2]> {
+    let (before, after) = (old.control.as_ref()?, new.control.as_ref()?);
+    let alike = before.name == after.name && old.device == new.device && old.threads == new.threads;
+    (alike && !before.samples.is_empty() && !after.samples.is_empty()).then_some([&before.samples, &after.samples])
+}
+
+fn why_not_timed(record: &Record, side: &str) -> Option<String> {
+    match (&record.failed, &record.skipped) {
+        (Some(cause), _) => Some(format!("failed in the {side} file: {cause}")),
+        (_, Some(reason)) => Some(format!("skipped in the {side} file: {reason}")),
+        _ if record.emulated => Some("emulated times say nothing about a GPU".into()),
+        _ => (!record.is_timed()).then(|| format!("no samples in the {side} file")),
+    }
+}
+
+fn failure(record: &Record) -> Option<String> {
+    record.failed.as_ref().map(|cause| format!("fails now: {}: {cause}", record.label()))
+}
+
+fn fault(old: &Record, new: &Record, allowed_growth: f64) -> Option<String> {
+    if old.failed.is_none() && new.failed.is_some() {
+        return failure(new);
+    }
+    let (before, after) = (old.numerical_error?, new.numerical_error?);
+    // An error below one rounding is luck, and no standard to hold the next run to.
+    let rounding = if new.dtype == "f64" { f64::EPSILON } else { f32::EPSILON.into() };
+    (after > allowed_growth * before.max(rounding))
+        .then(|| format!("less accurate: {}: the error grew from {before:.1e} to {after:.1e}", new.label()))
+}

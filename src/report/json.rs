@@ -1,0 +1,94 @@
+//! The result file. docs/results.md describes the format.
+
+use std::{
+    io::{self, Write},
+    path::Path,
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Phase, Record, Results};
+use crate::{Error, Result, files};
+
+pub const FORMAT_VERSION: u64 = 1;
+pub const MOST_BYTES: u64 = 64 << 20;
+pub const MOST_RECORDS: usize = 10_000;
+const MOST_PHASES: usize = 16;
+const LONGEST_SECONDS: f64 = 1e9;
+
+pub fn write(results: &Results, mut out: impl Write) -> io::Result<()> {
+    #[derive(Serialize)]
+    struct Versioned<'a> {
+        format_version: u64,
+        #[serde(flatten)]
+        results: &'a Results,
+    }
+    serde_json::to_writer(&mut out, &Versioned { format_version: FORMAT_VERSION, results })?;
+    writeln!(out)
+}
+
+pub fn read(path: &Path) -> Result<Results> {
+    parse(&files::read_text(path, MOST_BYTES)?).map_err(|cause| Error::file(path, super::text::printable(&cause)))
+}
+
+pub fn parse(text: &str) -> Result<Results, String> {
+    #[derive(Deserialize)]
+    struct Header {
+        format_version: Option<u64>,
+    }
+    match text.trim_start().chars().next() {
+        None => return Err("the file is empty".into()),
+        Some('{') => {}
+        Some(_) => return Err("not a result file: expected the JSON object that --json writes".into()),
+    }
+    // The version comes first, since a newer file need not have today's layout.
+    match serde_json::from_str::<Header>(text).map_err(explain)?.format_version {
+        Some(FORMAT_VERSION) => {}
+        Some(newer) if newer > FORMAT_VERSION => {
+            return Err(format!(
+                "format version {newer} is newer than version {FORMAT_VERSION}, which this lltm-bench reads; upgrade it"
+            ));
+        }
+        _ => return Err("not a result file: it has no `format_version` of 1 or more".into()),
+    }
+    let results: Results = serde_json::from_str(text).map_err(explain)?;
+    if results.records.len() > MOST_RECORDS {
+        return Err(format!("{} records, and the limit is {MOST_RECORDS}", results.records.len()));
+    }
+    for (index, record) in results.records.iter().enumerate() {
+        validate(record).map_err(|cause| format!("record {} ({}): {cause}", index + 1, record.name))?;
+    }
+    let mut rates =
+        results.ceilings.iter().flat_map(|found| [found.flops_per_second, found.bytes_per_second]).flatten();
+    match rates.find(|rate| *rate <= 0.0) {
+        Some(rate) => Err(format!("a ceiling is {rate}, and must be above 0")),
+        None => Ok(results),
+    }
+}
+
+fn explain(error: serde_json::Error) -> String {
+    match error.classify() {
+        serde_json::error::Category::Eof => format!("the file is cut off: {error}"),
+        serde_json::error::Category::Data => format!("not a result file: {error}"),
+        _ => format!("not valid JSON: {error}"),
+    }
+}
+
+fn validate(record: &Record) -> Result<(), String> {
+    if record.phases.len() > MOST_PHASES {
+        return Err(format!("{} phases, and the limit is {MOST_PHASES}", record.phases.len()));
+    }
+    not_negative("numerical_error", record.numerical_error)?;
+    record.phases.iter().chain(&record.control).try_for_each(validate_phase)
+}
+
+fn validate_phase(phase: &Phase) -> Result<(), String> {
+    if let Some(sample) = phase.samples.iter().find(|sample| !(0.0..=LONGEST_SECONDS).contains(*sample)) {
+        return Err(format!("`{}` has a sample of {sample:e} s; 0 to {LONGEST_SECONDS:e} are allowed", phase.name));
+    }
+    not_negative("flops", phase.flops).and(not_negative("bytes", phase.bytes))
+}
+
+fn not_negative(key: &str, value: Option<f64>) -> Result<(), String> {
+    value.filter(|value| *value < 0.0).map_or(Ok(()), |value| Err(format!("`{key}` is {value}, below 0")))
+}

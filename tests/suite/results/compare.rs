@@ -1,0 +1,127 @@
+use lltm::unstable::report::{
+    ClockKind, Results,
+    compare::{Thresholds, Verdict, compare},
+};
+
+use super::{FIXTURE, fixture, save, scale_times};
+use crate::support::{bench, expect, program};
+
+const PY: usize = 0;
+const GPU_KERNEL: usize = 3;
+const MODEL: usize = 4;
+
+fn edited(edit: impl FnOnce(&mut Results)) -> Results {
+    let mut results = fixture();
+    edit(&mut results);
+    results
+}
+
+/// The verdict on a record's first phase, against the fixture.
+fn verdict(record: usize, new: &Results) -> Verdict {
+    let old = fixture();
+    let comparison = compare(&old, new, &Thresholds::default()).unwrap();
+    comparison.timings.iter().find(|timing| *timing.record == new.records[record]).unwrap().change.verdict
+}
+
+#[track_caller]
+fn expect_against_fixture(new: &Results, flags: &str, code: i32, phrases: &[&str]) {
+    let folder = tempfile::tempdir().unwrap();
+    expect(bench(&format!("compare {flags} {FIXTURE}")).arg(save(new, folder.path(), "new.json")), code, phrases);
+}
+
+#[test]
+fn each_verdict_is_reached_with_and_without_a_control() {
+    for record in [PY, MODEL] {
+        let scaled = |factor| verdict(record, &edited(|new| scale_times(&mut new.records[record], factor)));
+        assert_eq!([0.75, 1.01, 1.25].map(scaled), [Verdict::Faster, Verdict::Same, Verdict::Slower]);
+        for samples in [vec![1.0], vec![1e-5, 1.0, 1e-5, 1.0]] {
+            assert_eq!(
+                verdict(record, &edited(|new| new.records[record].phases[0].samples = samples)),
+                Verdict::Unclear
+            );
+        }
+    }
+}
+
+#[test]
+fn the_control_divides_out_the_machine_and_only_the_machine() {
+    let drifted = |work: f64, control: f64| {
+        edited(|new| {
+            scale_times(&mut new.records[PY], work);
+            new.records[PY].control.as_mut().unwrap().samples.iter_mut().for_each(|sample| *sample *= control);
+        })
+    };
+    assert_eq!(verdict(PY, &drifted(1.4, 1.4)), Verdict::Same);
+    assert_eq!(verdict(PY, &drifted(1.0, 0.75)), Verdict::Slower);
+    let mut slower_library = drifted(1.4, 1.4);
+    slower_library.versions.insert("libtorch".into(), "3.0".into());
+    assert_eq!(verdict(PY, &slower_library), Verdict::Slower);
+    let mut other_control = drifted(1.4, 1.4);
+    other_control.records[PY].control.as_mut().unwrap().name = "other work".into();
+    assert_eq!(verdict(PY, &other_control), Verdict::Slower);
+}
+
+#[test]
+fn a_throttled_record_is_unclear() {
+    let new = edited(|new| {
+        scale_times(&mut new.records[GPU_KERNEL], 2.0);
+        new.records[GPU_KERNEL].throttled = true;
+    });
+    assert_eq!(verdict(GPU_KERNEL, &new), Verdict::Unclear);
+}
+
+#[test]
+fn regressions_past_the_thresholds_exit_1() {
+    expect_against_fixture(&fixture(), "--markdown", 0, &["| verdict |", "6 same", "no GPU"]);
+    let slower = edited(|new| scale_times(&mut new.records[PY], 1.25));
+    expect_against_fixture(&slower, "", 1, &["1.25", "2 slower, 4 same", "2 regressions"]);
+    expect_against_fixture(&slower, "--threshold 30", 0, &[]);
+    expect_against_fixture(&slower, "--threshold -1", 2, &["at least 0"]);
+    let sloppy = edited(|new| new.records[PY].numerical_error = Some(2e-6));
+    expect_against_fixture(&sloppy, "", 1, &["less accurate", "2.0e-7 to 2.0e-6"]);
+    expect_against_fixture(&sloppy, "--error-threshold 20", 0, &[]);
+    let broken = edited(|new| new.records[MODEL].failed = Some("out of memory".into()));
+    expect_against_fixture(&broken, "", 1, &["fails now", "out of memory"]);
+}
+
+#[test]
+fn differences_between_the_files_are_named() {
+    let new = edited(|new| {
+        new.machine.cpu = "Another".into();
+        new.records[PY].threads = 8;
+        new.records[MODEL].name = "densenet121".into();
+    });
+    let phrases = [
+        "machines differ",
+        "thread counts differ",
+        "only in the old file: resnet18",
+        "only in the new file: densenet121",
+    ];
+    expect_against_fixture(&new, "", 0, &phrases);
+    expect_against_fixture(&edited(|new| new.records.clear()), "", 2, &["no times to compare"]);
+}
+
+#[test]
+fn clocks_and_emulated_times_are_not_mixed() {
+    let warm = edited(|new| new.records[GPU_KERNEL].clock = ClockKind::DeviceWarm);
+    expect_against_fixture(&warm, "", 2, &["different clocks", "device-flushed", "device-warm"]);
+    let emulated =
+        edited(|new| (new.records[GPU_KERNEL].emulated, new.records[GPU_KERNEL].device) = (true, "cpu".into()));
+    expect_against_fixture(&emulated, "", 2, &["an emulated time"]);
+
+    let (old, both) = (fixture(), edited(|new| new.records.push(warm.records[GPU_KERNEL].clone())));
+    let comparison = compare(&old, &both, &Thresholds::default()).unwrap();
+    assert!(comparison.left_out.iter().any(|remark| remark.contains("device-warm")));
+}
+
+#[test]
+fn a_closed_pipe_is_no_failure_and_a_full_disk_is_named() {
+    let run = |stdout: std::process::Stdio| {
+        let output = std::process::Command::new(program()).args(["compare", FIXTURE, FIXTURE]).stdout(stdout).output();
+        output.map(|output| (output.status.code(), String::from_utf8(output.stderr).unwrap())).unwrap()
+    };
+    let (_, closed) = std::io::pipe().unwrap();
+    assert_eq!(run(closed.into()), (Some(0), String::new()));
+    let (code, message) = run(std::fs::File::options().write(true).open("/dev/full").unwrap().into());
+    assert!(code == Some(2) && message.contains("No space left"), "{code:?} {message}");
+}

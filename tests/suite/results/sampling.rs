@@ -1,0 +1,70 @@
+use std::{cell::Cell, rc::Rc};
+
+use lltm::{
+    Result,
+    unstable::timing::{Clock, Control, Runs, Sampling, Stopwatch, WallClock, Workload, measure},
+};
+use tch::Device;
+
+/// Time moves only when a workload says so.
+struct ScriptedClock {
+    now: Rc<Cell<f64>>,
+    started: f64,
+}
+
+impl Clock for ScriptedClock {
+    fn start(&mut self) -> Result<()> {
+        self.started = self.now.get();
+        Ok(())
+    }
+
+    fn stop(&mut self) -> Result<f64> {
+        Ok(self.now.get() - self.started)
+    }
+
+    fn elapsed(&self) -> f64 {
+        self.now.get()
+    }
+}
+
+struct Scripted {
+    now: Rc<Cell<f64>>,
+    runs: usize,
+    seconds: fn(usize) -> f64,
+}
+
+impl Workload for Scripted {
+    fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
+        self.runs += 1;
+        watch.time("work", || {
+            self.now.set(self.now.get() + (self.seconds)(self.runs));
+            Ok(())
+        })
+    }
+}
+
+fn sample_until_tight(seconds: fn(usize) -> f64, most: usize) -> Vec<f64> {
+    let now = Rc::new(Cell::new(0.0));
+    let mut clock = ScriptedClock { now: now.clone(), started: 0.0 };
+    let sampling = Sampling::new(Runs::UntilTight { precision: 0.01, seconds: 5.0, most });
+    let mut workload = Scripted { now, runs: 0, seconds };
+    measure(&mut [&mut workload], &mut clock, &sampling, &mut |_| {}).unwrap().remove(0).remove(0).samples
+}
+
+#[test]
+fn steady_work_stops_early_and_drifting_work_at_a_limit() {
+    assert_eq!(sample_until_tight(|_| 1e-3, usize::MAX).len(), 30);
+    let drifting = |run| 1e-3 + run as f64 * 1e-5;
+    let spent: f64 = sample_until_tight(drifting, usize::MAX).iter().sum();
+    assert!((4.999..5.2).contains(&spent), "{spent}");
+    assert_eq!(sample_until_tight(drifting, 77).len(), 77);
+}
+
+#[test]
+fn the_control_gives_one_sample_a_run() {
+    let sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(3) };
+    let mut control = Control::new(Device::Cpu).unwrap();
+    let phases = measure(&mut [&mut control], &mut WallClock::new(Device::Cpu), &sampling, &mut |_| {}).unwrap();
+    let [phase] = &phases[0][..] else { panic!("{phases:?}") };
+    assert_eq!((phase.name.as_str(), phase.samples.len()), ("dense-layer-1", 3));
+}
