@@ -6,6 +6,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use serde_json::error::Category;
 
 use super::{Phase, Record, Results};
 use crate::{Error, Result, files};
@@ -42,7 +43,7 @@ pub fn parse(text: &str) -> Result<Results, String> {
         Some(_) => return Err("not a result file: expected the JSON object that --json writes".into()),
     }
     // The version comes first, since a newer file need not have today's layout.
-    match serde_json::from_str::<Header>(text).map_err(explain)?.format_version {
+    match serde_json::from_str::<Header>(text).map_err(|error| explain(error, text))?.format_version {
         Some(FORMAT_VERSION) => {}
         Some(newer) if newer > FORMAT_VERSION => {
             return Err(format!(
@@ -51,7 +52,7 @@ pub fn parse(text: &str) -> Result<Results, String> {
         }
         _ => return Err("not a result file: it has no `format_version` of 1 or more".into()),
     }
-    let results: Results = serde_json::from_str(text).map_err(explain)?;
+    let results: Results = serde_json::from_str(text).map_err(|error| explain(error, text))?;
     if results.records.len() > MOST_RECORDS {
         return Err(format!("{} records, and the limit is {MOST_RECORDS}", results.records.len()));
     }
@@ -66,10 +67,13 @@ pub fn parse(text: &str) -> Result<Results, String> {
     }
 }
 
-fn explain(error: serde_json::Error) -> String {
+fn explain(error: serde_json::Error, text: &str) -> String {
+    // A number that the cut splits after its `.` or `e` is reported as bad syntax.
+    let end = (text.lines().count(), text.lines().last().map_or(0, str::len));
+    let stops_in_a_number = text.ends_with(['.', 'e', 'E', '+', '-']) && (error.line(), error.column()) >= end;
     match error.classify() {
-        serde_json::error::Category::Eof => format!("the file is cut off: {error}"),
-        serde_json::error::Category::Data => format!("not a result file: {error}"),
+        category if category == Category::Eof || stops_in_a_number => format!("the file is cut off: {error}"),
+        Category::Data => format!("not a result file: {error}"),
         _ => format!("not valid JSON: {error}"),
     }
 }
@@ -77,6 +81,10 @@ fn explain(error: serde_json::Error) -> String {
 fn validate(record: &Record) -> Result<(), String> {
     if record.phases.len() > MOST_PHASES {
         return Err(format!("{} phases, and the limit is {MOST_PHASES}", record.phases.len()));
+    }
+    let mut names = std::collections::HashSet::new();
+    if let Some(repeat) = record.phases.iter().find(|phase| !names.insert(&phase.name)) {
+        return Err(format!("two phases are named `{}`", repeat.name));
     }
     not_negative("numerical_error", record.numerical_error)?;
     record.phases.iter().chain(&record.control).try_for_each(validate_phase)

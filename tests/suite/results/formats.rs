@@ -31,18 +31,13 @@ pub fn any_record() -> impl Strategy<Value = Record> {
         .boxed();
     let clocks = vec![ClockKind::Wall, ClockKind::DeviceWarm, ClockKind::DeviceFlushed, ClockKind::GraphReplay];
     let parts = (text(), "[1-3]x2", option::of(text()), amount(), prop::sample::select(clocks));
-    (parts, vec(phase.clone(), 0..3), option::of(phase)).prop_map(
-        |((name, shape, skipped, numerical_error, clock), phases, control)| Record {
-            name,
-            shape,
-            skipped,
-            numerical_error,
-            clock,
-            phases,
-            control,
-            ..Record::default()
-        },
-    )
+    let phases = vec(phase.clone(), 0..3).prop_map(|mut phases| {
+        phases.dedup_by_key(|phase| phase.name.clone());
+        phases
+    });
+    (parts, phases, option::of(phase)).prop_map(|((name, shape, skipped, numerical_error, clock), phases, control)| {
+        Record { name, shape, skipped, numerical_error, clock, phases, control, ..Record::default() }
+    })
 }
 
 #[test]
@@ -107,6 +102,7 @@ fn a_bad_file_gets_exit_2_and_the_cause() {
         (r#"{"format_version": 1}"#.into(), "missing field `records`"),
         (good.replacen("[0.0001,", "[-1,", 1), "record 1 (py): `forward` has a sample of -1"),
         (good.replace("\"wall\"", "\"sundial\""), "sundial"),
+        (good.replace("backward", "forward"), "two phases are named `forward`"),
         (as_json(&crowded), "limit is 10000"),
     ] {
         let error = json::parse(&content).unwrap_err();
