@@ -1,6 +1,130 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `lltm-bench mlp`.
 
-pub fn run(_: Args) -> crate::Result<()> {
-    Err(crate::Error::Unavailable("`mlp` is not built yet".into()))
+use clap::ArgAction;
+use comfy_table::{CellAlignment, Table, presets};
+use tch::Device;
+
+use super::{
+    options::{self, MachineArgs, whole},
+    output,
+    save::{SaveArgs, Saver},
+};
+use crate::{
+    Result, memory,
+    models::{BACKWARD, FORWARD, MlpWorkload},
+    report::{Record, statistics},
+    timing::{self, Runs, Sampling, WallClock},
+};
+
+/// Two samples, in memory and as JSON.
+const BYTES_PER_RUN: f64 = 64.0;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Widths of the input and of the first two layers
+    #[arg(short = 'n', long, value_name = "N,...", default_value = "256,2048", value_parser = whole::<1>)]
+    #[arg(value_delimiter = ',', action = ArgAction::Set, allow_negative_numbers = true)]
+    width: Vec<usize>,
+    /// Batch sizes
+    #[arg(short, long, value_name = "N,...", default_value = "32,128,256", value_parser = whole::<1>)]
+    #[arg(value_delimiter = ',', action = ArgAction::Set, allow_negative_numbers = true)]
+    batch_size: Vec<usize>,
+    /// Timed runs of each shape
+    #[arg(short, long, value_name = "N", default_value_t = 100, value_parser = whole::<1>)]
+    #[arg(allow_negative_numbers = true)]
+    runs: usize,
+    #[command(flatten)]
+    machine: MachineArgs,
+    #[command(flatten)]
+    save: SaveArgs,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Shape {
+    width: usize,
+    batch: usize,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let shapes = args.shapes()?;
+    // A GPU is used if there is one; --cuda makes its absence an error.
+    let gpu = Some(args.machine.apply()?).filter(|device| device.is_cuda()).or_else(|| options::gpu(0).ok());
+    let mut saver = Saver::new(args.save.clone(), args.machine.seed)?;
+    for device in [Device::Cpu].into_iter().chain(gpu) {
+        for &shape in &shapes {
+            saver.add([time(shape, device, &args)?])?;
+        }
+    }
+
+    let (on_cpu, on_gpu) = saver.records().split_at(shapes.len());
+    for phase in [FORWARD, BACKWARD] {
+        let title = phase.to_uppercase();
+        let total = |records: &[Record]| {
+            format!("{:.4} s.", records.iter().flat_map(|record| record.samples(phase)).sum::<f64>())
+        };
+        let gpu_total = if gpu.is_some() { total(on_gpu) } else { "skipped (no GPU)".into() };
+        output::line(format!("---------- {title} ----------"))?;
+        output::line(format!("{title} @ CPU ===> {}", total(on_cpu)))?;
+        output::line(format!("{title} @ GPU ===> {gpu_total}"))?;
+    }
+    output::line(format!("\n{}", table(&shapes, saver.records())))
+}
+
+impl Args {
+    /// The grid without repeats, once it is known to fit in memory.
+    fn shapes(&self) -> Result<Vec<Shape>> {
+        let (mut shapes, limit) = (Vec::new(), memory::available());
+        for &width in &self.width {
+            for &batch in &self.batch_size {
+                let bytes = MlpWorkload::bytes_needed(width as f64, batch as f64);
+                memory::require(&format!("width {width} at batch size {batch}"), bytes, limit)?;
+                if !shapes.contains(&Shape { width, batch }) {
+                    shapes.push(Shape { width, batch });
+                }
+            }
+        }
+        let samples = self.runs as f64 * shapes.len() as f64 * BYTES_PER_RUN;
+        memory::require(&format!("--runs {}", self.runs), samples, limit)?;
+        Ok(shapes)
+    }
+}
+
+fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Record> {
+    tch::manual_seed(args.machine.seed as i64);
+    let mut workload = MlpWorkload::new(width as i64, batch as i64, device)?;
+    let device_name = options::device_name(device);
+    let bar = output::progress_bar(args.runs, format!("width {width}, batch {batch} on {device_name}"));
+    let sampling = Sampling::new(Runs::Exactly(args.runs));
+    let mut phases = timing::measure(&mut [&mut workload], &mut WallClock::new(device), &sampling, &mut |progress| {
+        bar.set_position(progress.runs_done as u64);
+    })?
+    .remove(0);
+    for phase in &mut phases {
+        phase.flops = Some(MlpWorkload::flops(&phase.name, width as f64, batch as f64));
+    }
+    Ok(Record {
+        workload: "mlp".into(),
+        name: "mlp".into(),
+        shape: format!("{batch}x{width}"),
+        dtype: "f32".into(),
+        device: device_name,
+        threads: tch::get_num_threads() as usize,
+        mode: "autograd".into(),
+        phases,
+        ..Default::default()
+    })
+}
+
+/// `records` holds every shape for one device, then every shape for the next.
+fn table(shapes: &[Shape], records: &[Record]) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.set_header(["device", "width", "batch", "forward mean (ms)", "backward mean (ms)"]);
+    for (shape, record) in shapes.iter().cycle().zip(records) {
+        let mean = |phase| format!("{:.4}", 1e3 * statistics::mean(record.samples(phase)));
+        let (width, batch) = (shape.width.to_string(), shape.batch.to_string());
+        table.add_row([record.device.clone(), width, batch, mean(FORWARD), mean(BACKWARD)]);
+    }
+    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table.trim_fmt()
 }

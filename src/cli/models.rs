@@ -1,6 +1,0 @@
-#[derive(clap::Args)]
-pub struct Args {}
-
-pub fn run(_: Args) -> crate::Result<()> {
-    Err(crate::Error::Unavailable("`models` is not built yet".into()))
-}

@@ -1,0 +1,142 @@
+//! `lltm-bench models`.
+
+mod args;
+mod child;
+mod figures;
+mod job;
+mod progress;
+
+use std::{fs, path::Path};
+
+pub use args::Args;
+use job::{Job, Subject};
+use progress::{Forecast, Status};
+use tch::Device;
+
+use super::{
+    output,
+    save::{SaveArgs, Saver},
+};
+use crate::{
+    Error, Result, files, interrupt, memory,
+    report::{Record, statistics::mean},
+};
+
+/// Four samples, in memory and as JSON, in both processes.
+const BYTES_PER_RUN: f64 = 256.0;
+
+pub fn run(args: Args) -> Result<()> {
+    let jobs = args.jobs()?;
+    let device = args.machine.apply()?;
+    if let Some(index) = args.job {
+        let job = jobs.get(index).ok_or_else(|| Error::Invalid(format!("there is no job {index}")))?;
+        return child::serve(job, &args, device);
+    }
+    if let Some(runs) = args.runs {
+        let bytes = runs as f64 * jobs.len() as f64 * BYTES_PER_RUN;
+        memory::require(&format!("--runs {runs}"), bytes, memory::available())?;
+    }
+    let mut results = Results::new(&args, &jobs, device)?;
+    check_files(&args)?;
+
+    // Refusals come first, so that nobody waits minutes to learn of one.
+    let mut indices = Vec::new();
+    for (index, job) in jobs.iter().enumerate() {
+        match job.check(device) {
+            Ok(()) => indices.push(index),
+            Err(cause) => results.fail(index, cause)?,
+        }
+    }
+    let queue: Vec<&Job> = indices.iter().map(|&index| &jobs[index]).collect();
+    let mut forecast = Forecast::new(args.run_count());
+    for (position, &index) in indices.iter().enumerate() {
+        interrupt::check()?;
+        let mut status = Status::start(&queue, position, &forecast);
+        let outcome = child::run(index, &mut |runs| status.update(runs));
+        drop(status);
+        match outcome {
+            Ok(measured) => {
+                forecast.learn(&jobs[index], measured.phases.iter().map(|phase| mean(&phase.samples)).sum());
+                results.succeed(index, measured)?;
+            }
+            Err(Error::Interrupted) => return Err(Error::Interrupted),
+            Err(cause) => results.fail(index, cause)?,
+        }
+    }
+    results.verdict()
+}
+
+/// A mistyped path or the wrong weights stop the command before anything is timed.
+fn check_files(args: &Args) -> Result<()> {
+    let subjects = args.subjects()?;
+    for subject in &subjects {
+        if let Subject::Script(path) = subject {
+            let path = Path::new(path);
+            if !fs::metadata(path).map_err(|cause| Error::file(path, cause))?.is_file() {
+                return Err(Error::file(path, "not a regular file"));
+            }
+        }
+    }
+    match (args.weights.as_deref(), &subjects[..]) {
+        (None, _) => Ok(()),
+        (weights, [only @ Subject::BuiltIn(_)]) => only.load(weights, Device::Cpu).map(drop),
+        _ => Err(Error::Invalid("--weights needs --model to name exactly one built-in model".into())),
+    }
+}
+
+/// Prints and saves each job's outcome as it arrives.
+struct Results<'a> {
+    args: &'a Args,
+    jobs: &'a [Job],
+    device: Device,
+    saver: Saver,
+    /// A place for each job.
+    records: Vec<Option<Record>>,
+    failures: Vec<(usize, Error)>,
+}
+
+impl<'a> Results<'a> {
+    fn new(args: &'a Args, jobs: &'a [Job], device: Device) -> Result<Self> {
+        if let Some(path) = &args.csv {
+            files::check_writable(path)?;
+            if args.json.as_ref() == Some(path) {
+                return Err(Error::file(path, "--json and --csv need different files"));
+            }
+        }
+        let saver = Saver::new(SaveArgs { json: args.json.clone(), ..Default::default() }, args.machine.seed)?;
+        Ok(Self { args, jobs, device, saver, records: vec![None; jobs.len()], failures: Vec::new() })
+    }
+
+    fn succeed(&mut self, index: usize, measured: child::Measured) -> Result<()> {
+        let child::Measured { phases, peak_memory_bytes } = measured;
+        let record = Record { phases, peak_memory_bytes, ..self.jobs[index].record(self.args, self.device) };
+        let block = figures::block(&self.jobs[index], &record);
+        // Whoever sees the figures can count on the files, and a full disk does not hide the figures.
+        let saved = self.save(index, record);
+        output::line(block).and(saved)
+    }
+
+    fn fail(&mut self, index: usize, cause: Error) -> Result<()> {
+        output::note(format!("{} failed: {cause}", self.jobs[index].title()));
+        let record = Record { failed: Some(cause.to_string()), ..self.jobs[index].record(self.args, self.device) };
+        self.failures.push((index, cause));
+        self.save(index, record)
+    }
+
+    fn save(&mut self, index: usize, record: Record) -> Result<()> {
+        self.records[index] = Some(record.clone());
+        self.saver.add([record])?;
+        self.args.csv.iter().try_for_each(|path| figures::write_csv(path, self.jobs, &self.records))
+    }
+
+    /// Exit code 1 if a process died, and 2 if the failures were all refusals.
+    fn verdict(&self) -> Result<()> {
+        if self.failures.is_empty() {
+            return Ok(());
+        }
+        let titles: Vec<String> = self.failures.iter().map(|(index, _)| self.jobs[*index].title()).collect();
+        let summary = format!("{} of {} failed: {}", titles.len(), self.jobs.len(), titles.join(", "));
+        let died = self.failures.iter().any(|(_, cause)| matches!(cause, Error::Failed(_)));
+        Err(if died { Error::Failed(summary) } else { Error::Invalid(summary) })
+    }
+}
