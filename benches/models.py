@@ -1,10 +1,11 @@
 """Times `lltm-bench models` beside torchvision's networks in PyTorch, and prints a Markdown table.
 
     scripts/cargo build --release
-    scripts/python benches/models.py -b 1 -r 5 --rounds 4
+    scripts/python benches/models.py -b 1 -r 12
 
-Both sides get a fresh process for each measurement, the same warm-up and the same four phases.
-They take turns, and the order flips each round. Exits 1 if a ratio is over the limit.
+Each side gets a fresh process for each model, the same warm-up and the same four phases. A machine's
+speed drifts by more than the limit, so the two processes take turns, one run each, and a ratio is
+the median over these pairs of runs. Exits 1 if a ratio is over the limit.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -26,12 +26,16 @@ PHASES = ("forward", "backward", "train", "inference")
 WARM_UP_SECONDS = 0.25
 LIMIT = 1.05
 
+# Lets the OpenMP workers of the side that has just run stop spinning.
+SETTLE_SECONDS = 0.03
+MARK = "\x1elltm-bench "
+
 # The samples of each phase in seconds, and under "memory" the process's peak resident bytes.
 Samples = dict[str, list[float]]
 
 
-def measure_in_pytorch(name: str, batch: int, runs: int) -> Samples:
-    """What src/models/workload.rs and src/timing do, in this process."""
+def serve_pytorch(name: str, batch: int, runs: int) -> None:
+    """What a paced job of `lltm-bench models` does and says, in PyTorch."""
     import torch
     import torchvision  # type: ignore[import-untyped]
 
@@ -62,50 +66,58 @@ def measure_in_pytorch(name: str, batch: int, runs: int) -> Samples:
         run()
     for taken in samples.values():
         taken.clear()
-    for _ in range(runs):
+    for done in range(1, runs + 1):
         run()
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return {**samples, "memory": [1024.0 * int(peak)]}
+        print(MARK + json.dumps({"Progress": {"runs_done": done}}), flush=True)
+        input()
+    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    phases = [{"name": phase, "samples": taken} for phase, taken in samples.items()]
+    print(MARK + json.dumps({"Done": {"phases": phases, "peak_memory_bytes": peak}}), flush=True)
 
 
-def theirs(name: str, args: argparse.Namespace) -> Samples:
-    command = [sys.executable, __file__, "--pytorch", "--model", name, "-b", str(args.batch), "-r", str(args.runs)]
-    samples: Samples = json.loads(subprocess.check_output(command))
-    return samples
+class Side:
+    """A process that warms up and makes its first run at once, and each later run when told to."""
 
+    def __init__(self, command: list[str]) -> None:
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.samples: Samples = {}
+        self.listen()
 
-def ours(name: str, args: argparse.Namespace) -> Samples:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "result.json"
-        command = [args.program, "models", "--model", name, "-b", str(args.batch), "-r", str(args.runs)]
-        finished = subprocess.run([*command, "--json", path], capture_output=True, text=True, check=False)
-        if finished.returncode != 0:
-            sys.exit(finished.stderr)
-        saved = json.loads(path.read_text())
-    (record,) = saved["records"] if isinstance(saved, dict) else saved
-    return {phase["name"]: phase["samples"] for phase in record["phases"]} | {"memory": [record["peak_memory_bytes"]]}
+    def take_turn(self) -> None:
+        time.sleep(SETTLE_SECONDS)
+        print(file=self.process.stdin, flush=True)
+        self.listen()
+
+    def listen(self) -> None:
+        assert self.process.stdout
+        message = json.loads(self.process.stdout.readline().removeprefix(MARK) or "{}")
+        if done := message.get("Done"):
+            self.samples = {phase["name"]: phase["samples"] for phase in done["phases"]}
+            self.samples["memory"] = [done["peak_memory_bytes"]]
+            self.process.wait()
+        elif "Progress" not in message:
+            sys.exit(f"{self.process.args!r} failed: {message}")
 
 
 def compare(name: str, args: argparse.Namespace) -> bool:
     """Prints the model's row, and says whether it is within the limit."""
-    sides = [ours, theirs]
-    pooled: dict[object, Samples] = {side: {} for side in sides}
-    for _ in range(args.rounds):
-        for side in sides:
-            for key, values in side(name, args).items():
-                pooled[side].setdefault(key, []).extend(values)
-        sides.reverse()
+    shared = ["--model", name, "-b", str(args.batch), "-r", str(args.runs)]
+    theirs = Side([sys.executable, __file__, "--pytorch", *shared])
+    ours = Side([args.program, "models", "--job=0", "--paced", *shared])
+    while running := [side for side in (theirs, ours) if not side.samples]:
+        for side in running:
+            side.take_turn()
     if args.samples:
         with open(args.samples, "a") as file:
-            row = {"model": name, "batch": args.batch, "ours": pooled[ours], "pytorch": pooled[theirs]}
+            row = {"model": name, "batch": args.batch, "ours": ours.samples, "pytorch": theirs.samples}
             print(json.dumps(row), file=file)
     cells, ratios = [], []
     for key in (*PHASES, "memory"):
         scale = 2**-20 if key == "memory" else 1e3
-        our, their = (scale * statistics.median(pooled[side][key]) for side in (ours, theirs))
+        our, their = (scale * statistics.median(side.samples[key]) for side in (ours, theirs))
         digits = 1 if their < 100 else 0
-        cells.append(f"{our:.{digits}f} / {their:.{digits}f} ({our / their:.2f})")
-        ratios.append(our / their)
+        ratios.append(statistics.median(a / b for a, b in zip(ours.samples[key], theirs.samples[key], strict=True)))
+        cells.append(f"{our:.{digits}f} / {their:.{digits}f} ({ratios[-1]:.2f})")
     print(f"| `{name}` | {args.batch} | {' | '.join(cells)} |", flush=True)
     return max(ratios) <= LIMIT
 
@@ -114,14 +126,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODELS, help="a comma list")
     parser.add_argument("-b", "--batch", type=int, default=1)
-    parser.add_argument("-r", "--runs", type=int, default=5, help="timed runs in each process")
-    parser.add_argument("--rounds", type=int, default=4, help="processes for each side")
+    parser.add_argument("-r", "--runs", type=int, default=12, help="pairs of timed runs, up to 100")
     parser.add_argument("--samples", help="append every sample to this file, as lines of JSON")
     parser.add_argument("--program", default=str(Path(__file__).parent.parent / "target/release/lltm-bench"))
     parser.add_argument("--pytorch", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if not 1 <= args.runs <= 100:
+        parser.error("--runs must be 1 to 100: lltm-bench reports, and so pauses, at most 100 times")
     if args.pytorch:
-        print(json.dumps(measure_in_pytorch(args.model, args.batch, args.runs)))
+        serve_pytorch(args.model, args.batch, args.runs)
         return
     print("Medians: lltm-bench / PyTorch (ratio)\n")
     print(f"| model | batch | {' | '.join(f'{phase}, ms' for phase in PHASES)} | peak memory, MiB |")

@@ -41,8 +41,9 @@ enum Message {
 /// The child's side.
 pub fn serve(job: &Job, args: &Args, device: Device) -> Result<()> {
     // The parent holds the other end of stdin, and however it dies, that closes.
-    thread::spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+    let (sender, lines) = mpsc::channel();
+    thread::spawn(move || {
+        let _ = io::stdin().lines().map_while(io::Result::ok).try_for_each(|line| sender.send(line));
         low_level::exit(1);
     });
     // If memory runs out, the kernel should end this job and not the user's other programs.
@@ -54,6 +55,9 @@ pub fn serve(job: &Job, args: &Args, device: Device) -> Result<()> {
         let percent = Some(100 * progress.runs_done / progress.runs_planned);
         if std::mem::replace(&mut percent_sent, percent) != percent {
             let _ = send(&Message::Progress { runs_done: progress.runs_done, runs_planned: progress.runs_planned });
+            if args.paced {
+                let _ = lines.recv();
+            }
         }
     });
     let peak_memory_bytes = memory::peak_resident().filter(|_| device == Device::Cpu);

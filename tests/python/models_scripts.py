@@ -1,0 +1,40 @@
+"""Writes TorchScript modules into the folder given."""
+
+import os
+import sys
+
+import torch
+from torch import nn
+
+
+class TwoHeads(nn.Module):
+    """Prints, returns a nested result, and leaves one parameter unused."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Conv2d(2, 4, 3)
+        self.unused = nn.Linear(1, 1)
+
+    def forward(self, x):
+        y = self.body(x)
+        print("training", self.training, "gradients", y.requires_grad, "channel stride", self.body.weight.stride(1))
+        return {"heads": (y, y.argmax(1))}
+
+
+class Greedy(nn.Module):
+    def forward(self, x):
+        return x + torch.ones([1 << 58]).sum()
+
+
+class Detached(nn.Module):
+    def forward(self, x):
+        return x.detach()
+
+
+os.chdir(sys.argv[1])
+torch.jit.script(TwoHeads()).save("heads.pt")
+torch.jit.script(Greedy()).save("greedy.pt")
+torch.jit.script(Detached()).save("detached.pt")
+torch.jit.trace(nn.Linear(5, 3), torch.zeros(1, 5)).save("linear.pt")
+torch.jit.freeze(torch.jit.script(nn.Linear(5, 3).eval())).save("frozen.pt")
+torch.save(nn.Linear(5, 3).state_dict(), "state.pt")

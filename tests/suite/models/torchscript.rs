@@ -1,0 +1,31 @@
+//! `--model FILE.pt`.
+
+use super::saved_records;
+use crate::support::{bench, expect, python, succeed};
+
+#[test]
+fn users_modules_are_timed_and_their_failures_explained() {
+    let Some(mut python) = python("torch") else { return };
+    let folder = tempfile::tempdir().unwrap();
+    succeed(python.arg("tests/python/models_scripts.py").arg(folder.path()));
+    let run = |arguments: &str, code, phrases: &[&str]| {
+        expect(bench(&format!("models -b 2 -r 2 --threads 1 {arguments}")).current_dir(&folder), code, phrases)
+    };
+
+    let modes = ["training True gradients True channel stride 1", "training False gradients False channel stride 1"];
+    let printed = run("--model heads.pt --input-shape 2x6x6 --channels-last", 0, &modes);
+    assert!(printed.stdout.starts_with("********** Model heads.pt (batch 2) **********\n"));
+    assert_eq!(printed.stdout.lines().count(), 5, "what the module prints goes to stderr");
+
+    run("--model greedy.pt,state.pt,detached.pt,linear.pt,frozen.pt --input-shape 5 --json o.json", 2, &["3 of 5"]);
+    let records = saved_records(&folder.path().join("o.json"));
+    for (record, cause) in records.iter().zip(["allocate memory", "torch.jit.save", "has a gradient"]) {
+        let found = record.failed.as_ref().unwrap();
+        assert!(found.contains(cause) && !found.contains('\n'), "{found}");
+    }
+    for (record, name) in [(&records[3], "linear.pt"), (&records[4], "frozen.pt")] {
+        assert_eq!((&*record.name, &*record.shape, record.samples("backward").len()), (name, "2x5", 2));
+    }
+
+    run("--model linear.pt --input-shape 4", 2, &["input of [2, 4]", "--input-shape", "cannot be multiplied"]);
+}
