@@ -39,7 +39,7 @@ def make_every_tensor_matter(model):
     model(images(8))
     for norm, momentum in norms.items():
         norm.momentum = momentum
-        norm.running_var *= torch.empty_like(norm.running_var).uniform_(1.0, 1.3)
+        norm.running_var *= torch.empty_like(norm.running_var).uniform_(0.9, 1.1)
 
 
 def kept_bytes_per_pixel(model):
