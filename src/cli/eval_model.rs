@@ -44,3 +44,53 @@ fn read_input(path: &Path, architecture: &Architecture) -> Result<Tensor> {
     architecture.check_input(&input.size(), false).map_err(|cause| Error::file(path, cause))?;
     Ok(input)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MODEL: &str = "mobilenet_v3_small";
+    const DOUBLE: (Kind, Device) = (Kind::Double, Device::Cpu);
+
+    #[test]
+    fn logits_are_those_of_the_weights_given_at_any_batch_size() {
+        let folder = tempfile::tempdir().unwrap();
+        let [weights, inputs, output] = ["w.safetensors", "in.npz", "out.npz"].map(|name| folder.path().join(name));
+        let network = Architecture::find(MODEL).unwrap().build(Device::Cpu).unwrap();
+        let state = network.state().iter().map(|(name, tensor)| (name.as_str(), tensor));
+        tensors::write(&weights, &state.filter(|(_, tensor)| tensor.is_floating_point()).collect::<Vec<_>>()).unwrap();
+
+        // The last takes two slices.
+        for shape in [[0, 3, 8, 8], [2, 3, 20, 31], [3, 3, 700, 800]] {
+            let input = Tensor::randn(shape, DOUBLE);
+            tensors::write(&inputs, &[("input", &input)]).unwrap();
+            run(MODEL, Some(&weights), &inputs, &output, Device::Cpu).unwrap();
+            let found = &tensors::read(&output, |_| true).unwrap()["output"];
+            assert_eq!(found.size(), [shape[0], 1000]);
+            if shape[0] > 0 {
+                let expected = tch::no_grad(|| network.logits(&input.to_kind(Kind::Float))).unwrap();
+                let largest = |tensor: &Tensor| tensor.abs().max().double_value(&[]);
+                assert!(largest(&(found - &expected)) < 1e-4 * largest(&expected));
+            }
+        }
+    }
+
+    #[test]
+    fn bad_names_and_inputs_are_explained() {
+        let folder = tempfile::tempdir().unwrap();
+        let [weights, inputs, output] = ["w.safetensors", "in.npz", "out.npz"].map(|name| folder.path().join(name));
+        for (model, weights, key, shape, phrase) in [
+            ("vgg", None, "input", [1, 3, 32, 32], "expected py, cpp or cuda, or one of the models convnext_tiny, "),
+            (MODEL, None, "input", [1, 3, 32, 32], "needs --weights"),
+            (MODEL, Some(&*weights), "images", [1, 3, 32, 32], "no tensor named `input`"),
+            (MODEL, Some(&*weights), "input", [1, 32, 32, 3], "takes [batch, 3, height, width]"),
+            ("ConvNeXt", Some(&*weights), "input", [1, 3, 64, 31], "64x31 image is too small"),
+            (MODEL, Some(&*weights), "input", [1, 3, 32, 32], "w.safetensors: No such file"),
+        ] {
+            tensors::write(&inputs, &[(key, &Tensor::zeros(shape, DOUBLE))]).unwrap();
+            let error = run(model, weights, &inputs, &output, Device::Cpu).unwrap_err();
+            assert!(error.to_string().contains(phrase) && error.exit_code() == 2, "{error}");
+            assert!(!output.exists());
+        }
+    }
+}

@@ -1,7 +1,6 @@
 //! `lltm-bench mlp`.
 
 use clap::ArgAction;
-use comfy_table::{CellAlignment, Table, presets};
 use tch::Device;
 
 use super::{
@@ -12,7 +11,10 @@ use super::{
 use crate::{
     Result, memory,
     models::{BACKWARD, FORWARD, MlpWorkload},
-    report::{Record, statistics},
+    report::{
+        Record, statistics,
+        table::{Style, Table},
+    },
     timing::{self, Runs, Sampling, WallClock},
 };
 
@@ -117,14 +119,11 @@ fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Re
 
 /// `records` holds every shape for one device, then every shape for the next.
 fn table(shapes: &[Shape], records: &[Record]) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING);
-    table.set_header(["device", "width", "batch", "forward mean (ms)", "backward mean (ms)"]);
+    let mut table = Table::new(["device", "width", "batch", "forward mean (ms)", "backward mean (ms)"]);
     for (shape, record) in shapes.iter().cycle().zip(records) {
         let mean = |phase| format!("{:.4}", 1e3 * statistics::mean(record.samples(phase)));
         let (width, batch) = (shape.width.to_string(), shape.batch.to_string());
-        table.add_row([record.device.clone(), width, batch, mean(FORWARD), mean(BACKWARD)]);
+        table.row([record.device.clone(), width, batch, mean(FORWARD), mean(BACKWARD)]);
     }
-    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-    table.trim_fmt()
+    table.render(Style::Terminal)
 }

@@ -21,6 +21,7 @@ pub struct BatchNorm {
     pub momentum: f64,
 }
 
+#[expect(clippy::enum_variant_names, reason = "LayerNorm is the name everybody knows")]
 pub enum Layer {
     Conv {
         affine: Affine,

@@ -6,7 +6,7 @@ use super::job::Job;
 use crate::{
     Result, files,
     models::{BACKWARD, FORWARD, INFERENCE, TRAIN},
-    report::{Record, statistics::mean},
+    report::{Record, csv::inert, statistics::mean},
 };
 
 pub fn block(job: &Job, record: &Record) -> String {
@@ -41,7 +41,7 @@ fn csv(file: impl io::Write, jobs: &[Job], records: &[Option<Record>]) -> io::Re
     writer.write_record([String::new(), "model_names".into()].into_iter().chain(columns))?;
     for (row, (jobs, records)) in jobs.chunks(batches).zip(records.chunks(batches)).enumerate() {
         let cells = records.iter().flat_map(|record| PHASES.map(|phase| cell(record.as_ref(), phase)));
-        writer.write_record([row.to_string(), as_text(jobs[0].subject.label())].into_iter().chain(cells))?;
+        writer.write_record([row.to_string(), inert(jobs[0].subject.label())].into_iter().chain(cells))?;
     }
     writer.flush()
 }
@@ -49,11 +49,6 @@ fn csv(file: impl io::Write, jobs: &[Job], records: &[Option<Record>]) -> io::Re
 fn cell(record: Option<&Record>, phase: &str) -> String {
     let samples = record.map(|record| record.samples(phase)).filter(|samples| !samples.is_empty());
     samples.map(|samples| mean(samples).to_string()).unwrap_or_default()
-}
-
-/// Keeps a spreadsheet from taking a file's name for a formula, and still names the same file.
-fn as_text(label: &str) -> String {
-    if label.starts_with(['=', '+', '-', '@']) { format!("./{label}") } else { label.to_owned() }
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use crate::{
     cli::options,
     memory,
     models::{Architecture, Model, ModelWorkload, Script},
-    report::{Phase, Record},
+    report::{Phase, Record, text::printable},
     timing::{self, Progress, Sampling, WallClock},
 };
 
@@ -62,7 +62,7 @@ impl Job {
     }
 
     pub fn title(&self) -> String {
-        format!("{} (batch {})", self.subject.label(), self.batch())
+        format!("{} (batch {})", printable(self.subject.label()), self.batch())
     }
 
     /// The least that a training step holds. Of a user's module, only the input is known.

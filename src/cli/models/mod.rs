@@ -15,7 +15,7 @@ use tch::Device;
 
 use super::{
     output,
-    save::{SaveArgs, Saver},
+    save::{SaveArgs, Saver, is_same_file},
 };
 use crate::{
     Error, Result, files, interrupt, memory,
@@ -99,8 +99,8 @@ impl<'a> Results<'a> {
     fn new(args: &'a Args, jobs: &'a [Job], device: Device) -> Result<Self> {
         if let Some(path) = &args.csv {
             files::check_writable(path)?;
-            if args.json.as_ref() == Some(path) {
-                return Err(Error::file(path, "--json and --csv need different files"));
+            if args.json.as_ref().is_some_and(|json| is_same_file(json, path)) {
+                return Err(Error::file(path, "--json and --csv need a file each"));
             }
         }
         let saver = Saver::new(SaveArgs { json: args.json.clone(), ..Default::default() }, args.machine.seed)?;

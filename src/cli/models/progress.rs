@@ -33,6 +33,7 @@ impl Forecast {
         let runs = match self.runs {
             Runs::Exactly(runs) => runs as f64,
             Runs::Budget { seconds, least, most } => (seconds / run).clamp(least as f64, most as f64),
+            Runs::UntilTight { seconds, most, .. } => (seconds / run).min(most as f64),
         };
         // One more run warms up.
         Some((runs + 1.0) * run)

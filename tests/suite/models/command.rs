@@ -76,6 +76,7 @@ fn bad_arguments_exit_2_before_anything_is_timed() {
         ("-b 9000000000000000000 --image-size 9000000000000000000", "of memory, and the limit here is"),
         ("--weights w.safetensors", "exactly one built-in model"),
         ("--csv absent/out.csv", "cannot write absent/out.csv"),
+        ("--json same.csv --csv ./same.csv", "a file each"),
         ("--json absent/out.json", "cannot write absent/out.json"),
     ] {
         let printed = expect(&mut bench(&format!("models {arguments}")), 2, &[phrase]);

@@ -9,13 +9,12 @@ mod torchvision;
 
 use std::path::Path;
 
-use lltm::unstable::report::Record;
+use lltm::unstable::report::{Record, json};
 use tch::Tensor;
 
 /// The records of a `--json` file.
 fn saved_records(path: &Path) -> Vec<Record> {
-    let saved: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
-    serde_json::from_value(saved.get("records").unwrap_or(&saved).clone()).unwrap()
+    json::read(path).unwrap().records
 }
 
 /// The largest difference, as a share of the largest expected value. NaN if either has a NaN.

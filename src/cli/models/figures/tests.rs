@@ -7,10 +7,11 @@ use tch::{Device, Kind, Tensor};
 use super::{super::job::Subject, *};
 use crate::{
     models::{Architecture, Model, ModelWorkload},
+    report::Phase,
     timing::{self, Clock, Runs, Sampling},
 };
 
-/// Backward runs inside libtorch, so it is charged when the clock stops, by what the phase left undone.
+/// Backward runs inside libtorch, so this clock charges for it when it finds that the last graph has been used.
 struct FakeClock {
     now: Rc<Cell<f64>>,
     started: f64,
@@ -126,18 +127,15 @@ fn a_model_slower_than_its_budget_still_gets_the_least_runs() {
 
 #[test]
 fn the_csv_leaves_gaps_empty_and_keeps_names_as_text() {
-    let phase = |name: &str, samples: &[f64]| crate::report::Phase {
-        name: name.into(),
-        samples: samples.to_vec(),
-        ..Default::default()
-    };
+    let phase =
+        |name: &str, samples: &[f64]| Phase { name: name.into(), samples: samples.to_vec(), ..Default::default() };
     let timed = Record { phases: vec![phase(TRAIN, &[1.0, 2.0]), phase(INFERENCE, &[0.25])], ..Default::default() };
     let failed = Record { failed: Some("killed".into()), ..Default::default() };
     let script = |batch| job(Subject::Script("=\"a\".pt".into()), batch);
     let jobs = [resnet(1), resnet(32), script(1), script(32)];
     let expected = r#",model_names,"inference, batch_size: 1","train, batch_size: 1","inference, batch_size: 32","train, batch_size: 32"
 0,ResNet18,0.25,1.5,,
-1,"./=""a"".pt",,,0.25,1.5
+1,"'=""a"".pt",,,0.25,1.5
 "#;
     assert_eq!(csv_text(&jobs, &[Some(timed.clone()), Some(failed), None, Some(timed)]), expected);
 }
