@@ -2,6 +2,7 @@
 
 mod architectures;
 mod builder;
+mod heap;
 mod layer;
 mod mlp;
 mod network;
@@ -9,6 +10,7 @@ mod script;
 mod workload;
 
 pub use architectures::{ARCHITECTURES, Architecture};
+pub use heap::keep_freed_memory;
 pub use mlp::MlpWorkload;
 pub use network::Network;
 pub use script::Script;

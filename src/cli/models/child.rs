@@ -18,7 +18,7 @@ use signal_hook::{consts::SIGKILL, low_level};
 use tch::Device;
 
 use super::{Args, job::Job};
-use crate::{Error, Result, cli::output, interrupt, memory, report::Phase};
+use crate::{Error, Result, cli::output, interrupt, memory, models, report::Phase};
 
 /// Starts each message, since a user's module may print too.
 const MARK: &str = "\u{1e}lltm-bench ";
@@ -40,6 +40,7 @@ enum Message {
 
 /// The child's side.
 pub fn serve(job: &Job, args: &Args, device: Device) -> Result<()> {
+    models::keep_freed_memory();
     // The parent holds the other end of stdin, and however it dies, that closes.
     let (sender, lines) = mpsc::channel();
     thread::spawn(move || {
