@@ -26,6 +26,8 @@ pub enum Error {
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+const FAULT_MARK: &str = "kernel fault: ";
+
 impl Error {
     pub(crate) fn exit_code(&self) -> u8 {
         match self {
@@ -36,6 +38,21 @@ impl Error {
         }
     }
 
+    /// The text to raise inside libtorch. A kernel's fault is marked, so that it comes back as one.
+    pub(crate) fn for_libtorch(&self) -> String {
+        match self {
+            Self::Failed(text) => format!("{FAULT_MARK}{text}"),
+            Self::Torch(text) => text.clone(),
+            other => other.to_string(),
+        }
+    }
+
+    pub(crate) fn from_libtorch(text: &str) -> Self {
+        // What follows is a C++ backtrace.
+        let text = text.split("\nException raised from").next().unwrap_or_default().trim();
+        text.strip_prefix(FAULT_MARK).map_or_else(|| Self::Torch(text.into()), |fault| Self::Failed(fault.into()))
+    }
+
     pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
         Self::Invalid(format!("{}: {cause}", path.display()))
     }
@@ -43,11 +60,9 @@ impl Error {
 
 impl From<tch::TchError> for Error {
     fn from(error: tch::TchError) -> Self {
-        let text = match error {
-            tch::TchError::Torch(text) => text,
-            other => other.to_string(),
-        };
-        // What follows is a C++ backtrace.
-        Self::Torch(text.split("\nException raised from").next().unwrap_or_default().trim().to_owned())
+        match error {
+            tch::TchError::Torch(text) => Self::from_libtorch(&text),
+            other => Self::Torch(other.to_string()),
+        }
     }
 }

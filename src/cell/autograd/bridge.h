@@ -1,0 +1,55 @@
+// The C interface to the parts of libtorch that tch lacks. A `LltmTensor*` is an `at::Tensor*`, as in tch.
+//
+// No exception crosses it: a call that can fail returns false or null, and lltm_last_error says why.
+// A tensor that a call hands over belongs to the receiver. Null stands for an absent tensor.
+#pragma once
+
+struct LltmTensor;
+
+struct LltmView {
+  void* data;
+  long long sizes[3], strides[3];  // Of the first three dimensions.
+  int rank;
+  int element_bytes;  // 4 for f32, 8 for f64, and 0 for any other dtype.
+  int device;         // A CUDA index, -1 for the CPU, or -2 for anything else.
+  bool defined, plain, contiguous, requires_grad;  // `plain`: dense, and holding its own values.
+};
+
+// A fused operation, implemented in Rust. A callback fails after calling lltm_set_error.
+struct LltmOperation {
+  void* state;
+  bool saves_new_h;
+  // inputs: input, weights, bias, old_h, old_cell. outputs: new_h, new_cell, saved.
+  bool (*forward)(void* state, const LltmTensor* const* inputs, LltmTensor** outputs);
+  // kept: input, weights, old_h, saved, new_h, grad_h, grad_cell. Five gradients are wanted or not.
+  bool (*backward)(void* state, const LltmTensor* const* kept, const bool* wanted, LltmTensor** gradients);
+  void (*release)(void* state);
+};
+
+extern "C" {
+
+const char* lltm_last_error();
+void lltm_set_error(const char* message, unsigned long length);
+
+// Runs the operation as one autograd node, giving new_h and new_cell. Releases it in every case.
+bool lltm_apply(LltmOperation operation, const LltmTensor* const* inputs, LltmTensor** outputs);
+
+// torch.autograd.grad, with unused inputs allowed.
+bool lltm_grad(const LltmTensor* const* outputs, const LltmTensor* const* incoming, int output_count,
+               const LltmTensor* const* inputs, int input_count, bool keep_graph, LltmTensor** gradients);
+
+// `tensor.grad = None`.
+void lltm_clear_grad(const LltmTensor* tensor);
+
+bool lltm_grad_is_enabled();
+bool lltm_view(const LltmTensor* tensor, LltmView* view);
+LltmTensor* lltm_empty(const long* sizes, int rank, int element_bytes, int device);
+bool lltm_current_stream(int device, void** stream);
+const char* lltm_libtorch_version();
+
+// libtorch's thread count here: 1 inside a parallel region.
+int lltm_threads();
+
+// Calls `work` for each part, on libtorch's own threads.
+void lltm_parallel(int parts, void (*work)(const void* state, int part), const void* state);
+}

@@ -1,0 +1,123 @@
+//! A [`Fused`] operation as an autograd node, and calls into the autograd engine.
+
+use std::{
+    ffi::c_void,
+    mem::ManuallyDrop,
+    panic::{AssertUnwindSafe, catch_unwind},
+    ptr,
+    sync::Arc,
+};
+
+use tch::Tensor;
+
+use super::{ffi, give, last_error, lend, require, take};
+use crate::{
+    Error, Result,
+    cell::{Backward, Call, Fused, Inputs, Problem},
+};
+
+struct State {
+    operation: Arc<dyn Fused>,
+    problem: Problem,
+}
+
+/// `problem` must describe `inputs`.
+pub fn apply(operation: Arc<dyn Fused>, problem: Problem, inputs: Inputs) -> Result<(Tensor, Tensor)> {
+    let operation = ffi::LltmOperation {
+        state: Box::into_raw(Box::new(State { operation, problem })).cast(),
+        saves_new_h: problem.shape.step_count() > 1,
+        forward: Some(forward),
+        backward: Some(backward),
+        release: Some(release),
+    };
+    let mut outputs = [ptr::null_mut(); 2];
+    // SAFETY: the arrays have the lengths that bridge.h states, and the bridge now owns the state.
+    require(unsafe { ffi::lltm_apply(operation, inputs.map(lend).as_ptr(), outputs.as_mut_ptr()) })?;
+    // SAFETY: the bridge has handed both over.
+    let [new_h, new_cell] = outputs.map(|tensor| unsafe { take(tensor) });
+    new_h.zip(new_cell).ok_or_else(last_error)
+}
+
+/// # Safety
+/// `tensors` points to `N` pointers, each null or to a tensor that outlives the result.
+unsafe fn borrow<const N: usize>(tensors: *const *const ffi::LltmTensor) -> [Option<ManuallyDrop<Tensor>>; N] {
+    // SAFETY: the caller vouches for the pointers, and `ManuallyDrop` leaves them to their owner.
+    std::array::from_fn(|index| unsafe { take(tensors.add(index).read().cast_mut()) }.map(ManuallyDrop::new))
+}
+
+/// Runs a callback's body. Neither an error nor a panic may unwind into C++.
+fn report(work: impl FnOnce() -> Option<Result<()>>) -> bool {
+    let outcome = catch_unwind(AssertUnwindSafe(work)).ok().flatten();
+    let Err(error) = outcome.unwrap_or_else(|| Err(Error::Torch("a bug in the fused LLTM cell".into()))) else {
+        return true;
+    };
+    let message = error.for_libtorch();
+    // SAFETY: the bridge copies that many bytes before it returns.
+    unsafe { ffi::lltm_set_error(message.as_ptr().cast(), message.len() as _) };
+    false
+}
+
+unsafe extern "C" fn forward(
+    state: *mut c_void,
+    inputs: *const *const ffi::LltmTensor,
+    outputs: *mut *mut ffi::LltmTensor,
+) -> bool {
+    // SAFETY: the bridge passes the state that `apply` made, and five tensors that it keeps alive.
+    let (state, inputs) = unsafe { (&*state.cast::<State>(), borrow::<5>(inputs)) };
+    report(|| {
+        let [input, weights, bias, old_h, old_cell] = inputs.each_ref().map(Option::as_deref);
+        let inputs = [input?, weights?, bias?, old_h?, old_cell?];
+        Some(Call::new(state.problem).forward(&*state.operation, inputs, true).map(|found| {
+            let found = [Some(found.new_h), Some(found.new_cell), found.saved];
+            // SAFETY: there is room for three outputs.
+            unsafe { outputs.cast::<[_; 3]>().write(found.map(give)) }
+        }))
+    })
+}
+
+unsafe extern "C" fn backward(
+    state: *mut c_void,
+    kept: *const *const ffi::LltmTensor,
+    wanted: *const bool,
+    gradients: *mut *mut ffi::LltmTensor,
+) -> bool {
+    // SAFETY: the bridge passes the state that `apply` made, seven tensors that it keeps alive, and five flags.
+    let (state, kept, wanted) = unsafe { (&*state.cast::<State>(), borrow::<7>(kept), *wanted.cast::<[bool; 5]>()) };
+    report(|| {
+        let [input, weights, old_h, saved, new_h, grad_h, grad_cell] = kept.each_ref().map(Option::as_deref);
+        let (input, weights, old_h, saved) = (input?, weights?, old_h?, saved?);
+        let pass = Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted };
+        Some(Call::new(state.problem).backward(&*state.operation, pass).map(|found| {
+            // SAFETY: there is room for five gradients.
+            unsafe { gradients.cast::<[_; 5]>().write(found.map(give)) }
+        }))
+    })
+}
+
+unsafe extern "C" fn release(state: *mut c_void) {
+    // SAFETY: this is the box that `apply` leaked, and the bridge releases it once.
+    drop(unsafe { Box::from_raw(state.cast::<State>()) });
+}
+
+/// The gradients of `inputs`, given each output with its incoming gradient. An unused input gets none.
+pub fn grad(outputs: &[(&Tensor, &Tensor)], inputs: &[&Tensor], keep_graph: bool) -> Result<Vec<Option<Tensor>>> {
+    let (outputs, incoming): (Vec<_>, Vec<_>) = outputs.iter().map(|pair| (lend(pair.0), lend(pair.1))).unzip();
+    let inputs: Vec<_> = inputs.iter().copied().map(lend).collect();
+    let mut found = vec![ptr::null_mut(); inputs.len()];
+    let (output_count, input_count) = (outputs.len() as i32, inputs.len() as i32);
+    let (outputs, incoming, inputs) = (outputs.as_ptr(), incoming.as_ptr(), inputs.as_ptr());
+    // SAFETY: each array is as long as its count, and the tensors are borrowed for the call.
+    require(unsafe {
+        ffi::lltm_grad(outputs, incoming, output_count, inputs, input_count, keep_graph, found.as_mut_ptr())
+    })?;
+    // SAFETY: the bridge has handed each over.
+    Ok(found.into_iter().map(|tensor| unsafe { take(tensor) }).collect())
+}
+
+/// Drops a leaf's accumulated gradient. tch can only fill it with zeros.
+pub fn clear_grad(tensor: &mut Tensor) {
+    if tensor.defined() {
+        // SAFETY: the tensor is defined, and borrowed for the call.
+        unsafe { ffi::lltm_clear_grad(lend(tensor)) }
+    }
+}

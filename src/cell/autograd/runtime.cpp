@@ -1,0 +1,77 @@
+// Quick access to libtorch's tensors, threads and streams.
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/version.h>
+
+#include "boundary.h"
+
+using namespace lltm;
+
+#ifdef LLTM_LIBTORCH_HAS_CUDA
+// The linker drops libtorch_cuda.so unless something in it is used, and the GPU then seems absent.
+// Unlike a linker flag, this reference also reaches crates that depend on this one.
+namespace at::cuda {
+int warp_size();
+}
+int (*volatile lltm_keep_cuda)();
+__attribute__((constructor)) static void keep_cuda() { lltm_keep_cuda = at::cuda::warp_size; }
+#endif
+
+static thread_local std::string last_error;
+
+const char* lltm_last_error() { return last_error.c_str(); }
+void lltm_set_error(const char* message, unsigned long length) { last_error.assign(message, length); }
+
+void lltm_clear_grad(const LltmTensor* tensor) { borrow(tensor).mutable_grad().reset(); }
+bool lltm_grad_is_enabled() { return at::GradMode::is_enabled(); }
+const char* lltm_libtorch_version() { return TORCH_VERSION; }
+
+bool lltm_view(const LltmTensor* pointer, LltmView* view) {
+  return without_exceptions([&] {
+    const at::Tensor& tensor = borrow(pointer);
+    *view = {};
+    if (!(view->defined = tensor.defined())) return;
+    view->rank = tensor.dim();
+    view->element_bytes = tensor.scalar_type() == at::kFloat ? 4 : tensor.scalar_type() == at::kDouble ? 8 : 0;
+    view->device = tensor.is_cuda() ? tensor.get_device() : tensor.is_cpu() ? -1 : -2;
+    view->requires_grad = tensor.requires_grad();
+    if (tensor.layout() != at::kStrided || tensor.is_nested() || view->device == -2) return;
+    view->plain = tensor.has_storage() && !tensor.is_neg() && !tensor._is_zerotensor();
+    view->contiguous = tensor.is_contiguous();
+    if (view->plain) view->data = const_cast<void*>(tensor.const_data_ptr());
+    for (int axis = 0; axis < std::min(view->rank, 3); ++axis) {
+      view->sizes[axis] = tensor.size(axis);
+      view->strides[axis] = tensor.stride(axis);
+    }
+  });
+}
+
+LltmTensor* lltm_empty(const long* sizes, int rank, int element_bytes, int device) {
+  LltmTensor* tensor = nullptr;
+  without_exceptions([&] {
+    const at::IntArrayRef shape(sizes, rank);
+    const at::ScalarType dtype = element_bytes == 4 ? at::kFloat : at::kDouble;
+    // On the CPU, the dispatcher would cost more than the allocation.
+    tensor = give(device < 0 ? at::Tensor(at::detail::empty_cpu(shape, dtype))
+                             : at::empty(shape, at::TensorOptions(dtype).device(at::kCUDA, device)));
+  });
+  return tensor;
+}
+
+bool lltm_current_stream(int device, void** stream) {
+  return without_exceptions([&] {
+    *stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(at::Device(at::kCUDA, device)).native_handle();
+  });
+}
+
+int lltm_threads() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
+
+// libtorch's workers spin between regions, so a pool of our own would fight them for the cores.
+void lltm_parallel(int parts, void (*work)(const void*, int), const void* state) {
+  at::parallel_for(0, parts, 1, [=](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) work(state, part);
+  });
+}

@@ -1,0 +1,126 @@
+//! Tensor metadata, allocation, threads and streams, each in one call.
+
+use std::{
+    ffi::{CStr, c_void},
+    ptr,
+};
+
+use tch::{Device, Tensor};
+
+use super::{ffi, last_error, lend, require, take};
+use crate::{Error, Result, cell::Dtype};
+
+/// A tensor's layout at one moment.
+#[derive(Clone, Copy, Default)]
+pub struct View {
+    raw: ffi::LltmView,
+    sizes: [usize; 4],
+}
+
+impl View {
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        let mut raw = ffi::LltmView::default();
+        // SAFETY: both pointers are valid for the call.
+        require(unsafe { ffi::lltm_view(lend(tensor), &mut raw) })?;
+        let [first, second, third] = raw.sizes.map(|size| size as usize);
+        Ok(Self { raw, sizes: [first, second, third, 0] })
+    }
+
+    /// The other methods mean something only once this has passed.
+    pub fn require_usable(&self, name: &str, tensor: &Tensor) -> Result<()> {
+        let fault = match self.raw {
+            ffi::LltmView { defined: false, .. } => "is undefined; expected a tensor".into(),
+            ffi::LltmView { element_bytes: 0, .. } => {
+                format!(
+                    "is {}; expected f32 or f64",
+                    tensor.f_kind().map_or("exotic".into(), |kind| format!("{kind:?}"))
+                )
+            }
+            ffi::LltmView { device: -2, .. } => "is on another kind of device; expected the CPU or CUDA".into(),
+            ffi::LltmView { plain: false, .. } => "is sparse or a lazy view; expected a dense tensor".into(),
+            _ => return Ok(()),
+        };
+        Err(Error::Invalid(format!("`{name}` {fault}")))
+    }
+
+    /// A tensor of higher rank than 3 shows as one of rank 4, which fits nothing.
+    pub fn sizes(&self) -> &[usize] {
+        &self.sizes[..(self.raw.rank as usize).min(4)]
+    }
+
+    pub fn strides(&self) -> &[i64] {
+        &self.raw.strides[..(self.raw.rank as usize).min(3)]
+    }
+
+    /// Null for an empty tensor.
+    pub fn data<T>(&self) -> *mut T {
+        self.raw.data.cast()
+    }
+
+    /// Bytes from the first element to the end of the last.
+    pub fn extent(&self) -> usize {
+        let axes = self.sizes().iter().zip(self.strides());
+        let last = axes.map(|(size, &stride)| Some(size.checked_sub(1)? * stride as usize)).sum::<Option<usize>>();
+        last.map_or(0, |last| (last + 1) * self.raw.element_bytes as usize)
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        if self.raw.element_bytes == 4 { Dtype::F32 } else { Dtype::F64 }
+    }
+
+    pub fn device(&self) -> Device {
+        usize::try_from(self.raw.device).map_or(Device::Cpu, Device::Cuda)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.raw.contiguous
+    }
+
+    pub fn requires_grad(&self) -> bool {
+        self.raw.requires_grad
+    }
+}
+
+pub fn empty(sizes: &[usize], dtype: Dtype, device: Device) -> Result<Tensor> {
+    let device = if let Device::Cuda(index) = device { index as i32 } else { -1 };
+    const { assert!(size_of::<usize>() == size_of::<i64>()) };
+    // SAFETY: the sizes are read as i64, which is as wide, and the bridge hands the tensor over.
+    let tensor = unsafe { take(ffi::lltm_empty(sizes.as_ptr().cast(), sizes.len() as _, dtype.bytes() as _, device)) };
+    tensor.ok_or_else(last_error)
+}
+
+/// libtorch's current `CUstream` on a GPU.
+pub fn current_stream(device: usize) -> Result<*mut c_void> {
+    let mut stream = ptr::null_mut();
+    // SAFETY: the pointer is valid for the call.
+    require(unsafe { ffi::lltm_current_stream(device as i32, &mut stream) })?;
+    Ok(stream)
+}
+
+pub fn grad_is_enabled() -> bool {
+    // SAFETY: it reads a thread-local flag.
+    unsafe { ffi::lltm_grad_is_enabled() }
+}
+
+pub fn libtorch_version() -> String {
+    // SAFETY: it returns a string literal.
+    unsafe { CStr::from_ptr(ffi::lltm_libtorch_version()) }.to_string_lossy().into_owned()
+}
+
+pub fn threads() -> usize {
+    // SAFETY: it reads libtorch's settings.
+    unsafe { ffi::lltm_threads() as usize }
+}
+
+/// Calls `work` with each number below `parts`, on libtorch's threads, and waits for all of them.
+pub fn parallel<F: Fn(usize) + Sync>(parts: usize, work: F) {
+    unsafe extern "C" fn call<F: Fn(usize)>(work: *const c_void, part: i32) {
+        // SAFETY: `parallel` passes its own closure, which outlives the region.
+        unsafe { (*work.cast::<F>())(part as usize) }
+    }
+    if parts == 1 {
+        return work(0);
+    }
+    // SAFETY: the closure is `Sync`, and the bridge returns only when every call has.
+    unsafe { ffi::lltm_parallel(parts as i32, Some(call::<F>), (&raw const work).cast()) }
+}

@@ -1,0 +1,163 @@
+//! The pointwise half of each pass. It saves the slopes that `kernels/gates.cuh` describes.
+
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+
+use super::{
+    maths::{elu, sigmoid, tanh},
+    simd::{MOST_LANES, Matrix, Real, Vector, lanes, splat, vectorized},
+};
+
+/// One step's state. `new_cell` may be `old_cell`.
+#[derive(Clone, Copy)]
+pub struct ForwardGates<T> {
+    pub state: usize,
+    /// Added to the products: the bias with stride 0, or rows of gates. It may be `saved`.
+    pub bias: Matrix<T>,
+    pub old_cell: Matrix<T>,
+    pub new_h: Matrix<T>,
+    pub new_cell: Matrix<T>,
+    pub saved: Option<Matrix<T>>,
+}
+
+impl<T: Real> ForwardGates<T> {
+    /// Finishes one vector of state columns in one row, given its three products.
+    ///
+    /// # Safety
+    /// The row exists in every matrix, and no other thread has these elements.
+    #[inline(always)]
+    pub unsafe fn finish<S: Simd>(&self, simd: S, row: usize, column: usize, products: [Vector<T, S>; 3]) {
+        let (state, count) = (self.state, self.state - column);
+        // SAFETY: `count` keeps each access within the row.
+        unsafe {
+            let bias = self.bias.at(row, column);
+            let (input_gate, input_slope) = sigmoid::<T, S>(simd, products[0] + bias.load(simd, count));
+            let (output_gate, output_slope) = sigmoid::<T, S>(simd, products[1] + bias.at(0, state).load(simd, count));
+            let (candidate, candidate_slope) = elu::<T, S>(simd, products[2] + bias.at(0, 2 * state).load(simd, count));
+            let cell = candidate.mul_add(input_gate, self.old_cell.at(row, column).load(simd, count));
+            let (squashed, squashed_slope) = tanh::<T, S>(simd, cell);
+            self.new_cell.at(row, column).store::<S>(cell, count);
+            self.new_h.at(row, column).store::<S>(squashed * output_gate, count);
+            if let Some(saved) = self.saved {
+                saved.at(row, column).store::<S>(candidate * input_slope, count);
+                saved.at(row, state + column).store::<S>(squashed * output_slope, count);
+                saved.at(row, 2 * state + column).store::<S>(input_gate * candidate_slope, count);
+                saved.at(row, 3 * state + column).store::<S>(output_gate * squashed_slope, count);
+            }
+        }
+    }
+
+    /// Finishes one vector of columns in consecutive rows. The products arrive through L1, which
+    /// keeps one copy of this long routine in the instruction cache, rather than one for each tile row.
+    ///
+    /// # Safety
+    /// As for [`finish`](Self::finish), for each row.
+    #[inline(never)]
+    pub unsafe fn finish_rows<S: Simd>(
+        &self,
+        simd: S,
+        first_row: usize,
+        column: usize,
+        products: &[[Vector<T, S>; 3]],
+    ) {
+        let this = *self;
+        vectorized!(simd, {
+            for (offset, &products) in products.iter().enumerate() {
+                // SAFETY: the caller vouches for each row.
+                unsafe { this.finish(simd, first_row + offset, column, products) }
+            }
+        })
+    }
+
+    /// Finishes rows whose whole gates are in `bias`.
+    ///
+    /// # Safety
+    /// As for [`finish`](Self::finish), for each row.
+    #[inline(never)]
+    pub unsafe fn finish_from_bias<S: Simd>(self, simd: S, rows: Range<usize>) {
+        vectorized!(simd, {
+            for row in rows {
+                for column in (0..self.state).step_by(lanes::<T, S>()) {
+                    // SAFETY: the caller vouches for each row.
+                    unsafe { self.finish(simd, row, column, [splat::<T, S>(simd, 0.0); 3]) }
+                }
+            }
+        })
+    }
+}
+
+/// An incoming gradient, whose strides may be anything. `sum().backward()` sends zeros for both.
+#[derive(Clone, Copy)]
+pub struct Incoming<T> {
+    pub rows: Matrix<T>,
+    pub column_stride: usize,
+}
+
+impl<T: Real> Incoming<T> {
+    pub fn dense(rows: Matrix<T>) -> Self {
+        Self { rows, column_stride: 1 }
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(this: Option<Self>, simd: S, row: usize, column: usize, count: usize) -> Vector<T, S> {
+        let Some(Self { rows, column_stride }) = this else { return splat::<T, S>(simd, 0.0) };
+        let first = rows.at(row, column * column_stride);
+        // SAFETY: the caller vouches for `count` elements from this one.
+        unsafe {
+            match column_stride {
+                0 => SimdBase::splat(simd, first.start.read()),
+                1 => first.load(simd, count),
+                _ => {
+                    let mut gathered = [T::default(); MOST_LANES];
+                    for (lane, value) in gathered.iter_mut().enumerate().take(count.min(lanes::<T, S>())) {
+                        *value = first.start.add(lane * column_stride).read();
+                    }
+                    SimdBase::from_slice(simd, &gathered[..lanes::<T, S>()])
+                }
+            }
+        }
+    }
+}
+
+/// One step's gradients. `d_old_cell` may be `grad_cell`.
+#[derive(Clone, Copy)]
+pub struct BackwardGates<T> {
+    pub state: usize,
+    pub saved: Matrix<T>,
+    pub grad_h: Option<Incoming<T>>,
+    pub grad_h_later: Option<Incoming<T>>,
+    pub grad_cell: Option<Incoming<T>>,
+    pub d_gates: Matrix<T>,
+    pub d_old_cell: Option<Matrix<T>>,
+}
+
+impl<T: Real> BackwardGates<T> {
+    /// # Safety
+    /// The rows and state columns exist in every matrix, and no other thread has them.
+    #[inline(never)]
+    pub unsafe fn run<S: Simd>(self, simd: S, rows: Range<usize>, columns: Range<usize>) {
+        let state = self.state;
+        vectorized!(simd, {
+            for row in rows {
+                for column in columns.clone().step_by(lanes::<T, S>()) {
+                    let count = columns.end - column;
+                    let (slopes, d_gates) = (self.saved.at(row, column), self.d_gates.at(row, column));
+                    // SAFETY: `count` keeps each access within the columns.
+                    unsafe {
+                        let d_h = Incoming::load(self.grad_h, simd, row, column, count)
+                            + Incoming::load(self.grad_h_later, simd, row, column, count);
+                        let grad_cell = Incoming::load(self.grad_cell, simd, row, column, count);
+                        let d_cell = d_h.mul_add(slopes.at(0, 3 * state).load(simd, count), grad_cell);
+                        for (offset, incoming) in [(0, d_cell), (state, d_h), (2 * state, d_cell)] {
+                            d_gates.at(0, offset).store::<S>(incoming * slopes.at(0, offset).load(simd, count), count);
+                        }
+                        if let Some(d_old_cell) = self.d_old_cell {
+                            d_old_cell.at(row, column).store::<S>(d_cell, count);
+                        }
+                    }
+                }
+            }
+        })
+    }
+}

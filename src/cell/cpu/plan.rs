@@ -1,0 +1,150 @@
+//! Chooses a kernel and a division of work from the shape, where the settings do not.
+
+use std::ops::Range;
+
+use super::product::Blocking;
+use crate::{
+    Result,
+    cell::{Parameter, Settings, Shape, autograd},
+};
+
+/// Multiply-adds that make a thread worth waking.
+const WORK_PER_THREAD: usize = 30_000;
+/// From this batch on, transposing the weights into panels pays.
+const PANELS_FROM_BATCH: usize = 32;
+/// Beyond this, a panel leaves L2.
+const MOST_PANEL_DEPTH: usize = 8192;
+/// Weights up to this many elements fit in every thread's L2 at once.
+const SHARED_WEIGHTS: usize = 1 << 17;
+const DEFAULT_BLOCKING: Blocking = Blocking { depth: 128, columns: 768, pack_from_rows: 32 };
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Plan {
+    /// Our own kernels. For one step forward, that is one of the next two.
+    Fused,
+    Dot,
+    Panels,
+    /// libtorch's product, and our pointwise pass.
+    Library,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Axis {
+    /// Batch rows are independent, so threads never wait for each other, but each reads all the weights.
+    Rows,
+    /// Each thread reads only its own state columns' weights, but all meet at every step.
+    Columns,
+}
+
+const PLANS: [(&str, Option<Plan>); 5] = [
+    ("auto", None),
+    ("library", Some(Plan::Library)),
+    ("fused", Some(Plan::Fused)),
+    ("dot", Some(Plan::Dot)),
+    ("panels", Some(Plan::Panels)),
+];
+const BACKWARD_PLANS: &[(&str, Option<Plan>)] = PLANS.split_at(3).0;
+const AXES: [(&str, Option<Axis>); 3] = [("auto", None), ("rows", Some(Axis::Rows)), ("columns", Some(Axis::Columns))];
+
+/// What `tune cpp` searches.
+pub fn parameters() -> Vec<Parameter> {
+    let most = autograd::threads();
+    let threads = || ["auto".into()].into_iter().chain((0..=most.ilog2()).map(|power| (1 << power).to_string()));
+    let axes = AXES.map(|axis| axis.0);
+    vec![
+        Parameter::new("FORWARD_PLAN", ["auto", "dot", "panels", "library"]),
+        Parameter::new("FORWARD_SPLIT", axes),
+        Parameter::new("FORWARD_THREADS", threads()),
+        Parameter::new("BACKWARD_PLAN", BACKWARD_PLANS.iter().map(|plan| plan.0)),
+        Parameter::new("BACKWARD_SPLIT", axes),
+        Parameter::new("BACKWARD_THREADS", threads()),
+        Parameter::new("BACKWARD_DEPTH_BLOCK", [DEFAULT_BLOCKING.depth, 64, 256]),
+        Parameter::new("BACKWARD_COLUMN_BLOCK", [DEFAULT_BLOCKING.columns, 192, 384]),
+    ]
+}
+
+pub fn blocking(settings: &Settings) -> Result<Blocking> {
+    let size =
+        |name, default| Ok::<_, crate::Error>(settings.number(name, 1..=4096)?.map_or(default, |size| size as usize));
+    let depth = size("BACKWARD_DEPTH_BLOCK", DEFAULT_BLOCKING.depth)?;
+    Ok(Blocking { depth, columns: size("BACKWARD_COLUMN_BLOCK", DEFAULT_BLOCKING.columns)?, ..DEFAULT_BLOCKING })
+}
+
+/// One pass's settings. What is absent is chosen by shape.
+pub struct Planner {
+    plan: Option<Plan>,
+    axis: Option<Axis>,
+    threads: Option<usize>,
+}
+
+impl Planner {
+    /// `pass` is `FORWARD` or `BACKWARD`.
+    pub fn new(settings: &Settings, pass: &str) -> Result<Self> {
+        Ok(Self {
+            plan: settings.choice(&format!("{pass}_PLAN"), if pass == "FORWARD" { &PLANS } else { BACKWARD_PLANS })?,
+            axis: settings.choice(&format!("{pass}_SPLIT"), &AXES)?,
+            threads: settings.number(&format!("{pass}_THREADS"), 1..=1024)?.map(|threads| threads as usize),
+        })
+    }
+
+    pub fn plan(&self, shape: Shape) -> Plan {
+        match self.plan {
+            None | Some(Plan::Fused) if shape.batch < PANELS_FROM_BATCH || shape.depth() > MOST_PANEL_DEPTH => {
+                Plan::Dot
+            }
+            None | Some(Plan::Fused) => Plan::Panels,
+            Some(plan) => plan,
+        }
+    }
+
+    pub fn split(&self, shape: Shape, lanes: usize) -> Split {
+        let weights = 3 * shape.state * shape.depth();
+        let threads =
+            self.threads.unwrap_or_else(|| (shape.batch * weights / WORK_PER_THREAD).clamp(1, autograd::threads()));
+        let vectors = shape.state.div_ceil(lanes);
+        let rows_suit_a_sequence = shape.step_count() > 1 && weights <= SHARED_WEIGHTS && shape.batch >= 4 * threads;
+        let by_rows = threads == 1
+            || rows_suit_a_sequence
+            || (vectors < 2 * threads && shape.batch > vectors)
+            || shape.batch >= weights;
+        match self.axis.unwrap_or(if by_rows { Axis::Rows } else { Axis::Columns }) {
+            Axis::Rows => Split { axis: Axis::Rows, parts: threads },
+            Axis::Columns => Split { axis: Axis::Columns, parts: threads.min(vectors) },
+        }
+    }
+}
+
+/// A division of one step among threads. By columns, no part is empty.
+#[derive(Debug, Clone, Copy)]
+pub struct Split {
+    pub axis: Axis,
+    pub parts: usize,
+}
+
+impl Split {
+    pub fn rows(self, part: usize, rows: usize) -> Range<usize> {
+        rows * part / self.parts..rows * (part + 1) / self.parts
+    }
+
+    /// Whole vectors, but for the last.
+    pub fn columns(self, part: usize, columns: usize, lanes: usize) -> Range<usize> {
+        let vectors = self.rows(part, columns.div_ceil(lanes));
+        vectors.start * lanes..columns.min(vectors.end * lanes)
+    }
+
+    /// A part's batch rows and state columns.
+    pub fn share(self, part: usize, shape: Shape, lanes: usize) -> (Range<usize>, Range<usize>) {
+        match self.axis {
+            Axis::Rows => (self.rows(part, shape.batch), 0..shape.state),
+            Axis::Columns => (0..shape.batch, self.columns(part, shape.state, lanes)),
+        }
+    }
+
+    /// Calls `step(time, part)`, with threads meeting between steps only if they share rows.
+    pub fn through_time(self, times: impl Iterator<Item = usize> + Clone + Sync, step: impl Fn(usize, usize) + Sync) {
+        match self.axis {
+            Axis::Rows => autograd::parallel(self.parts, |part| times.clone().for_each(|time| step(time, part))),
+            Axis::Columns => times.for_each(|time| autograd::parallel(self.parts, |part| step(time, part))),
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Working memory that each thread keeps between calls, so that it is not paged in afresh. Its contents are never reused.
+
+use std::{cell::RefCell, mem::MaybeUninit};
+
+/// Larger buffers go back to the allocator.
+const MOST_KEPT_BYTES: usize = 4 << 20;
+
+#[repr(align(64))]
+struct CacheLine(#[expect(dead_code, reason = "it is reached through pointers")] MaybeUninit<[u8; 64]>);
+
+thread_local! {
+    static FREE: RefCell<Vec<Vec<CacheLine>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Calls `work` with room for `elements`, uninitialised and aligned to a cache line. Calls may nest.
+pub fn with_scratch<T, R>(elements: usize, work: impl FnOnce(*mut T) -> R) -> R {
+    let bytes = elements * size_of::<T>();
+    let mut buffer = FREE.with_borrow_mut(Vec::pop).unwrap_or_default();
+    buffer.reserve_exact(bytes.div_ceil(size_of::<CacheLine>()));
+    let result = work(buffer.as_mut_ptr().cast());
+    if bytes <= MOST_KEPT_BYTES {
+        FREE.with_borrow_mut(|free| free.push(buffer));
+    }
+    result
+}

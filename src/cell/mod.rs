@@ -1,0 +1,151 @@
+//! The LLTM cell: its equations, and its three implementations behind one type.
+
+pub mod autograd;
+pub mod cpu;
+pub mod cuda;
+mod fused;
+mod naive;
+mod settings;
+mod shape;
+mod stepwise;
+mod tensor_ops;
+
+use std::sync::Arc;
+
+pub use fused::{Allocator, Forward};
+use fused::{Backward, Call, Fused};
+pub use settings::{Parameter, Settings};
+pub use shape::{Dtype, GRADIENT_NAMES, Gradients, INPUT_NAMES, Inputs, Problem, Shape};
+use tch::{Device, Tensor};
+
+use crate::{Error, Result};
+
+/// One implementation, ready to run on one device.
+#[derive(Clone)]
+pub struct Cell {
+    /// Absent for the naive implementation.
+    fused: Option<Arc<dyn Fused>>,
+    device: Device,
+    identity: Identity,
+}
+
+/// What a result says about the implementation that it is for.
+#[derive(Debug, Clone, Default)]
+pub struct Identity {
+    /// `py`, `cpp`, `cuda`, or the name of the user's kernel file.
+    pub name: String,
+    pub emulated: bool,
+    pub instruction_set: Option<&'static str>,
+    pub kernel_hash: Option<String>,
+    pub settings: Settings,
+}
+
+impl Cell {
+    /// `py`.
+    pub fn naive(device: Device) -> Self {
+        Self { fused: None, device, identity: Identity { name: "py".into(), ..Identity::default() } }
+    }
+
+    /// `cpp`: SIMD kernels on the CPU, and tensor ops on a GPU.
+    pub fn fused(device: Device, settings: &Settings) -> Result<Self> {
+        if device != Device::Cpu {
+            settings.require_known(&[])?;
+            return Ok(Self::tensor_ops(device));
+        }
+        let kernels = cpu::Kernels::new(settings)?;
+        let instruction_set = Some(kernels.instruction_set());
+        let identity =
+            Identity { name: "cpp".into(), instruction_set, settings: settings.clone(), ..Identity::default() };
+        Ok(Self { fused: Some(Arc::new(kernels)), device, identity })
+    }
+
+    /// What `cpp` is on a GPU, on any device.
+    pub fn tensor_ops(device: Device) -> Self {
+        let identity = Identity { name: "cpp".into(), ..Identity::default() };
+        Self { fused: Some(Arc::new(tensor_ops::TensorOps)), device, identity }
+    }
+
+    /// `cuda`: the built-in kernels or the user's, compiled if they need to be.
+    pub fn cuda(target: cuda::Target, source: &cuda::Source, settings: &Settings) -> Result<Self> {
+        let kernels = cuda::Kernels::load(target, source, settings)?;
+        let identity = Identity {
+            name: source.name(),
+            emulated: target.device() == Device::Cpu,
+            instruction_set: None,
+            kernel_hash: Some(source.hash()),
+            settings: settings.clone(),
+        };
+        Ok(Self { fused: Some(Arc::new(kernels)), device: target.device(), identity })
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    /// Where its tensors must be. For the emulator, that is the CPU.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// `new_h` and `new_cell` of one step or a sequence, differentiable through autograd.
+    pub fn forward(&self, inputs: Inputs) -> Result<(Tensor, Tensor)> {
+        let problem = self.problem(inputs)?;
+        match &self.fused {
+            None => naive::forward(inputs),
+            Some(fused) if problem.differentiable && autograd::grad_is_enabled() => {
+                autograd::apply(fused.clone(), problem, inputs)
+            }
+            Some(fused) => {
+                Call::new(problem).forward(&**fused, inputs, false).map(|found| (found.new_h, found.new_cell))
+            }
+        }
+    }
+
+    /// The two passes as plain calls, with no autograd engine. The naive implementation has none.
+    pub fn direct<'a>(&'a self, allocator: Option<&'a dyn Allocator>) -> Option<Direct<'a>> {
+        Some(Direct { cell: self, fused: self.fused.as_deref()?, allocator })
+    }
+
+    fn problem(&self, inputs: Inputs) -> Result<Problem> {
+        let problem = Problem::of(inputs)?;
+        if problem.device != self.device {
+            return Err(Error::Invalid(format!("`input` is on {:?}; expected {:?}", problem.device, self.device)));
+        }
+        Ok(problem)
+    }
+}
+
+pub struct Direct<'a> {
+    cell: &'a Cell,
+    fused: &'a dyn Fused,
+    allocator: Option<&'a dyn Allocator>,
+}
+
+impl Direct<'_> {
+    /// With `save`, the result can be passed to [`backward`](Self::backward).
+    pub fn forward(&self, inputs: Inputs, save: bool) -> Result<Forward> {
+        let _untracked = tch::no_grad_guard();
+        self.call(inputs)?.forward(self.fused, inputs, save)
+    }
+
+    /// `incoming` is `grad_h` and `grad_cell`.
+    pub fn backward(
+        &self,
+        inputs: Inputs,
+        forward: &Forward,
+        incoming: [Option<&Tensor>; 2],
+        wanted: [bool; 5],
+    ) -> Result<Gradients> {
+        let _untracked = tch::no_grad_guard();
+        let call = self.call(inputs)?;
+        let ([input, weights, _, old_h, _], [grad_h, grad_cell]) = (inputs, incoming);
+        let saved =
+            forward.saved.as_ref().ok_or_else(|| Error::Invalid("forward saved nothing for backward".into()))?;
+        let new_h = (call.problem.shape.step_count() > 1).then_some(&forward.new_h);
+        call.backward(self.fused, Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted })
+    }
+
+    fn call(&self, inputs: Inputs) -> Result<Call<'_>> {
+        Ok(Call { problem: self.cell.problem(inputs)?, allocator: self.allocator })
+    }
+}

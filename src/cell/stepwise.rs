@@ -1,0 +1,202 @@
+//! Runs steps and sequences with kernels that do one step, leaving a sequence's large products to libtorch.
+
+use tch::Tensor;
+
+use super::{Backward, Call, Forward, Gradients, Inputs, Shape};
+use crate::Result;
+
+/// One step. The fields are those of `LltmForward` in `kernels/lltm.h`.
+#[derive(Clone, Copy)]
+pub struct StepForward<'a> {
+    pub shape: Shape,
+    /// Absent in a sequence, where `bias` is `[B, 3S]` and holds the projected input.
+    pub input: Option<&'a Tensor>,
+    pub weights: &'a Tensor,
+    pub bias: &'a Tensor,
+    pub old_h: &'a Tensor,
+    pub old_cell: &'a Tensor,
+    pub new_h: &'a Tensor,
+    pub new_cell: &'a Tensor,
+    pub saved: Option<&'a Tensor>,
+}
+
+/// One step. The fields are those of `LltmBackward` in `kernels/lltm.h`.
+#[derive(Clone, Copy)]
+pub struct StepBackward<'a> {
+    pub shape: Shape,
+    pub input: Option<&'a Tensor>,
+    pub weights: &'a Tensor,
+    pub old_h: &'a Tensor,
+    pub saved: &'a Tensor,
+    pub grad_h: Option<&'a Tensor>,
+    pub grad_h_later: Option<&'a Tensor>,
+    pub grad_cell: Option<&'a Tensor>,
+    pub d_gates: &'a Tensor,
+    pub gradients: [Option<&'a Tensor>; 5],
+}
+
+pub trait Step {
+    fn forward(&self, call: &Call, step: StepForward) -> Result<()>;
+    fn backward(&self, call: &Call, step: StepBackward) -> Result<()>;
+}
+
+pub fn forward(kernels: &dyn Step, call: &Call, inputs: Inputs, save: bool) -> Result<Forward> {
+    let [input, weights, bias, old_h, old_cell] = inputs;
+    let shape = call.problem.shape;
+    let outputs = call.empty_outputs(save)?;
+    let (new_h, new_cell, saved) = (&outputs.new_h, &outputs.new_cell, outputs.saved.as_ref());
+    let whole = StepForward { shape, input: Some(input), weights, bias, old_h, old_cell, new_h, new_cell, saved };
+    let Some(steps) = shape.steps else {
+        kernels.forward(call, whole)?;
+        return Ok(outputs);
+    };
+
+    let (recurrent, projection) = split_weights(weights, shape)?;
+    let recurrent = recurrent.f_contiguous()?;
+    let projected = bias.f_addmm(&flatten(input)?, &projection.f_tr()?)?;
+    let spare_cell = call.empty("new_cell", &[shape.batch, shape.state])?;
+    // The two take turns, so that the last step writes the output.
+    let cell_after = |time: usize| if (steps - time) % 2 == 1 { new_cell } else { &spare_cell };
+    let mut previous_h = old_h.shallow_clone();
+    for time in 0..steps {
+        let (step_h, step_saved) = (at(new_h, time)?, saved.map(|saved| at(saved, time)).transpose()?);
+        let step = StepForward {
+            shape: Shape::new(shape.batch, 0, shape.state),
+            input: None,
+            weights: &recurrent,
+            bias: &projected.f_narrow(0, (time * shape.batch) as i64, shape.batch as i64)?,
+            old_h: &previous_h,
+            old_cell: time.checked_sub(1).map_or(old_cell, cell_after),
+            new_h: &step_h,
+            new_cell: cell_after(time),
+            saved: step_saved.as_ref(),
+        };
+        kernels.forward(call, step)?;
+        previous_h = step_h;
+    }
+    Ok(outputs)
+}
+
+pub fn backward(kernels: &dyn Step, call: &Call, pass: Backward) -> Result<Gradients> {
+    let Backward { input, weights, old_h, saved, grad_h, grad_cell, .. } = pass;
+    let shape = call.problem.shape;
+    let gradients = call.empty_gradients(pass.wanted)?;
+    let d_gates = call.empty("d_gates", &shape.per_step(3 * shape.state))?;
+    let whole = StepBackward {
+        shape,
+        input: Some(input),
+        weights,
+        old_h,
+        saved,
+        grad_h,
+        grad_h_later: None,
+        grad_cell,
+        d_gates: &d_gates,
+        gradients: gradients.each_ref().map(Option::as_ref),
+    };
+    if shape.steps.is_none() {
+        kernels.backward(call, whole)?;
+    } else {
+        backward_through_time(kernels, call, whole)?;
+        sequence_products(whole, pass.new_h)?;
+    }
+    Ok(gradients)
+}
+
+/// Fills `d_gates`, `d_old_h` and `d_old_cell`.
+fn backward_through_time(kernels: &dyn Step, call: &Call, whole: StepBackward) -> Result<()> {
+    let shape = whole.shape;
+    let recurrent = split_weights(whole.weights, shape)?.0.f_contiguous()?;
+    let pair = |name| [0, 1].map(|_| call.empty(name, &[shape.batch, shape.state]));
+    let ([even_h, odd_h], [even_cell, odd_cell]) = (pair("d_old_h"), pair("d_old_cell"));
+    let carried = [[even_h?, even_cell?], [odd_h?, odd_cell?]];
+    let mut incoming = [None, whole.grad_cell];
+    for time in (0..shape.step_count()).rev() {
+        let [d_old_h, d_old_cell] = match time {
+            0 => [whole.gradients[3], whole.gradients[4]],
+            _ => carried[time % 2].each_ref().map(Some),
+        };
+        let grad_h = whole.grad_h.map(|grad_h| at(grad_h, time)).transpose()?;
+        let step = StepBackward {
+            shape: Shape::new(shape.batch, 0, shape.state),
+            input: None,
+            weights: &recurrent,
+            // It is read for `d_weights` alone, which no step is asked for.
+            old_h: whole.old_h,
+            saved: &at(whole.saved, time)?,
+            grad_h: grad_h.as_ref(),
+            grad_h_later: incoming[0],
+            grad_cell: incoming[1],
+            d_gates: &at(whole.d_gates, time)?,
+            gradients: [None, None, None, d_old_h, d_old_cell],
+        };
+        kernels.backward(call, step)?;
+        incoming = [d_old_h, d_old_cell];
+    }
+    Ok(())
+}
+
+/// `d_input`, `d_weights` and `d_bias`, each over all steps at once.
+fn sequence_products(whole: StepBackward, new_h: Option<&Tensor>) -> Result<()> {
+    let [d_input, d_weights, d_bias, ..] = whole.gradients;
+    let earlier_h = match new_h.filter(|_| d_weights.is_some()) {
+        Some(new_h) => Tensor::f_cat(&[whole.old_h, &flatten(&new_h.f_slice(0, 0, -1, 1)?)?], 0)?,
+        None => whole.old_h.shallow_clone(),
+    };
+    let (input, d_input) = (whole.input.map(flatten).transpose()?, d_input.map(flatten).transpose()?);
+    products(StepBackward {
+        input: input.as_ref(),
+        old_h: &earlier_h,
+        d_gates: &flatten(whole.d_gates)?,
+        gradients: [d_input.as_ref(), d_weights, d_bias, None, None],
+        ..whole
+    })
+}
+
+/// Every wanted gradient that follows from `d_gates`, by libtorch.
+fn products(step: StepBackward) -> Result<()> {
+    let [d_input, d_weights, d_bias, d_old_h, _] = step.gradients;
+    let (recurrent, projection) = split_weights(step.weights, step.shape)?;
+    for (gradient, weights) in [(d_old_h, recurrent), (d_input, projection)] {
+        gradient.map(|gradient| step.d_gates.f_mm_out(gradient, &weights)).transpose()?;
+    }
+    if let Some(d_weights) = d_weights {
+        let _ = step.d_gates.f_tr()?.f_mm_out(d_weights, &joined(step.old_h, step.input)?)?;
+    }
+    d_bias.map(|d_bias| step.d_gates.f_sum_intlist_out(d_bias, 0, d_bias.dim() == 2, None)).transpose()?;
+    Ok(())
+}
+
+/// Makes whole steps of pointwise kernels, which get each row's gates as its bias, by leaving the products to libtorch.
+pub struct WithLibrary<'a>(pub &'a dyn Step);
+
+impl Step for WithLibrary<'_> {
+    fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
+        let gates = step.bias.f_addmm(&joined(step.old_h, step.input)?, &step.weights.f_tr()?)?;
+        self.0.forward(call, StepForward { input: None, bias: &gates, ..step })
+    }
+
+    fn backward(&self, call: &Call, step: StepBackward) -> Result<()> {
+        self.0.backward(call, step)?;
+        products(step)
+    }
+}
+
+fn joined(old_h: &Tensor, input: Option<&Tensor>) -> Result<Tensor> {
+    Ok(input.map_or_else(|| Ok(old_h.shallow_clone()), |input| Tensor::f_cat(&[old_h, input], 1))?)
+}
+
+/// The columns that multiply `old_h`, and those that multiply `input`.
+fn split_weights(weights: &Tensor, shape: Shape) -> Result<(Tensor, Tensor)> {
+    let state = shape.state as i64;
+    Ok((weights.f_narrow(1, 0, state)?, weights.f_narrow(1, state, shape.features as i64)?))
+}
+
+fn at(tensor: &Tensor, time: usize) -> Result<Tensor> {
+    Ok(tensor.f_select(0, time as i64)?)
+}
+
+/// `[T, B, N]` as `[T * B, N]`.
+fn flatten(tensor: &Tensor) -> Result<Tensor> {
+    Ok(tensor.f_flatten(0, 1)?)
+}

@@ -1,0 +1,55 @@
+//! The hand-derived backward in tensor ops, as in the tutorial's C++. This is `cpp` on a GPU.
+
+use tch::Tensor;
+
+use super::{
+    Backward, Call, Forward, Fused, Gradients, Inputs,
+    stepwise::{self, Step, StepBackward, StepForward, WithLibrary},
+};
+use crate::Result;
+
+pub struct TensorOps;
+
+impl Fused for TensorOps {
+    fn forward(&self, call: &Call, inputs: Inputs, save: bool) -> Result<Forward> {
+        stepwise::forward(&WithLibrary(self), call, inputs, save)
+    }
+
+    fn backward(&self, call: &Call, pass: Backward) -> Result<Gradients> {
+        stepwise::backward(&WithLibrary(self), call, pass)
+    }
+}
+
+/// It saves the slopes that `kernels/gates.cuh` describes.
+impl Step for TensorOps {
+    fn forward(&self, _: &Call, step: StepForward) -> Result<()> {
+        let gates = step.bias.f_chunk(3, 1)?;
+        let (input_gate, output_gate, candidate) = (gates[0].f_sigmoid()?, gates[1].f_sigmoid()?, gates[2].f_elu()?);
+        let squashed = step.old_cell.f_addcmul_out(step.new_cell, &candidate, &input_gate)?.f_tanh()?;
+        let _ = squashed.f_mul_out(step.new_h, &output_gate)?;
+        let Some(saved) = step.saved else { return Ok(()) };
+        let slopes = saved.f_chunk(4, 1)?;
+        let _ = Tensor::f_sigmoid_backward_grad_input(&slopes[0], &candidate, &input_gate)?;
+        let _ = Tensor::f_sigmoid_backward_grad_input(&slopes[1], &squashed, &output_gate)?;
+        let _ = Tensor::f_elu_backward_grad_input(&slopes[2], &input_gate, 1, 1, 1, false, &gates[2])?;
+        let _ = Tensor::f_tanh_backward_grad_input(&slopes[3], &output_gate, &squashed)?;
+        Ok(())
+    }
+
+    fn backward(&self, _: &Call, step: StepBackward) -> Result<()> {
+        let (slopes, d_gates) = (step.saved.f_chunk(4, 1)?, step.d_gates.f_chunk(3, 1)?);
+        let d_h = match (step.grad_h, step.grad_h_later) {
+            (Some(own), Some(later)) => own.f_add(later)?,
+            (Some(only), None) | (None, Some(only)) => only.shallow_clone(),
+            (None, None) => slopes[0].f_zeros_like()?,
+        };
+        let d_cell = match step.grad_cell {
+            Some(grad_cell) => grad_cell.f_addcmul(&d_h, &slopes[3])?,
+            None => d_h.f_mul(&slopes[3])?,
+        };
+        for ((incoming, slope), d_gate) in [&d_cell, &d_h, &d_cell].into_iter().zip(&slopes).zip(&d_gates) {
+            let _ = incoming.f_mul_out(d_gate, slope)?;
+        }
+        Ok(step.gradients[4].map_or(Ok(()), |d_old_cell| d_old_cell.shallow_clone().f_copy_(&d_cell))?)
+    }
+}
