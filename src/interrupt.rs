@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, LazyLock, Once,
-    atomic::{AtomicBool, Ordering},
+    atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
 use signal_hook::{consts::SIGINT, flag};
@@ -10,6 +10,7 @@ use signal_hook::{consts::SIGINT, flag};
 use crate::{Error, Result};
 
 static PRESSED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+static CHECKS: AtomicU64 = AtomicU64::new(0);
 
 /// From now on the first Ctrl-C makes [`check`] fail, and a second ends the process.
 pub fn watch() {
@@ -22,6 +23,12 @@ pub fn watch() {
     });
 }
 
+/// How often [`check`] has been called. While this grows, work is advancing.
+pub fn checks() -> u64 {
+    CHECKS.load(Ordering::Relaxed)
+}
+
 pub fn check() -> Result<()> {
+    CHECKS.fetch_add(1, Ordering::Relaxed);
     if PRESSED.load(Ordering::Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
 }

@@ -1,5 +1,8 @@
 //! The LLTM recurrent cell for [`tch`], fused for the CPU and for CUDA.
 
+mod bench;
+mod cell;
+mod check;
 mod cli;
 mod error;
 mod files;
@@ -9,6 +12,7 @@ mod models;
 mod report;
 mod tensors;
 mod timing;
+mod tune;
 
 pub use error::{Error, Result};
 
@@ -18,5 +22,5 @@ pub mod unstable {
     macro_rules! expose {
         ($($name:ident),*) => { $(pub mod $name { pub use crate::$name::*; })* };
     }
-    expose!(cli, files, interrupt, memory, models, report, tensors, timing);
+    expose!(bench, cell, check, cli, files, interrupt, memory, models, report, tensors, timing, tune);
 }

@@ -1,23 +1,37 @@
 //! The command line. Only this module prints.
 
+mod all;
+mod cells;
+mod check;
 mod compare;
+mod doctor;
+mod eval;
 mod eval_model;
+mod grad_check;
+mod inspect;
 mod mlp;
 mod models;
+mod new_kernel;
 mod options;
 mod output;
 mod report;
 mod save;
+mod time;
+mod timed;
+mod tune;
+mod watchdog;
 
-use std::process::ExitCode;
+use std::{ffi::OsString, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use cells::Implementation;
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::Result;
 
 /// Checks implementations of the LLTM cell, then times them.
 #[derive(Parser)]
 #[command(name = "lltm-bench", version, args_override_self = true, infer_long_args = true)]
+#[command(after_help = "Exit codes: 0 done, 1 a check failed, 2 bad arguments or a bad file, 3 something is missing.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -25,18 +39,44 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check and time the naive tensor ops
+    #[command(visible_alias = "naive")]
+    Py(time::Args),
+    /// Check and time the fused CPU kernels
+    #[command(visible_alias = "fused")]
+    Cpp(time::Args),
+    /// Check and time the CUDA kernels
+    Cuda(time::Args),
+    /// Check and time every implementation side by side
+    All(all::Args),
+    /// Compare every implementation with f64 autograd, on a suite of cases unless a shape is given
+    Check(check::Args),
+    /// Compare an implementation's gradients with finite differences
+    GradCheck(grad_check::Args),
+    /// Run an implementation or a model on your tensors
+    Eval(eval::Args),
     /// Time seven torchvision architectures, or your own TorchScript module
     Models(models::Args),
     /// Time a grid of multi-layer perceptrons
     Mlp(mlp::Args),
+    /// Write an editable copy of the built-in CUDA kernels
+    NewKernel(new_kernel::Args),
+    /// Show each kernel's registers, shared memory, spills and occupancy
+    Inspect(inspect::Args),
+    /// Search for the fastest settings that are right
+    Tune(tune::Args),
     /// Say whether each record of one result file is faster or slower than in another
     Compare(compare::Args),
     /// Turn result files into one self-contained HTML page
     Report(report::Args),
+    /// Say what was found on this machine, what is missing, and the remedy
+    Doctor,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse().command) {
+    match run(parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit()).command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format!("error: {error}"));
@@ -45,11 +85,43 @@ pub fn main() -> ExitCode {
     }
 }
 
+/// As with argparse, flags may come before the command. A flag's value can look like a command, so each is tried.
+fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
+    let grammar = Cli::command();
+    let may_be_late = words.get(1).is_some_and(|word| word.to_string_lossy().starts_with('-'));
+    let mut first_error = None;
+    for place in (2..words.len()).filter(|&place| may_be_late && grammar.find_subcommand(&words[place]).is_some()) {
+        let mut moved = words.clone();
+        moved[1..=place].rotate_right(1);
+        match Cli::try_parse_from(moved) {
+            Ok(cli) => return Ok(cli),
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    first_error.map_or_else(|| Cli::try_parse_from(words), Err)
+}
+
 fn run(command: Command) -> Result<()> {
     match command {
+        Command::Py(args) => time::run(Implementation::Py, args),
+        Command::Cpp(args) => time::run(Implementation::Cpp, args),
+        Command::Cuda(args) => time::run(Implementation::Cuda, args),
+        Command::All(args) => all::run(args),
+        Command::Check(args) => check::run(args),
+        Command::GradCheck(args) => grad_check::run(args),
+        Command::Eval(args) => eval::run(args),
         Command::Models(args) => models::run(args),
         Command::Mlp(args) => mlp::run(args),
+        Command::NewKernel(args) => new_kernel::run(args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Tune(args) => tune::run(args),
         Command::Compare(args) => compare::run(args),
         Command::Report(args) => report::run(args),
+        Command::Doctor => doctor::run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "lltm-bench", &mut script);
+            output::line(String::from_utf8_lossy(&script))
+        }
     }
 }

@@ -1,7 +1,8 @@
 //! Flags that every command that computes shares.
 
-use tch::{Cuda, Device};
+use tch::Device;
 
+pub use crate::cell::cuda::{device_name, gpu};
 use crate::{Error, Result};
 
 const MOST_THREADS: usize = 1024;
@@ -43,18 +44,6 @@ impl MachineArgs {
         }
         Ok(())
     }
-}
-
-pub fn gpu(index: usize) -> Result<Device> {
-    if index < Cuda::device_count() as usize {
-        return Ok(Device::Cuda(index));
-    }
-    Err(Error::Unavailable(format!("there is no GPU {index}")))
-}
-
-/// What records call a device: `cpu`, or the GPU's name.
-pub fn device_name(device: Device) -> String {
-    format!("{device:?}").to_lowercase()
 }
 
 /// Parses a whole number of at least `LEAST`.

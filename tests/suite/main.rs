@@ -1,5 +1,9 @@
 //! Every test, in one binary: it links once, and travels to a GPU host as one file.
 
+mod clocks;
+mod extension;
+mod kernels;
 mod models;
 mod results;
 mod support;
+mod tune;

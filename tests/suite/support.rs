@@ -2,6 +2,26 @@
 
 use std::{io::Write, path::PathBuf, process::Command, sync::LazyLock};
 
+use lltm::unstable::cell::cuda::{self, Target};
+
+/// Whether the CUDA tests run on a GPU. With `LLTM_REQUIRE_GPU=1`, having none is a failure.
+pub fn has_gpu() -> bool {
+    let found = cuda::gpu_count() > 0;
+    let required = std::env::var("LLTM_REQUIRE_GPU").is_ok_and(|value| value == "1");
+    assert!(found || !required, "LLTM_REQUIRE_GPU is set, but {}", cuda::why_no_gpu());
+    found
+}
+
+/// The GPU where there is one, and the emulator elsewhere. One process cannot have both.
+pub fn target(checked: bool) -> Target {
+    if has_gpu() { Target::Gpu(0) } else { Target::emulator(checked) }
+}
+
+/// `cuda`, as the command line must say it on this machine.
+pub fn cuda_here() -> &'static str {
+    if has_gpu() { "cuda" } else { "cuda --emulate" }
+}
+
 /// The program under test.
 pub fn program() -> PathBuf {
     std::env::var_os("LLTM_BENCH").map_or_else(|| env!("CARGO_BIN_EXE_lltm-bench").into(), PathBuf::from)
@@ -41,7 +61,7 @@ pub fn expect(command: &mut assert_cmd::Command, code: i32, phrases: &[&str]) ->
 /// Says that the running test was skipped. It writes past the harness, which hides a passing test's output.
 pub fn skip(reason: &str) {
     let name = std::thread::current().name().unwrap_or("a test").to_owned();
-    writeln!(std::io::stderr(), "SKIPPED {name}: {reason}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {name}: {reason}\n").as_bytes()).unwrap();
 }
 
 /// Python, if it has the comma-separated `modules`. Otherwise the test is reported as skipped.

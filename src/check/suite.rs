@@ -1,0 +1,86 @@
+//! The cases that `check` runs when it is given no shape.
+
+use std::fmt;
+
+use super::{Case, Passes, Rigour, Trial, Values};
+use crate::{
+    Result,
+    cell::{Dtype, Shape},
+};
+
+/// Small shapes get every variation. Between them, each size falls on, under and over the usual tiles.
+const SMALL_SHAPES: [Shape; 9] = [
+    Shape::new(1, 1, 1),
+    Shape::new(3, 17, 5),
+    Shape::new(2, 0, 3),
+    Shape::new(5, 8, 12),
+    Shape::new(4, 6, 8),
+    Shape::new(6, 4, 7),
+    Shape::new(33, 9, 34),
+    Shape::new(3, 5, 6).over(Some(4)),
+    Shape::new(2, 4, 8).over(Some(1)),
+];
+const MEDIUM_SHAPES: [Shape; 4] =
+    [Shape::new(16, 32, 128), Shape::new(7, 131, 127), Shape::new(1, 3, 129), Shape::new(9, 12, 20).over(Some(7))];
+/// More columns than a block has threads, and more rows than a grid's y and z allow.
+const LARGE_SHAPES: [Shape; 2] = [Shape::new(2, 3, 1025), Shape::new(70_000, 1, 2)];
+const CANDIDATES: [f64; 8] = [0.0, -2e-8, -1e-6, 0.1, 89.0, 1000.0, f64::INFINITY, f64::NAN];
+
+#[derive(Debug, Clone, Copy)]
+pub struct Recipe {
+    pub shape: Shape,
+    pub dtype: Dtype,
+    pub values: Values,
+    pub rigour: Rigour,
+    /// Which of `new_h` and `new_cell` have an incoming gradient.
+    pub used: [bool; 2],
+}
+
+impl Recipe {
+    pub fn new(shape: Shape, dtype: Dtype, rigour: Rigour) -> Self {
+        Self { shape, dtype, values: Values::Normal, rigour, used: [true; 2] }
+    }
+
+    pub fn trial(&self, seed: u64, passes: Passes) -> Result<Trial> {
+        let mut case = Case::generate(self.shape, self.dtype, self.values, seed)?;
+        for (gradient, used) in case.incoming.iter_mut().zip(self.used) {
+            gradient.take_if(|_| !used);
+        }
+        Trial::new(case, self.rigour, passes)
+    }
+}
+
+impl fmt::Display for Recipe {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{} {}", self.shape, self.dtype)?;
+        match (self.values, self.used) {
+            (Values::Candidate(value), _) => write!(out, ", z = {value:?}"),
+            (Values::Normal, [true, true]) => Ok(()),
+            (Values::Normal, [new_h, _]) => write!(out, ", only {} used", if new_h { "new_h" } else { "new_cell" }),
+            (values, _) => write!(out, ", {} values", format!("{values:?}").to_lowercase()),
+        }
+    }
+}
+
+/// Cheapest first, so that most faults are found in a moment.
+pub fn suite(dtypes: &[Dtype]) -> Vec<Recipe> {
+    let mut recipes = Vec::new();
+    for &dtype in dtypes {
+        recipes.extend(SMALL_SHAPES.map(|shape| Recipe::new(shape, dtype, Rigour::Full)));
+        for base in [SMALL_SHAPES[1], SMALL_SHAPES[3]].map(|shape| Recipe::new(shape, dtype, Rigour::Full)) {
+            recipes.extend([Values::Tiny, Values::Huge, Values::Saturating].map(|values| Recipe { values, ..base }));
+            recipes.extend([[true, false], [false, true]].map(|used| Recipe { used, ..base }));
+        }
+        let base = Recipe::new(Shape::new(2, 1, 2), dtype, Rigour::Full);
+        for candidate in CANDIDATES {
+            // Negated for a second call, an infinity would make NaNs that no two implementations agree on.
+            let rigour = if candidate.is_finite() { Rigour::Full } else { Rigour::Once };
+            recipes.push(Recipe { values: Values::Candidate(candidate), rigour, ..base });
+        }
+    }
+    for &dtype in dtypes {
+        recipes.extend(MEDIUM_SHAPES.map(|shape| Recipe::new(shape, dtype, Rigour::Timing)));
+    }
+    recipes.extend(LARGE_SHAPES.map(|shape| Recipe::new(shape, dtypes[0], Rigour::Once)));
+    recipes
+}

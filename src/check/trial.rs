@@ -1,0 +1,147 @@
+//! The ways in which one case is put to an implementation.
+
+use tch::Tensor;
+
+use super::{Agreement, Answers, Case, Reference, guard::Guards};
+use crate::{
+    Error, Result,
+    cell::{Cell, Gradients, INPUT_NAMES},
+    interrupt,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
+pub enum Rigour {
+    /// One guarded call.
+    Once,
+    /// Also new values in the same memory, and a call through autograd. This precedes every timing.
+    Timing,
+    /// Also gradients off, each gradient alone, and misaligned and strided tensors.
+    Full,
+}
+
+/// Which answers are compared.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Passes {
+    Forward,
+    Backward,
+    Both,
+}
+
+/// A case, ready to be put to any number of implementations.
+pub struct Trial {
+    pub first: Reference,
+    /// Other values of the same shape, which a stale answer does not fit.
+    second: Option<Reference>,
+    pub rigour: Rigour,
+    pub passes: Passes,
+}
+
+impl Trial {
+    pub fn new(case: Case, rigour: Rigour, passes: Passes) -> Result<Self> {
+        let second =
+            (rigour > Rigour::Once).then(|| Reference::of(case.map(|tensor| Ok(tensor.f_mul_scalar(-0.75)?))?));
+        Ok(Self { second: second.transpose()?, first: Reference::of(case)?, rigour, passes })
+    }
+
+    /// How close the first call came. A wrong answer or a fault is [`Error::Failed`].
+    pub fn run(&self, cell: &Cell) -> Result<Vec<Agreement>> {
+        let all = [self.passes != Passes::Forward; 5];
+        let mut stage = Stage::new(cell, &self.first.case, false, self.passes)?;
+        let agreements = stage.call(&self.first, all, Route::Direct)?;
+        let Some(second) = &self.second else { return Ok(agreements) };
+        stage.refill(&second.case)?;
+        stage.call(second, all, Route::Direct).map_err(when("on a second call, with new values"))?;
+        stage.refill(&self.first.case)?;
+        stage.call(&self.first, all, Route::Autograd).map_err(when("through autograd"))?;
+        if self.rigour == Rigour::Full {
+            stage.call(&self.first, [false; 5], Route::Direct).map_err(when("with gradients off"))?;
+            for index in (0..5).filter(|&index| all[index]) {
+                let alone = std::array::from_fn(|other| other == index);
+                let context = format!("with only `{}` requiring a gradient", INPUT_NAMES[index]);
+                stage.call(&self.first, alone, Route::Direct).map_err(when(&context))?;
+            }
+            let awkward = Stage::new(cell, &self.first.case, true, self.passes)?;
+            awkward
+                .call(&self.first, all, Route::Direct)
+                .map_err(when("with misaligned tensors and strided gradients"))?;
+        }
+        Ok(agreements)
+    }
+}
+
+/// Adds the circumstances to a failure.
+pub fn when(context: &str) -> impl Fn(Error) -> Error {
+    move |error| if let Error::Failed(text) = error { Error::Failed(format!("{context}: {text}")) } else { error }
+}
+
+#[derive(PartialEq)]
+enum Route {
+    /// With guarded outputs, where the implementation allows it.
+    Direct,
+    Autograd,
+}
+
+/// A case's tensors in guarded memory on an implementation's device.
+struct Stage<'a> {
+    cell: &'a Cell,
+    guards: Guards,
+    case: Case,
+    awkward: bool,
+    passes: Passes,
+}
+
+impl<'a> Stage<'a> {
+    fn new(cell: &'a Cell, case: &Case, awkward: bool, passes: Passes) -> Result<Self> {
+        let guards = Guards::new(awkward);
+        let incoming_names = ["grad_h", "grad_cell"].into_iter().zip(&case.incoming).filter(|pair| pair.1.is_some());
+        let mut names = INPUT_NAMES.into_iter().chain(incoming_names.map(|pair| pair.0));
+        let staged = case.map(|tensor| {
+            let name = names.next().unwrap_or_default();
+            let copy = |values: &Tensor| guards.input(name, values, case.dtype, cell.device());
+            if !awkward || INPUT_NAMES.contains(&name) {
+                return copy(tensor);
+            }
+            let first = tensor.f_reshape(-1)?.f_narrow(0, 0, 1)?;
+            if tensor.f_equal(&first.f_expand_as(tensor)?)? {
+                return Ok(copy(&first)?.f_expand_as(tensor)?);
+            }
+            Ok(copy(&tensor.f_transpose(0, -1)?)?.f_transpose(0, -1)?)
+        })?;
+        Ok(Self { cell, guards, case: staged, awkward, passes })
+    }
+
+    fn refill(&mut self, case: &Case) -> Result<()> {
+        let targets = self.case.inputs.iter_mut().chain(self.case.incoming.iter_mut().flatten());
+        for (target, values) in targets.zip(case.inputs.iter().chain(case.incoming.iter().flatten())) {
+            target.f_copy_(values)?;
+        }
+        self.guards.accept_inputs()
+    }
+
+    fn call(&self, reference: &Reference, wanted: [bool; 5], route: Route) -> Result<Vec<Agreement>> {
+        interrupt::check()?;
+        let (inputs, incoming) = (self.case.inputs.each_ref(), self.case.incoming.each_ref().map(Option::as_ref));
+        let outputs = Guards::new(self.awkward);
+        let answers = match self.cell.direct(Some(&outputs)).filter(|_| route == Route::Direct) {
+            Some(direct) => {
+                let backward = wanted.contains(&true);
+                let forward = direct.forward(inputs, backward)?;
+                let gradients =
+                    if backward { direct.backward(inputs, &forward, incoming, wanted)? } else { Gradients::default() };
+                Answers::new(forward.new_h, forward.new_cell, gradients)
+            }
+            None => {
+                let leaves: [Tensor; 5] =
+                    std::array::from_fn(|index| inputs[index].detach().set_requires_grad(wanted[index]));
+                Answers::through_autograd(self.cell, leaves.each_ref(), incoming)?
+            }
+        };
+        // A GPU reports a kernel's fault at the next call that waits for it, which is this one.
+        let fault = |error| if let Error::Torch(text) = error { Error::Failed(text) } else { error };
+        self.guards.inspect().and_then(|()| outputs.inspect()).map_err(fault)?;
+        reference.judge(
+            &answers,
+            std::array::from_fn(|index| if index < 2 { self.passes != Passes::Backward } else { wanted[index - 2] }),
+        )
+    }
+}

@@ -1,0 +1,34 @@
+//! `lltm-bench all`.
+
+use super::{
+    cells::{CellArgs, ShapeListArgs},
+    output::TableArgs,
+    save::Saver,
+    timed::{TimingArgs, require_right},
+};
+use crate::{Result, report::summary};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    shapes: ShapeListArgs,
+    #[command(flatten)]
+    timing: TimingArgs,
+    #[command(flatten)]
+    cells: CellArgs,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let seed = args.cells.machine.seed;
+    let mut saver = Saver::new(args.timing.save.clone(), seed)?;
+    let shapes = args.shapes.shapes()?;
+    let cells = args.cells.every(false)?;
+    let swept =
+        shapes.into_iter().try_for_each(|shape| saver.add(args.timing.check_and_time(&cells, shape, seed, false)?));
+    if !saver.records().is_empty() {
+        args.table.print(&summary::table(saver.results()))?;
+    }
+    swept.and_then(|()| require_right(saver.records()))
+}

@@ -1,0 +1,59 @@
+//! `lltm-bench doctor`.
+
+use tch::Device;
+
+use super::output;
+use crate::{
+    Result,
+    cell::{
+        Cell, Dtype, Settings, Shape, autograd, cpu,
+        cuda::{self, Source, Target, compile::Compiler},
+    },
+    check::{Passes, Recipe, Rigour},
+    files,
+};
+
+pub fn run() -> Result<()> {
+    let cuda_half = if tch::utils::has_cudart() { "its CUDA half is loaded" } else { "CPU only" };
+    let gpus: Vec<_> =
+        (0..cuda::gpu_count()).map(|index| format!("{index}: {}", cuda::device_name(Device::Cuda(index)))).collect();
+    let target = if gpus.is_empty() { Target::emulator(true) } else { Target::Gpu(0) };
+    let found = |present: bool, text: String, remedy: &str| if present { text } else { format!("missing: {remedy}") };
+    let compiler = |compiler: Result<Compiler>, purpose: &str| match compiler {
+        Ok(Compiler { program, version }) => format!("{version} ({})", program.display()),
+        Err(cause) => format!("missing: {cause}. It is needed for {purpose}"),
+    };
+    let rows = [
+        ("lltm-bench", env!("CARGO_PKG_VERSION").into()),
+        ("libtorch", format!("{}, {cuda_half}", autograd::libtorch_version())),
+        ("CPU", format!("{} threads; {}", tch::get_num_threads(), cpu::instruction_sets().join(", "))),
+        (
+            "driver",
+            found(cuda::driver_is_installed(), "installed".into(), "install NVIDIA driver 580 or newer to use a GPU"),
+        ),
+        ("GPU", found(!gpus.is_empty(), gpus.join(", "), &format!("{}. --emulate needs no GPU", cuda::why_no_gpu()))),
+        (
+            "GPU binary",
+            found(
+                !cuda::ARCHITECTURES.is_empty(),
+                format!("{}, and PTX", cuda::ARCHITECTURES),
+                "this build had no nvcc; rebuild with scripts/cargo, or with NVCC set",
+            ),
+        ),
+        ("kernels", try_kernels(target).unwrap_or_else(|cause| format!("broken: {cause}"))),
+        ("nvcc", compiler(Compiler::nvcc(), "`inspect`, and for --kernel and `tune` on a GPU")),
+        ("g++", compiler(Compiler::host(), "--kernel and `tune cuda`")),
+        (
+            "cache",
+            files::cache_directory("")
+                .map_or_else(|cause| format!("missing: {cause}"), |path| path.display().to_string()),
+        ),
+    ];
+    rows.into_iter().try_for_each(|(name, state)| output::line(format!("{name:<11} {state}")))
+}
+
+fn try_kernels(target: Target) -> Result<String> {
+    let cell = Cell::cuda(target, &Source::built_in(), &Settings::default())?;
+    Recipe::new(Shape::new(3, 17, 5), Dtype::F32, Rigour::Once).trial(0, Passes::Both)?.run(&cell)?;
+    Ok(format!("right at one shape on {}", if cell.identity().emulated { "the emulator" } else { "GPU 0" }))
+}

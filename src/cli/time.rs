@@ -1,0 +1,54 @@
+//! `lltm-bench IMPL`.
+
+use super::{
+    cells::{CellArgs, DEFAULT_SHAPE, Implementation, ShapeArgs},
+    output,
+    save::Saver,
+    timed::{TimingArgs, require_right},
+};
+use crate::{
+    Result,
+    report::statistics::{mean, minimum},
+};
+
+#[derive(clap::ValueEnum, Debug, Clone, Copy)]
+pub enum Scale {
+    S,
+    Ms,
+    Us,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    shape: ShapeArgs,
+    /// The unit of the times
+    #[arg(long, default_value = "us")]
+    scale: Scale,
+    #[command(flatten)]
+    timing: TimingArgs,
+    #[command(flatten)]
+    cells: CellArgs,
+}
+
+pub fn run(implementation: Implementation, args: Args) -> Result<()> {
+    let seed = args.cells.machine.seed;
+    let mut saver = Saver::new(args.timing.save.clone(), seed)?;
+    let cell = args.cells.one(implementation)?;
+    let records = args.timing.check_and_time(&[cell], args.shape.or(DEFAULT_SHAPE), seed, true)?;
+    let (unit, per_second) = match args.scale {
+        Scale::S => ("s", 1.0),
+        Scale::Ms => ("ms", 1e3),
+        Scale::Us => ("us", 1e6),
+    };
+    let verdict = require_right(&records).and_then(|()| {
+        let [forward, backward] = ["forward", "backward"].map(|phase| {
+            let samples = records[0].samples(phase);
+            format!("{:.3}/{:.3} {unit}", minimum(samples) * per_second, mean(samples) * per_second)
+        });
+        let caveat = if records[0].emulated { " (emulated on CPU, not GPU time)" } else { "" };
+        output::line(format!("Forward: {forward} | Backward {backward}{caveat}"))
+    });
+    saver.add(records)?;
+    verdict
+}

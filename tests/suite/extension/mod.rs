@@ -1,0 +1,1 @@
+//! The cell as a library, from Rust and from PyTorch.

@@ -1,0 +1,1 @@
+//! Users' kernels, and the checker's defences against wrong ones.
