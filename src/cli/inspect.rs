@@ -1,6 +1,83 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `lltm-bench inspect`.
 
-pub fn run(_: Args) -> crate::Result<()> {
-    Err(crate::Error::Unavailable("`inspect` is not built yet".into()))
+use std::path::PathBuf;
+
+use super::{
+    cells::{DEFAULT_SHAPE, ShapeArgs},
+    output::{self, TableArgs},
+};
+use crate::{
+    Result,
+    cell::{
+        Parameter, Settings,
+        cuda::{KernelResources, Multiprocessor, Source, resources},
+    },
+    report::table::Table,
+};
+
+#[derive(clap::Args)]
+#[command(mut_arg("steps", |arg| arg.hide(true)))]
+pub struct Args {
+    /// Inspect the kernels in this file in place of the built-in ones
+    #[arg(long, value_name = "FILE.cu")]
+    kernel: Option<PathBuf>,
+    /// Architectures, as sm_90, 90 or 9.0
+    #[arg(long, value_name = "ARCH,...", default_value = "sm_90", value_parser = architecture)]
+    #[arg(value_delimiter = ',', action = clap::ArgAction::Set)]
+    arch: Vec<u32>,
+    /// Set tunable parameters by hand
+    #[arg(long, value_name = "NAME=VALUE,...")]
+    config: Option<Settings>,
+    #[command(flatten, next_help_heading = "The shape, for dynamic shared memory")]
+    shape: ShapeArgs,
+    #[command(flatten, next_help_heading = "Output")]
+    table: TableArgs,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let sources = match &args.kernel {
+        Some(path) => vec![Source::read(path)?],
+        None => vec![Source::built_in(), Source::pointwise()],
+    };
+    let settings = args.config.unwrap_or_default();
+    let mut parameters: Vec<Parameter> = sources.iter().flat_map(Source::parameters).collect();
+    parameters.sort_by(|a, b| a.name.cmp(&b.name));
+    parameters.dedup();
+    settings.require_known(&parameters)?;
+    let sources = sources.iter().map(|source| source.with(&settings)).collect::<Result<Vec<_>>>()?;
+
+    let header = ["kernel", "arch", "threads", "registers", "shared B", "spills B", "local B", "occupancy", "limiter"];
+    let mut table = Table::new(header);
+    for &architecture in &args.arch {
+        let mut kernels: Vec<KernelResources> = Vec::new();
+        for source in &sources {
+            // The two built-in files have the gates' backward in common.
+            let mut found = resources(source, architecture, args.shape.or(DEFAULT_SHAPE))?;
+            found.retain(|kernel| !kernels.contains(kernel));
+            kernels.extend(found);
+        }
+        kernels.sort_by_key(|kernel| !kernel.is_forward);
+        for kernel in kernels {
+            if kernel.occupancy == 0.0 {
+                let KernelResources { entry, limiter, .. } = &kernel;
+                output::note(format!("warning: {entry} cannot launch on sm_{architecture}, for lack of {limiter}"));
+            }
+            table.row(row(kernel, architecture));
+        }
+    }
+    args.table.print(&table)
+}
+
+fn row(kernel: KernelResources, architecture: u32) -> Vec<String> {
+    let counts = [kernel.threads, kernel.registers, kernel.shared_bytes, kernel.spill_bytes, kernel.local_bytes];
+    let mut cells = vec![kernel.entry, format!("sm_{architecture}")];
+    cells.extend(counts.map(|count| count.to_string()));
+    cells.extend([format!("{:.0}%", 100.0 * kernel.occupancy), kernel.limiter.into()]);
+    cells
+}
+
+fn architecture(text: &str) -> Result<u32, String> {
+    let digits = text.strip_prefix("sm_").unwrap_or(text).replacen('.', "", 1);
+    let number = digits.parse().map_err(|_| "expected an architecture such as sm_90")?;
+    Multiprocessor::of(number).map(|known| known.architecture).map_err(|cause| cause.to_string())
 }

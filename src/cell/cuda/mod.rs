@@ -8,6 +8,7 @@ mod expression;
 mod flags;
 mod geometry;
 mod launcher;
+mod resources;
 mod source;
 mod subset;
 
@@ -15,6 +16,7 @@ pub use driver::{Target, device_name, driver_is_installed, emulator, gpu, gpu_co
 pub use expression::Expression;
 pub use geometry::Launch;
 use launcher::Launcher;
+pub use resources::{KernelResources, Multiprocessor, resources};
 pub use source::Source;
 
 use super::{
