@@ -1,13 +1,15 @@
 //! Times implementations that have passed a check, side by side.
 
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use crate::{
     Result,
     cell::{Cell, Dtype, Identity, Shape, autograd, cuda},
     check::Verified,
-    report::Record,
-    timing::{Clock, Control, Progress, Sampling, Stopwatch, Workload, measure},
+    report::{ClockKind, Record},
+    timing::{
+        Clock, Control, Progress, Sampling, Stopwatch, UNQUEUEABLE, WallClock, Workload, can_time, clock_of, measure,
+    },
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -95,6 +97,33 @@ pub fn costs(shape: Shape, dtype: Dtype) -> [(f64, f64); 2] {
     ]
 }
 
+/// Where a cell's work is queued; nowhere for one that runs on the CPU itself.
+pub fn target_of(cell: &Cell) -> Option<cuda::Target> {
+    match cell.device() {
+        Device::Cuda(index) => Some(cuda::Target::Gpu(index)),
+        _ => cell.identity().emulated.then(|| cuda::Target::emulator(false)),
+    }
+}
+
+/// A clock of this kind that can time this cell.
+pub fn clock_for(cell: &Cell, kind: ClockKind) -> Result<Box<dyn Clock>> {
+    match target_of(cell) {
+        Some(target) => clock_of(kind, target),
+        None if kind == ClockKind::Wall => Ok(Box::new(WallClock::new(Device::Cpu))),
+        None => Err(crate::Error::Invalid(format!(
+            "--clock {} reads a GPU's events, and `{}` would run on the CPU; add --cuda, or run `cuda --emulate`",
+            kind.name(),
+            cell.identity().name
+        ))),
+    }
+}
+
+/// Why this clock cannot time the cell, if it cannot.
+pub fn obstacle(verified: &Verified, mode: Mode, clock: &mut dyn Clock) -> Result<Option<&'static str>> {
+    let is_fine = clock.kind() == ClockKind::Wall || can_time(&mut CellWorkload::new(verified, mode)?, clock)?;
+    Ok((!is_fine).then_some(UNQUEUEABLE))
+}
+
 /// One record for each, timed in turns with a control on the same device. One that fails its
 /// check afterwards has that as its `failed`, and no times.
 pub fn time(
@@ -108,14 +137,21 @@ pub fn time(
     let mut cells = verified.iter().map(|verified| CellWorkload::new(verified, mode)).collect::<Result<Vec<_>>>()?;
     let mut control = Control::new(first.cell().device())?;
     let mut workloads: Vec<&mut dyn Workload> = cells.iter_mut().map(|cell| cell as _).collect();
-    workloads.push(&mut control);
-    let mut measured = measure(&mut workloads, clock, sampling, progress)?;
-    let control = measured.pop().and_then(|mut phases| phases.pop());
+    // The emulator's events do not see libtorch's operations.
+    if clock.kind() == ClockKind::Wall || !first.cell().identity().emulated {
+        workloads.push(&mut control);
+    }
+    let (throttle, mut throttled) = (target_of(first.cell()).and_then(cuda::Throttle::of), false);
+    let mut measured = measure(&mut workloads, clock, sampling, &mut |done| {
+        throttled = throttled || throttle.as_ref().is_some_and(cuda::Throttle::is_active);
+        progress(done);
+    })?;
+    let control = measured.drain(verified.len()..).flatten().next();
     drop(cells);
 
     let record = |(verified, mut phases): (&Verified, Vec<crate::report::Phase>)| {
         let (shape, dtype) = (verified.case().shape, verified.case().dtype);
-        let record = describe(verified.cell(), shape, dtype, mode);
+        let record = Record { clock: clock.kind(), ..describe(verified.cell(), shape, dtype, mode) };
         match verified.check_again() {
             Err(crate::Error::Failed(cause)) => return Ok(Record { failed: Some(cause), ..record }),
             other => other?,
@@ -123,7 +159,7 @@ pub fn time(
         for (phase, (flops, bytes)) in phases.iter_mut().zip(costs(shape, dtype)) {
             (phase.flops, phase.bytes) = (Some(flops), Some(bytes));
         }
-        Ok(Record { numerical_error: Some(verified.error()), phases, control: control.clone(), ..record })
+        Ok(Record { numerical_error: Some(verified.error()), phases, control: control.clone(), throttled, ..record })
     };
     verified.iter().zip(measured).map(record).collect()
 }

@@ -22,6 +22,9 @@ const char* lltm_emulator_fault();
 
 // How many launches this thread has made.
 unsigned long lltm_emulator_launches();
+
+// How many bytes this thread has filled with cuMemsetD8Async.
+unsigned long lltm_emulator_filled_bytes();
 }
 
 #pragma GCC visibility pop

@@ -2,7 +2,7 @@
 
 use super::{
     cells::{CellArgs, ShapeListArgs},
-    output::TableArgs,
+    output::{self, TableArgs},
     save::Saver,
     timed::{TimingArgs, require_right},
 };
@@ -25,10 +25,14 @@ pub fn run(args: Args) -> Result<()> {
     let mut saver = Saver::new(args.timing.save.clone(), seed)?;
     let shapes = args.shapes.shapes()?;
     let cells = args.cells.every(false)?;
-    let swept =
-        shapes.into_iter().try_for_each(|shape| saver.add(args.timing.check_and_time(&cells, shape, seed, false)?));
+    let swept = shapes.into_iter().try_for_each(|shape| {
+        saver.add(args.timing.check_and_time(&cells, shape, seed, false)?)?;
+        args.timing.add_ceilings(&cells, &mut saver)
+    });
     if !saver.records().is_empty() {
         args.table.print(&summary::table(saver.results()))?;
+        output::line("")?;
+        summary::remarks(saver.results()).iter().try_for_each(|remark| args.table.print_remark(remark))?;
     }
     swept.and_then(|()| require_right(saver.records()))
 }

@@ -8,7 +8,7 @@ use crate::{
     report::{
         compare::{Comparison, Thresholds, Verdict, compare},
         json,
-        table::{Table, markdown},
+        table::Table,
         text::{duration, interval, printable, significant},
     },
 };
@@ -53,7 +53,7 @@ pub fn run(args: Args) -> Result<()> {
         output::line(format!("\n{}", counts.collect::<Vec<_>>().join(", ")))?;
     }
     for remark in comparison.faults.iter().chain(&comparison.left_out) {
-        output::line(if args.table.markdown { format!("- {}", markdown(remark)) } else { printable(remark) })?;
+        args.table.print_remark(remark)?;
     }
     match comparison.regressions() {
         // A gate that compared nothing must not pass.

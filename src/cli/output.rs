@@ -9,7 +9,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::{
     Error, Result,
-    report::table::{Style, Table},
+    report::{
+        table::{Style, Table, markdown},
+        text::printable,
+    },
 };
 
 #[derive(clap::Args, Debug, Clone, Copy, Default)]
@@ -22,6 +25,11 @@ pub struct TableArgs {
 impl TableArgs {
     pub fn print(self, table: &Table) -> Result<()> {
         line(table.render(if self.markdown { Style::Markdown } else { Style::Terminal }))
+    }
+
+    /// A line under a table, which may hold the user's text.
+    pub fn print_remark(self, remark: &str) -> Result<()> {
+        line(if self.markdown { format!("- {}", markdown(remark)) } else { printable(remark) })
     }
 }
 

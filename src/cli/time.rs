@@ -7,8 +7,11 @@ use super::{
     timed::{TimingArgs, require_right},
 };
 use crate::{
-    Result,
-    report::statistics::{mean, minimum},
+    Error, Result,
+    report::{
+        ClockKind,
+        statistics::{mean, minimum},
+    },
 };
 
 #[derive(clap::ValueEnum, Debug, Clone, Copy)]
@@ -34,14 +37,20 @@ pub struct Args {
 pub fn run(implementation: Implementation, args: Args) -> Result<()> {
     let seed = args.cells.machine.seed;
     let mut saver = Saver::new(args.timing.save.clone(), seed)?;
-    let cell = args.cells.one(implementation)?;
-    let records = args.timing.check_and_time(&[cell], args.shape.or(DEFAULT_SHAPE), seed, true)?;
+    let cells = [args.cells.one(implementation)?];
+    let records = args.timing.check_and_time(&cells, args.shape.or(DEFAULT_SHAPE), seed, true)?;
     let (unit, per_second) = match args.scale {
         Scale::S => ("s", 1.0),
         Scale::Ms => ("ms", 1e3),
         Scale::Us => ("us", 1e6),
     };
     let verdict = require_right(&records).and_then(|()| {
+        if let Some(reason) = &records[0].skipped {
+            return Err(Error::Invalid(reason.clone()));
+        }
+        if records[0].clock != ClockKind::Wall {
+            output::note(format!("note: timed by the {} clock", records[0].clock.name()));
+        }
         let [forward, backward] = ["forward", "backward"].map(|phase| {
             let samples = records[0].samples(phase);
             format!("{:.3}/{:.3} {unit}", minimum(samples) * per_second, mean(samples) * per_second)
@@ -50,5 +59,8 @@ pub fn run(implementation: Implementation, args: Args) -> Result<()> {
         output::line(format!("Forward: {forward} | Backward {backward}{caveat}"))
     });
     saver.add(records)?;
+    if args.timing.save.json.is_some() {
+        args.timing.add_ceilings(&cells, &mut saver)?;
+    }
     verdict
 }

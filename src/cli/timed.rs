@@ -1,19 +1,23 @@
 //! What `IMPL` and `all` share: check, then time.
 
+use std::sync::Once;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+
 use super::{
     cells::DtypeArgs,
     options::{positive, whole},
     output,
-    save::SaveArgs,
+    save::{SaveArgs, Saver},
 };
 use crate::{
     Error, Result,
     bench::{self, Mode},
-    cell::{Cell, Shape},
+    cell::{Cell, Shape, cuda::Throttle},
     check::{Passes, Recipe, Rigour, Verified},
     memory,
-    report::Record,
-    timing::{Runs, Sampling, WallClock},
+    report::{ClockKind, Record},
+    timing::{Runs, Sampling, measure_ceiling},
 };
 
 /// Samples of two phases for three implementations and a control, as numbers and as text to save.
@@ -36,8 +40,16 @@ pub struct TimingArgs {
     /// Time the forward and backward calls themselves, with no loss and no autograd engine
     #[arg(long)]
     direct: bool,
+    /// What times the runs. All but `wall` read a GPU's events, and leave out the cost of launching
+    #[arg(long, default_value = "wall", value_parser = clock_kind())]
+    clock: ClockKind,
     #[command(flatten)]
     pub save: SaveArgs,
+}
+
+fn clock_kind() -> impl TypedValueParser<Value = ClockKind> {
+    let find = |name: String| ClockKind::ALL.into_iter().find(|kind| kind.name() == name).unwrap_or_default();
+    PossibleValuesParser::new(ClockKind::ALL.map(ClockKind::name)).map(find)
 }
 
 impl TimingArgs {
@@ -54,32 +66,75 @@ impl TimingArgs {
     pub fn check_and_time(&self, cells: &[Cell], shape: Shape, seed: u64, time_emulated: bool) -> Result<Vec<Record>> {
         let (sampling, dtype) = (self.sampling()?, self.dtype.dtype());
         let mode = if self.direct { Mode::Direct } else { Mode::Autograd };
-        let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(seed, Passes::Both)?;
-        let mut records: Vec<Record> = cells.iter().map(|cell| bench::describe(cell, shape, dtype, mode)).collect();
-        let mut passed = Vec::new();
-        for (cell, record) in cells.iter().zip(&mut records) {
-            match Verified::new(cell, &trial) {
-                Ok(verified) if record.emulated && !time_emulated => {
-                    record.numerical_error = Some(verified.error());
-                    record.skipped = Some("verified on the emulator, which gives no GPU time".into());
-                }
-                Ok(verified) => passed.push((verified, record)),
-                Err(Error::Failed(cause)) => record.failed = Some(cause),
-                Err(other) => return Err(other),
+        // Each device has its own clock and its own control.
+        let is_timed = |cell: &Cell| time_emulated || !cell.identity().emulated;
+        let mut clocks = Vec::new();
+        for cell in cells.iter().filter(|cell| is_timed(cell)) {
+            if clocks.iter().all(|(device, _)| *device != cell.device()) {
+                clocks.push((cell.device(), bench::clock_for(cell, self.clock)?));
+                note_if_blind_to_throttling(cell);
             }
         }
-        // Each device has its own clock and its own control.
-        while let Some(device) = passed.first().map(|(verified, _)| verified.cell().device()) {
+        let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(seed, Passes::Both)?;
+        let describe = |cell| Record { clock: self.clock, ..bench::describe(cell, shape, dtype, mode) };
+        let mut records: Vec<Record> = cells.iter().map(describe).collect();
+        let mut passed = Vec::new();
+        for (cell, record) in cells.iter().zip(&mut records) {
+            let verified = match Verified::new(cell, &trial) {
+                Err(Error::Failed(cause)) => {
+                    record.failed = Some(cause);
+                    continue;
+                }
+                other => other?,
+            };
+            let obstacle = match clocks.iter_mut().find(|(device, _)| is_timed(cell) && *device == cell.device()) {
+                Some((_, clock)) => bench::obstacle(&verified, mode, &mut **clock)?,
+                None => Some("verified on the emulator, which gives no GPU time"),
+            };
+            match obstacle {
+                Some(reason) => {
+                    (record.numerical_error, record.skipped) = (Some(verified.error()), Some(reason.into()))
+                }
+                None => passed.push((verified, record)),
+            }
+        }
+        for (device, mut clock) in clocks {
             let (group, places): (Vec<_>, Vec<_>) =
                 passed.extract_if(.., |(found, _)| found.cell().device() == device).unzip();
             let bar = output::progress_bar(self.runs, shape.to_string());
-            let timed = bench::time(&group, mode, &mut WallClock::new(device), &sampling, &mut |progress| {
+            let timed = bench::time(&group, mode, &mut *clock, &sampling, &mut |progress| {
                 bar.set_length(progress.runs_planned as u64);
                 bar.set_position(progress.runs_done as u64);
             })?;
             places.into_iter().zip(timed).for_each(|(place, record)| *place = record);
         }
         Ok(records)
+    }
+
+    /// Measures and saves the ceilings of the cells' devices, where there are times and no ceiling yet.
+    pub fn add_ceilings(&self, cells: &[Cell], saver: &mut Saver) -> Result<()> {
+        for cell in cells.iter().filter(|cell| !cell.identity().emulated) {
+            let results = saver.results();
+            let lacks_ceiling = |record: &Record| {
+                record.name == cell.identity().name && record.is_timed() && results.ceiling(record).is_none()
+            };
+            if !results.records.iter().any(lacks_ceiling) {
+                continue;
+            }
+            match measure_ceiling(cell.device(), self.dtype.dtype()) {
+                Ok(ceiling) => saver.set_ceilings([results.ceilings.clone(), vec![ceiling]].concat())?,
+                Err(Error::Interrupted) => return Err(Error::Interrupted),
+                Err(cause) => output::note(format!("warning: the ceilings cannot be measured: {cause}")),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn note_if_blind_to_throttling(cell: &Cell) {
+    static NOTED: Once = Once::new();
+    if bench::target_of(cell).is_some_and(|target| Throttle::of(target).is_none()) {
+        NOTED.call_once(|| output::note("note: NVML does not answer, so throttling will not be flagged"));
     }
 }
 

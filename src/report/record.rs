@@ -66,6 +66,8 @@ pub enum ClockKind {
 }
 
 impl ClockKind {
+    pub const ALL: [Self; 4] = [Self::Wall, Self::DeviceWarm, Self::DeviceFlushed, Self::GraphReplay];
+
     /// The name that files and tables use.
     pub fn name(self) -> &'static str {
         match self {
@@ -115,11 +117,15 @@ impl Record {
 
     /// How it was run: `f32, cpu, 2 threads, autograd, wall clock`.
     pub fn conditions(&self) -> String {
+        self.condition_list().join(", ")
+    }
+
+    pub fn condition_list(&self) -> Vec<String> {
         let threads = format!("{} thread{}", self.threads, if self.threads == 1 { "" } else { "s" });
         let clock = format!("{} clock", self.clock.name());
         let emulated = if self.emulated { "emulated on CPU, not GPU time" } else { "" };
         let parts = [self.dtype.as_str(), &self.device, &threads, &self.mode, &clock, emulated];
-        parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(", ")
+        parts.into_iter().filter(|part| !part.is_empty()).map(String::from).collect()
     }
 
     /// Enough to tell it from any other record.

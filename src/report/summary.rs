@@ -43,10 +43,10 @@ pub fn warnings(record: &Record) -> Vec<String> {
     warnings
 }
 
-/// One row for each record and phase. The conditions get a column only if they differ between records.
+/// One row for each record and phase, and one for the cell's two passes together. [`remarks`] says the rest.
 pub fn table(results: &Results) -> Table {
-    let records = &results.records;
-    let mixed = records.windows(2).any(|pair| pair[0].conditions() != pair[1].conditions());
+    let records: Vec<Record> = results.records.iter().map(with_both_passes).collect();
+    let shared = shared_conditions(&records);
     let mut table = Table::new([
         "name",
         "shape",
@@ -61,8 +61,10 @@ pub fn table(results: &Results) -> Table {
         "error",
         "note",
     ]);
-    for record in records {
-        let subject = [record.variant(), record.size(), if mixed { record.conditions() } else { String::new() }];
+    for record in &records {
+        let mut conditions = record.condition_list();
+        conditions.retain(|condition| record.is_timed() && !shared.contains(condition));
+        let subject = [record.variant(), record.size(), conditions.join(", ")];
         let error = record.numerical_error.map(|error| format!("{error:.1e}")).unwrap_or_default();
         let baseline = records.iter().find(|other| is_baseline_of(other, record));
         let ceiling = results.ceiling(record);
@@ -88,6 +90,53 @@ pub fn table(results: &Results) -> Table {
     table.without_empty_columns()
 }
 
+/// What [`table`] leaves out, each said once: the conditions, the ceilings, and why records have no times.
+pub fn remarks(results: &Results) -> Vec<String> {
+    let shared = shared_conditions(&results.records);
+    let mut remarks = Vec::from_iter((!shared.is_empty()).then(|| format!("conditions: {}", shared.join(", "))));
+    for ceiling in &results.ceilings {
+        let rates = [(ceiling.flops_per_second, "GFLOP/s"), (ceiling.bytes_per_second, "GB/s from memory")];
+        let rates = rates.into_iter().filter_map(|(rate, unit)| Some(format!("{} {unit}", significant(rate? / 1e9))));
+        let rates = rates.collect::<Vec<_>>().join(", ");
+        remarks.push(format!("ceilings (100%) of {} in {}: {rates}", ceiling.device, ceiling.dtype));
+    }
+    for record in &results.records {
+        let failed =
+            record.failed.as_ref().map(|cause| format!("{} {} failed: {cause}", record.variant(), record.size()));
+        let skipped = record.skipped.as_ref().map(|reason| format!("{} skipped: {reason}", record.variant()));
+        for remark in failed.into_iter().chain(skipped) {
+            if !remarks.contains(&remark) {
+                remarks.push(remark);
+            }
+        }
+    }
+    remarks
+}
+
+/// Those of every record that has times.
+fn shared_conditions(records: &[Record]) -> Vec<String> {
+    let lists = records.iter().filter(|record| record.is_timed()).map(Record::condition_list);
+    lists.reduce(|shared, list| shared.into_iter().filter(|part| list.contains(part)).collect()).unwrap_or_default()
+}
+
+/// With a phase `both`: forward plus backward, run by run.
+fn with_both_passes(record: &Record) -> Record {
+    let mut record = record.clone();
+    if let [forward, backward] = &record.phases[..]
+        && record.workload == "cell"
+        && forward.samples.len() == backward.samples.len()
+    {
+        let sum = |first: Option<f64>, second: Option<f64>| Some(first? + second?);
+        record.phases.push(Phase {
+            name: "both".into(),
+            samples: forward.samples.iter().zip(&backward.samples).map(|(first, second)| first + second).collect(),
+            flops: sum(forward.flops, backward.flops),
+            bytes: sum(forward.bytes, backward.bytes),
+        });
+    }
+    record
+}
+
 /// In thousands of millions, with its share of the ceiling.
 fn rate(reached: Option<f64>, ceiling: Option<f64>) -> String {
     let Some(reached) = reached else { return String::new() };
@@ -97,11 +146,11 @@ fn rate(reached: Option<f64>, ceiling: Option<f64>) -> String {
 
 fn note(record: &Record, samples: &[f64]) -> String {
     let notes = [
-        record.failed.as_ref().map(|cause| format!("failed: {cause}")),
-        record.skipped.as_ref().map(|reason| format!("skipped: {reason}")),
-        (record.emulated && !samples.is_empty()).then(|| "emulated on CPU, not GPU time".into()),
-        record.throttled.then(|| "throttled".into()),
-        is_too_noisy(samples).then(|| "noisy".into()),
+        record.failed.is_some().then_some("failed"),
+        record.skipped.is_some().then_some("skipped"),
+        (record.emulated && !samples.is_empty()).then_some("emulated"),
+        record.throttled.then_some("throttled"),
+        is_too_noisy(samples).then_some("noisy"),
     ];
     notes.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }

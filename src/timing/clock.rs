@@ -4,7 +4,11 @@ use std::time::Instant;
 
 use tch::{Cuda, Device};
 
-use crate::{Result, report::Phase};
+use super::Workload;
+use crate::{
+    Result,
+    report::{ClockKind, Phase},
+};
 
 pub trait Clock {
     fn start(&mut self) -> Result<()>;
@@ -12,6 +16,20 @@ pub trait Clock {
     fn stop(&mut self) -> Result<f64>;
     /// Seconds since a fixed moment, timed or not. Warm-up and budgets go by this.
     fn elapsed(&self) -> f64;
+
+    fn kind(&self) -> ClockKind {
+        ClockKind::Wall
+    }
+
+    /// Gets first calls out of the way, for a clock that cannot time them.
+    fn rehearse(&mut self, _workload: &mut dyn Workload) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a reading since the last call was not what this clock promises.
+    fn take_spoiled(&mut self) -> bool {
+        false
+    }
 }
 
 /// The host's clock. It waits for the device at both ends.

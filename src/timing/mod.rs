@@ -1,9 +1,13 @@
 //! The only clock: warm up, synchronise, sample.
 
+mod ceiling;
 mod clock;
 mod control;
+mod device;
 mod sampler;
 
+pub use ceiling::measure_ceiling;
 pub use clock::{Clock, Stopwatch, WallClock};
 pub use control::Control;
-pub use sampler::{Progress, Runs, Sampling, Workload, measure};
+pub use device::clock_of;
+pub use sampler::{Progress, Runs, Sampling, UNQUEUEABLE, Workload, can_time, measure};

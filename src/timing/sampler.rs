@@ -2,7 +2,7 @@
 
 use super::{Clock, Stopwatch};
 use crate::{
-    Result, interrupt,
+    Error, Result, interrupt,
     report::{Phase, statistics::Estimate},
 };
 
@@ -11,6 +11,12 @@ const RUNS_PER_TURN: usize = 10;
 const TURN_SECONDS: f64 = 0.02;
 /// Fewer samples than this can look tight by luck.
 const LEAST_RUNS_TO_JUDGE: usize = 30;
+/// One spoiled run can be bad luck, such as an allocation that waited for the device.
+const ATTEMPTS: usize = 3;
+
+/// Why [`can_time`] says no.
+pub const UNQUEUEABLE: &str = "the work cannot all be queued before it starts: it has too many launches, or waits for \
+                               the device; use --clock graph-replay or wall";
 
 pub trait Workload {
     /// One run, each phase of it inside [`Stopwatch::time`].
@@ -82,10 +88,10 @@ pub fn measure(
             interrupt::check()?;
             if order.len() > 1 && turn > 1 {
                 // The workload before has pushed this one out of the caches.
-                workloads[index].run(&mut Stopwatch { clock, phases: None })?;
+                run(workloads[index], clock, None)?;
             }
             for _ in 0..runs {
-                workloads[index].run(&mut Stopwatch { clock, phases: Some(&mut results[index]) })?;
+                run(workloads[index], clock, Some(&mut results[index]))?;
             }
         }
         order.reverse();
@@ -111,17 +117,43 @@ pub fn measure(
     Ok(results)
 }
 
+/// Whether the clock gets a true reading of this work.
+pub fn can_time(workload: &mut dyn Workload, clock: &mut dyn Clock) -> Result<bool> {
+    clock.rehearse(workload)?;
+    try_to_run(workload, clock, None)
+}
+
+fn run(workload: &mut dyn Workload, clock: &mut dyn Clock, phases: Option<&mut Vec<Phase>>) -> Result<()> {
+    if try_to_run(workload, clock, phases)? { Ok(()) } else { Err(Error::Invalid(UNQUEUEABLE.into())) }
+}
+
+/// A run with a spoiled reading is taken back whole, so that the phases keep in step, and is tried again.
+fn try_to_run(workload: &mut dyn Workload, clock: &mut dyn Clock, mut phases: Option<&mut Vec<Phase>>) -> Result<bool> {
+    for _ in 0..ATTEMPTS {
+        workload.run(&mut Stopwatch { clock, phases: phases.as_deref_mut() })?;
+        if !clock.take_spoiled() {
+            return Ok(true);
+        }
+        for phase in phases.as_deref_mut().into_iter().flatten() {
+            phase.samples.pop();
+        }
+        interrupt::check()?;
+    }
+    Ok(false)
+}
+
 fn is_tight(phase: &Phase, precision: f64) -> bool {
     Estimate::of_median(&phase.samples).relative_margin() <= precision
 }
 
 /// Returns the seconds that the last run took.
 fn warm_up(workload: &mut dyn Workload, clock: &mut dyn Clock, seconds: f64) -> Result<f64> {
+    clock.rehearse(workload)?;
     let began = clock.elapsed();
     loop {
         interrupt::check()?;
         let before = clock.elapsed();
-        workload.run(&mut Stopwatch { clock, phases: None })?;
+        run(workload, clock, None)?;
         if clock.elapsed() - began >= seconds {
             return Ok(clock.elapsed() - before);
         }

@@ -1,6 +1,8 @@
-// The driver API's device, context and error calls. There is one device with one context.
+// The driver API's device, context and error calls, and NVML's throttle query. There is one device with one context.
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
+#include <cstring>
 
 #include "api.h"
 #include "launch.h"
@@ -8,7 +10,9 @@
 namespace emulator {
 namespace {
 
-std::atomic<bool> initialised;
+constexpr char BUS_ID[] = "0000:00:00.0";
+
+std::atomic<bool> initialised, nvml_initialised;
 int primary_context;
 thread_local void* current_context;
 
@@ -39,10 +43,16 @@ EXPORT Result cuDeviceGetName(char* name, int length, int device) {
   return check_device(device);
 }
 
+EXPORT Result cuDeviceGetPCIBusId(char* id, int length, int device) {
+  snprintf(id, length, "%s", BUS_ID);
+  return check_device(device);
+}
+
 EXPORT Result cuDeviceGetAttribute(int* value, int attribute, int device) {
-  enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, MOST_SHARED = 97, MEMORY_POOLS = 115 };
+  enum { MULTIPROCESSORS = 16, L2_BYTES = 38, MAJOR = 75, MINOR = 76, MOST_SHARED = 97, MEMORY_POOLS = 115 };
   switch (attribute) {
     case MULTIPROCESSORS: *value = 1; break;
+    case L2_BYTES: *value = 1 << 20; break;
     case MAJOR: *value = 9; break;
     case MOST_SHARED: *value = MOST_SHARED_BYTES; break;
     case MINOR:
@@ -82,6 +92,25 @@ EXPORT Result cuGetErrorString(int result, const char** found) {
   LLTM_RESULTS(X)
 #undef X
   return ERROR_INVALID_VALUE;
+}
+
+enum NvmlResult { NVML_SUCCESS = 0, NVML_UNINITIALIZED = 1, NVML_INVALID_ARGUMENT = 2, NVML_NOT_FOUND = 6 };
+
+EXPORT NvmlResult nvmlInit_v2() {
+  nvml_initialised = true;
+  return NVML_SUCCESS;
+}
+
+EXPORT NvmlResult nvmlDeviceGetHandleByPciBusId_v2(const char* id, const void** device) {
+  *device = BUS_ID;
+  return !nvml_initialised ? NVML_UNINITIALIZED : strcmp(id, BUS_ID) ? NVML_NOT_FOUND : NVML_SUCCESS;
+}
+
+// Nothing slows this device, so the environment says what to report.
+EXPORT NvmlResult nvmlDeviceGetCurrentClocksThrottleReasons(const void* device, unsigned long long* reasons) {
+  const char* mask = getenv("LLTM_EMULATED_THROTTLE");
+  *reasons = mask ? strtoull(mask, nullptr, 0) : 0;
+  return device == BUS_ID ? NVML_SUCCESS : NVML_INVALID_ARGUMENT;
 }
 
 }  // namespace emulator

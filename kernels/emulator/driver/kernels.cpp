@@ -1,4 +1,6 @@
 // The driver API's module and launch calls. They refuse what a real driver refuses.
+#include <cstring>
+
 #include "api.h"
 #include "launch.h"
 
@@ -8,7 +10,7 @@ namespace {
 thread_local std::vector<LltmExtent> declared_extents;
 thread_local double declared_seconds;
 thread_local std::string last_fault;
-thread_local unsigned long launches;
+thread_local unsigned long launches, filled_bytes;
 
 bool is_within(LltmIndex size, LltmIndex most) { return size.x - 1 < most.x && size.y - 1 < most.y && size.z - 1 < most.z; }
 
@@ -16,6 +18,8 @@ bool is_within(LltmIndex size, LltmIndex most) { return size.x - 1 < most.x && s
 
 EXPORT Result cuModuleLoad(Module** module, const char* path) {
   if (!has_context()) return ERROR_INVALID_CONTEXT;
+  // As on a GPU, where loading may wait for the work that is queued.
+  if (const Result result = wait_for_device()) return result;
   *module = Module::load(path).release();
   return *module ? SUCCESS : ERROR_INVALID_IMAGE;
 }
@@ -41,7 +45,8 @@ EXPORT Result cuFuncSetAttribute(Function* function, int attribute, int value) {
 }
 
 EXPORT Result cuLaunchKernel(const Function* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
-                             unsigned block_y, unsigned block_z, unsigned shared_bytes, void*, void** parameters, void** extra) {
+                             unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream* stream, void** parameters,
+                             void** extra) {
   last_fault.clear();
   if (!has_context()) return ERROR_INVALID_CONTEXT;
   if (!function) return ERROR_INVALID_HANDLE;
@@ -51,13 +56,21 @@ EXPORT Result cuLaunchKernel(const Function* function, unsigned grid_x, unsigned
     return ERROR_INVALID_VALUE;
   }
   const char* bytes = static_cast<const char*>(parameters[0]);
-  ++launches;
-  last_fault = run({function, grid, block, shared_bytes, {bytes, bytes + function->parameter_bytes}, declared_extents, declared_seconds});
-  return last_fault.empty() ? SUCCESS : ERROR_LAUNCH_FAILED;
+  return submit(stream, [&] {
+    ++launches;
+    last_fault = run({function, grid, block, shared_bytes, {bytes, bytes + function->parameter_bytes}, declared_extents, declared_seconds});
+    return last_fault.empty() ? SUCCESS : ERROR_LAUNCH_FAILED;
+  });
 }
 
-// A launch has finished when it returns.
-EXPORT Result cuStreamSynchronize(void*) { return has_context() ? SUCCESS : ERROR_INVALID_CONTEXT; }
+EXPORT Result cuMemsetD8Async(void* start, unsigned char value, size_t bytes, Stream* stream) {
+  if (!start) return ERROR_INVALID_VALUE;
+  return submit(stream, [&] {
+    memset(start, value, bytes);
+    filled_bytes += bytes;
+    return SUCCESS;
+  });
+}
 
 EXPORT void lltm_emulator_declare(const LltmExtent* extents, unsigned long count, double seconds) {
   declared_extents.assign(extents, extents + count);
@@ -66,5 +79,6 @@ EXPORT void lltm_emulator_declare(const LltmExtent* extents, unsigned long count
 
 EXPORT const char* lltm_emulator_fault() { return last_fault.c_str(); }
 EXPORT unsigned long lltm_emulator_launches() { return launches; }
+EXPORT unsigned long lltm_emulator_filled_bytes() { return filled_bytes; }
 
 }  // namespace emulator

@@ -45,6 +45,11 @@ bool lltm_grad_is_enabled();
 bool lltm_view(const LltmTensor* tensor, LltmView* view);
 LltmTensor* lltm_empty(const long* sizes, int rank, int element_bytes, int device);
 bool lltm_current_stream(int device, void** stream);
+
+// A stream of libtorch's pool, and making one current on this thread. `stream` names it, and gets the name of the last.
+bool lltm_pooled_stream(int device, long long* stream);
+bool lltm_exchange_stream(int device, long long* stream);
+
 const char* lltm_libtorch_version();
 
 // libtorch's thread count here: 1 inside a parallel region.

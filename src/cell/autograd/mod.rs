@@ -8,7 +8,7 @@ use std::{ffi::CStr, ptr};
 
 pub(super) use node::apply;
 pub use node::{clear_grad, grad};
-pub(super) use runtime::{View, empty, grad_is_enabled, parallel, threads};
+pub(super) use runtime::{TorchStream, View, empty, grad_is_enabled, parallel, threads};
 pub use runtime::{current_stream, libtorch_version};
 use tch::Tensor;
 

@@ -67,6 +67,19 @@ bool lltm_current_stream(int device, void** stream) {
   });
 }
 
+bool lltm_pooled_stream(int device, long long* stream) {
+  return without_exceptions([&] {
+    *stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStreamFromGlobalPool(at::Device(at::kCUDA, device)).id();
+  });
+}
+
+bool lltm_exchange_stream(int device, long long* stream) {
+  return without_exceptions([&] {
+    const c10::Stream next = c10::Stream::unpack3(*stream, device, at::kCUDA);
+    *stream = c10::impl::VirtualGuardImpl(at::kCUDA).exchangeStream(next).id();
+  });
+}
+
 int lltm_threads() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
 
 // libtorch's workers spin between regions, so a pool of our own would fight them for the cores.

@@ -97,6 +97,28 @@ pub fn current_stream(device: usize) -> Result<*mut c_void> {
     Ok(stream)
 }
 
+/// libtorch's name for one of its streams on a GPU.
+#[derive(Debug, Clone, Copy)]
+pub struct TorchStream {
+    device: i32,
+    id: i64,
+}
+
+impl TorchStream {
+    /// One that is not ordered against the default stream, and so can be captured.
+    pub fn pooled(device: usize) -> Result<Self> {
+        let mut stream = Self { device: device as i32, id: 0 };
+        // SAFETY: the pointer is valid for the call.
+        require(unsafe { ffi::lltm_pooled_stream(stream.device, &mut stream.id) }).map(|()| stream)
+    }
+
+    /// Makes it this thread's current stream, and returns the one that was.
+    pub fn make_current(mut self) -> Result<Self> {
+        // SAFETY: the pointer is valid for the call, and the id came from libtorch.
+        require(unsafe { ffi::lltm_exchange_stream(self.device, &mut self.id) }).map(|()| self)
+    }
+}
+
 pub fn grad_is_enabled() -> bool {
     // SAFETY: it reads a thread-local flag.
     unsafe { ffi::lltm_grad_is_enabled() }

@@ -1,9 +1,12 @@
 //! Which driver this process uses, and its devices.
 #![allow(unsafe_code)]
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    cell::Cell,
+    sync::{Arc, OnceLock},
+};
 
-use cudarc::driver::{CudaContext, CudaStream, DriverError};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, sys::CUstream};
 use tch::{Cuda, Device};
 
 use super::emulator::Emulator;
@@ -11,6 +14,11 @@ use crate::{Error, Result, cell::autograd};
 
 /// cudarc keeps the first driver that it finds, so a process has the real one or the emulator, never both.
 static EMULATOR: OnceLock<Option<Result<Emulator>>> = OnceLock::new();
+
+thread_local! {
+    /// Stands in for libtorch's current stream on the emulator.
+    pub(super) static EMULATED_STREAM: Cell<CUstream> = const { Cell::new(std::ptr::null_mut()) };
+}
 
 /// Where CUDA kernels run.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -53,9 +61,11 @@ impl Target {
 
     /// libtorch's current stream, so that launches are ordered with its own work.
     pub fn stream(self, context: &Arc<CudaContext>) -> Result<Arc<CudaStream>> {
-        let stream = if let Self::Gpu(index) = self { autograd::current_stream(index)? } else { std::ptr::null_mut() };
-        // SAFETY: libtorch's streams belong to the primary context, and it never destroys them.
-        Ok(unsafe { context.wrap_borrowed_stream(stream.cast()) })
+        let stream =
+            if let Self::Gpu(index) = self { autograd::current_stream(index)?.cast() } else { EMULATED_STREAM.get() };
+        // SAFETY: libtorch's streams belong to the primary context, and it never destroys them. The emulator's
+        // is null, or is kept alive by the capture that made it current.
+        Ok(unsafe { context.wrap_borrowed_stream(stream) })
     }
 }
 

@@ -44,6 +44,12 @@ impl Emulator {
         unsafe { self.0.lltm_emulator_launches() }
     }
 
+    /// How many bytes this thread has had the driver fill.
+    pub fn filled_bytes(&self) -> u64 {
+        // SAFETY: it reads a thread-local counter.
+        unsafe { self.0.lltm_emulator_filled_bytes() }
+    }
+
     /// Why this thread's last launch failed, with the source lines of `module`.
     pub(super) fn fault(&self, module: &Path) -> Option<String> {
         // SAFETY: the string is this thread's own, and lives until its next launch.

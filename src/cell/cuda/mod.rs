@@ -1,5 +1,6 @@
 //! `cuda`: kernel files, their compilation, launch plans, and every cudarc call.
 
+mod capture;
 pub mod compile;
 mod declarations;
 mod driver;
@@ -7,10 +8,13 @@ mod emulator;
 mod expression;
 mod flags;
 mod geometry;
+mod hold;
 mod launcher;
 mod resources;
 mod source;
 mod subset;
+mod throttle;
+mod timer;
 
 pub use driver::{Target, device_name, driver_is_installed, emulator, gpu, gpu_count, is_busy, why_no_gpu};
 pub use expression::Expression;
@@ -18,6 +22,8 @@ pub use geometry::Launch;
 use launcher::Launcher;
 pub use resources::{KernelResources, Multiprocessor, resources};
 pub use source::Source;
+pub use throttle::Throttle;
+pub use timer::{Method, Timer};
 
 use super::{
     Backward, Call, Forward, Fused, Gradients, Inputs, Parameter, Settings, Shape,

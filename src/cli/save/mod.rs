@@ -52,15 +52,13 @@ impl Saver {
         &self.results.records
     }
 
-    #[allow(dead_code, reason = "for the commands that time the cell")]
     pub fn results(&self) -> &Results {
         &self.results
     }
 
-    /// They reach the file with the next [`add`](Self::add).
-    #[allow(dead_code, reason = "for the commands that time the cell")]
-    pub fn set_ceilings(&mut self, ceilings: Vec<Ceiling>) {
+    pub fn set_ceilings(&mut self, ceilings: Vec<Ceiling>) -> Result<()> {
         self.results.ceilings = ceilings;
+        self.save()
     }
 
     fn save(&self) -> Result<()> {

@@ -66,14 +66,12 @@ pub fn sections(sources: &[Source]) -> Result<Vec<Section>> {
 
 fn describe(Source { name, results }: &Source) -> Vec<Block> {
     let versions: Vec<String> = results.versions.iter().map(|(name, version)| format!("{name} {version}")).collect();
-    let mut conditions: Vec<String> = results.records.iter().map(|record| record.conditions()).collect();
-    conditions.sort();
-    conditions.dedup();
-    vec![
+    let mut blocks = vec![
         Block::Heading(name.clone()),
         Block::Code(results.command.join(" ")),
         Block::Text(format!("{}; {}; seed {}.", results.machine, versions.join(", "), results.seed)),
-        Block::Text(conditions.join("; ")),
         Block::Table(summary::table(results)),
-    ]
+    ];
+    blocks.extend(summary::remarks(results).into_iter().map(Block::Text));
+    blocks
 }

@@ -126,7 +126,9 @@ fn the_summary_gives_speed_ups_and_shares_of_the_ceiling() {
     let text = summary::table(&fixture()).render(Style::Terminal);
     let row = text.lines().find(|line| line.starts_with("cpp")).unwrap();
     assert!(["25.0 us", "4.00x", "80.0 (80%)", "10.0 (50%)"].iter().all(|cell| row.contains(cell)), "{text}");
-    assert!(text.contains("skipped: no GPU"));
+    let both = text.lines().find(|line| line.starts_with("cpp") && line.contains("both")).unwrap();
+    assert!(both.contains("75.0 us") && both.contains("4.00x"), "{text}");
+    assert!(summary::remarks(&fixture()).contains(&"cuda skipped: no GPU".into()));
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod compare;
 mod formats;
 mod page;
 mod sampling;
+mod saving;
 mod statistics;
 
 use std::path::{Path, PathBuf};

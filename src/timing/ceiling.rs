@@ -1,0 +1,65 @@
+//! The most arithmetic and the most memory traffic that a device is seen to manage.
+
+use tch::{Device, Tensor};
+
+use super::{Clock, Runs, Sampling, Stopwatch, WallClock, Workload, measure};
+use crate::{
+    Result,
+    cell::{Dtype, cpu, cuda},
+    memory,
+    report::Ceiling,
+};
+
+/// Source and target together are larger than all but the largest caches.
+const CPU_COPY_BYTES: usize = 64 << 20;
+const GPU_COPY_BYTES: usize = 256 << 20;
+const GPU_MATRIX_SIDE: i64 = 4096;
+const SAMPLING: Sampling =
+    Sampling { warm_up_seconds: 0.02, runs: Runs::Budget { seconds: 0.06, least: 3, most: 100 } };
+
+/// With libtorch's present thread count. It leaves libtorch's generator as it was.
+pub fn measure_ceiling(device: Device, dtype: Dtype) -> Result<Ceiling> {
+    Ok(Ceiling {
+        device: cuda::device_name(device),
+        dtype: dtype.to_string(),
+        threads: (device == Device::Cpu).then(|| tch::get_num_threads() as usize),
+        flops_per_second: Some(arithmetic(device, dtype)?),
+        bytes_per_second: Some(bandwidth(device, dtype)?),
+    })
+}
+
+fn arithmetic(device: Device, dtype: Dtype) -> Result<f64> {
+    let clock = &mut WallClock::new(device);
+    if device == Device::Cpu {
+        let operations = cpu::saturate_arithmetic(dtype);
+        return best_rate(operations, clock, || {
+            cpu::saturate_arithmetic(dtype);
+            Ok(())
+        });
+    }
+    let matrix = Tensor::f_ones([GPU_MATRIX_SIDE; 2], (dtype.kind(), device))?;
+    let product = matrix.f_empty_like()?;
+    best_rate(2.0 * (GPU_MATRIX_SIDE as f64).powi(3), clock, || Ok(matrix.f_mm_out(&product, &matrix).map(drop)?))
+}
+
+/// Bytes read plus bytes written.
+fn bandwidth(device: Device, dtype: Dtype) -> Result<f64> {
+    let bytes = if device == Device::Cpu { CPU_COPY_BYTES } else { GPU_COPY_BYTES };
+    if device == Device::Cpu {
+        memory::require("a large copy", 2.0 * bytes as f64, memory::available())?;
+    }
+    let source = Tensor::f_ones([(bytes / dtype.bytes()) as i64], (dtype.kind(), device))?;
+    let mut target = source.f_empty_like()?;
+    best_rate(2.0 * bytes as f64, &mut WallClock::new(device), || Ok(target.f_copy_(&source)?))
+}
+
+fn best_rate(amount: f64, clock: &mut dyn Clock, work: impl FnMut() -> Result<()>) -> Result<f64> {
+    struct Repeated<F>(F);
+    impl<F: FnMut() -> Result<()>> Workload for Repeated<F> {
+        fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
+            watch.time("work", &mut self.0)
+        }
+    }
+    let phases = measure(&mut [&mut Repeated(work)], clock, &SAMPLING, &mut |_| {})?;
+    Ok(amount / crate::report::statistics::minimum(&phases[0][0].samples))
+}
