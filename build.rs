@@ -60,6 +60,8 @@ fn build_bridge() {
     }
     build.compile("lltm_bridge");
     println!("cargo::rustc-link-arg=-Wl,-rpath,{}", libraries.display());
+    // Link arguments do not reach a dependent crate, which sets its own rpath from DEP_LLTM_LIBTORCH_LIB.
+    println!("cargo::metadata=libtorch_lib={}", libraries.display());
     println!("cargo::rustc-env=LLTM_LIBTORCH_LIB={}", libraries.display());
 }
 

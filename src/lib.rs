@@ -1,4 +1,34 @@
 //! The LLTM recurrent cell for [`tch`], fused for the CPU and for CUDA.
+//!
+//! [`Lltm`] is a trainable layer for one step or a whole sequence. With [`Error`] and [`Result`], it
+//! is all of the stable API.
+//!
+//! ```
+//! use tch::{Device, Kind, Tensor, nn};
+//!
+//! let store = nn::VarStore::new(Device::Cpu);
+//! let layer = lltm::Lltm::new(store.root() / "lltm", 32, 128)?;
+//! let (old_h, old_cell) = layer.zero_state(16)?;
+//! let sequence = Tensor::randn([10, 16, 32], (Kind::Float, Device::Cpu));
+//! let (new_h, new_cell) = layer.forward(&sequence, &old_h, &old_cell)?;
+//! assert_eq!((new_h.size(), new_cell.size()), (vec![10, 16, 128], vec![16, 128]));
+//! new_h.sum(None).backward();
+//! # Ok::<(), lltm::Error>(())
+//! ```
+//!
+//! # Linking
+//!
+//! A program must find libtorch when it starts. Put this in its `build.rs`:
+//!
+//! ```no_run
+//! let libtorch = std::env::var("DEP_LLTM_LIBTORCH_LIB").expect("lltm-bench is a direct dependency");
+//! println!("cargo::rustc-link-arg=-Wl,-rpath,{libtorch}");
+//! ```
+//!
+//! # From PyTorch
+//!
+//! The crate also builds `liblltm.so`, which `torch.ops.load_library` turns into `torch.ops.lltm.cell`.
+//! `docs/library.md` in the package covers that, and what a build needs.
 
 mod bench;
 mod cell;
@@ -7,6 +37,7 @@ mod cli;
 mod error;
 mod files;
 mod interrupt;
+mod layer;
 mod memory;
 mod models;
 mod report;
@@ -15,6 +46,7 @@ mod timing;
 mod tune;
 
 pub use error::{Error, Result};
+pub use layer::Lltm;
 
 /// The insides of the `lltm-bench` program, for its own tests and benchmarks. Any release may change them.
 #[doc(hidden)]

@@ -3,6 +3,7 @@
 pub mod autograd;
 pub mod cpu;
 pub mod cuda;
+mod fastest;
 mod fused;
 mod naive;
 mod settings;

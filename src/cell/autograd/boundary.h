@@ -2,6 +2,8 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstring>
 #include <memory>
@@ -23,6 +25,15 @@ inline LltmTensor* give(at::Tensor tensor) {
 inline at::Tensor take(LltmTensor* tensor) {
   const std::unique_ptr<at::Tensor> owner(reinterpret_cast<at::Tensor*>(tensor));
   return owner ? std::move(*owner) : at::Tensor();
+}
+
+// The kernels read what libtorch's products return as the inputs' dtype, so autocast must not narrow it.
+struct WithoutAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
+};
+
+inline void refuse_second_derivative() {
+  TORCH_CHECK(!at::GradMode::is_enabled(), "the fused LLTM cell has no second derivative, so create_graph cannot be used");
 }
 
 template <typename Work>

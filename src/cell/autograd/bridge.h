@@ -26,6 +26,14 @@ struct LltmOperation {
   void (*release)(void* state);
 };
 
+// The two passes behind torch.ops.lltm, implemented in Rust. They fail as an operation's callbacks do.
+struct LltmPasses {
+  // As in LltmOperation. Without `save`, the third output is absent.
+  bool (*forward)(const LltmTensor* const* inputs, bool save, LltmTensor** outputs);
+  // kept: input, weights, bias, old_h, saved, new_h, grad_h, grad_cell.
+  bool (*backward)(const LltmTensor* const* kept, const bool* wanted, LltmTensor** gradients);
+};
+
 extern "C" {
 
 const char* lltm_last_error();
@@ -33,6 +41,9 @@ void lltm_set_error(const char* message, unsigned long length);
 
 // Runs the operation as one autograd node, giving new_h and new_cell. Releases it in every case.
 bool lltm_apply(LltmOperation operation, const LltmTensor* const* inputs, LltmTensor** outputs);
+
+// Adds torch.ops.lltm to libtorch's dispatcher, or warns that it cannot. To be called once.
+void lltm_register_op(LltmPasses passes);
 
 // torch.autograd.grad, with unused inputs allowed.
 bool lltm_grad(const LltmTensor* const* outputs, const LltmTensor* const* incoming, int output_count,

@@ -1,10 +1,16 @@
-//! The bridge to libtorch's C++ side: a custom autograd node, and the few calls that tch lacks.
+//! The bridge to libtorch's C++ side: a custom autograd node, the PyTorch operator, and the few calls that tch lacks.
 #![allow(unsafe_code)]
 
 mod node;
+mod op;
 mod runtime;
 
-use std::{ffi::CStr, ptr};
+use std::{
+    ffi::CStr,
+    mem::ManuallyDrop,
+    panic::{AssertUnwindSafe, catch_unwind},
+    ptr,
+};
 
 pub(super) use node::apply;
 pub use node::{clear_grad, grad};
@@ -30,7 +36,26 @@ unsafe fn take(tensor: *mut ffi::LltmTensor) -> Option<Tensor> {
 }
 
 fn give(tensor: Option<Tensor>) -> *mut ffi::LltmTensor {
-    tensor.map_or(ptr::null_mut(), |tensor| std::mem::ManuallyDrop::new(tensor).as_mut_ptr().cast())
+    tensor.map_or(ptr::null_mut(), |tensor| ManuallyDrop::new(tensor).as_mut_ptr().cast())
+}
+
+/// # Safety
+/// `tensors` points to `N` pointers, each null or to a tensor that outlives the result.
+unsafe fn borrow<const N: usize>(tensors: *const *const ffi::LltmTensor) -> [Option<ManuallyDrop<Tensor>>; N] {
+    // SAFETY: the caller vouches for the pointers, and `ManuallyDrop` leaves them to their owner.
+    std::array::from_fn(|index| unsafe { take(tensors.add(index).read().cast_mut()) }.map(ManuallyDrop::new))
+}
+
+/// Runs a callback's body. Neither an error nor a panic may unwind into C++.
+fn report(work: impl FnOnce() -> Option<Result<()>>) -> bool {
+    let outcome = catch_unwind(AssertUnwindSafe(work)).ok().flatten();
+    let Err(error) = outcome.unwrap_or_else(|| Err(Error::Torch("a bug in the fused LLTM cell".into()))) else {
+        return true;
+    };
+    let message = error.for_libtorch();
+    // SAFETY: the bridge copies that many bytes before it returns.
+    unsafe { ffi::lltm_set_error(message.as_ptr().cast(), message.len() as _) };
+    false
 }
 
 fn last_error() -> Error {

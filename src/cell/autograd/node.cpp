@@ -35,7 +35,8 @@ struct Cell : torch::autograd::Function<Cell> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
-    TORCH_CHECK(!at::GradMode::is_enabled(), "the fused LLTM cell has no second derivative, so create_graph cannot be used");
+    refuse_second_derivative();
+    WithoutAutocast without_autocast;
     const variable_list saved = context->get_saved_variables();
     const auto holder = context->saved_data["operation"].toCapsule();
     const LltmOperation& operation = static_cast<Operation&>(*holder).callbacks;

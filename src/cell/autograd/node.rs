@@ -1,18 +1,12 @@
 //! A [`Fused`] operation as an autograd node, and calls into the autograd engine.
 
-use std::{
-    ffi::c_void,
-    mem::ManuallyDrop,
-    panic::{AssertUnwindSafe, catch_unwind},
-    ptr,
-    sync::Arc,
-};
+use std::{ffi::c_void, ptr, sync::Arc};
 
 use tch::Tensor;
 
-use super::{ffi, give, last_error, lend, require, take};
+use super::{borrow, ffi, give, last_error, lend, report, require, take};
 use crate::{
-    Error, Result,
+    Result,
     cell::{Backward, Call, Fused, Inputs, Problem},
 };
 
@@ -36,25 +30,6 @@ pub fn apply(operation: Arc<dyn Fused>, problem: Problem, inputs: Inputs) -> Res
     // SAFETY: the bridge has handed both over.
     let [new_h, new_cell] = outputs.map(|tensor| unsafe { take(tensor) });
     new_h.zip(new_cell).ok_or_else(last_error)
-}
-
-/// # Safety
-/// `tensors` points to `N` pointers, each null or to a tensor that outlives the result.
-unsafe fn borrow<const N: usize>(tensors: *const *const ffi::LltmTensor) -> [Option<ManuallyDrop<Tensor>>; N] {
-    // SAFETY: the caller vouches for the pointers, and `ManuallyDrop` leaves them to their owner.
-    std::array::from_fn(|index| unsafe { take(tensors.add(index).read().cast_mut()) }.map(ManuallyDrop::new))
-}
-
-/// Runs a callback's body. Neither an error nor a panic may unwind into C++.
-fn report(work: impl FnOnce() -> Option<Result<()>>) -> bool {
-    let outcome = catch_unwind(AssertUnwindSafe(work)).ok().flatten();
-    let Err(error) = outcome.unwrap_or_else(|| Err(Error::Torch("a bug in the fused LLTM cell".into()))) else {
-        return true;
-    };
-    let message = error.for_libtorch();
-    // SAFETY: the bridge copies that many bytes before it returns.
-    unsafe { ffi::lltm_set_error(message.as_ptr().cast(), message.len() as _) };
-    false
 }
 
 unsafe extern "C" fn forward(

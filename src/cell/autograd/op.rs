@@ -1,0 +1,90 @@
+//! The passes behind `torch.ops.lltm`. Python can hand them anything, so they check every tensor.
+
+use tch::Tensor;
+
+use super::{View, borrow, ffi, give, report};
+use crate::{
+    Error, Result,
+    cell::{Backward, Call, Cell, Fused, Gradients, Inputs, Problem},
+};
+
+/// `torch.ops.load_library` calls nothing but a library's constructors. This one is in Rust because
+/// the linker would drop a C++ file that nothing refers to.
+#[used]
+// SAFETY: the loader calls each entry once, after libtorch's own, and `register` cannot unwind.
+#[unsafe(link_section = ".init_array")]
+static REGISTER: extern "C" fn() = register;
+
+extern "C" fn register() {
+    // SAFETY: this is the only call, and both functions live as long as the library.
+    unsafe { ffi::lltm_register_op(ffi::LltmPasses { forward: Some(forward), backward: Some(backward) }) }
+}
+
+fn prepare(inputs: Inputs) -> Result<(Call<'static>, &'static dyn Fused)> {
+    let problem = Problem::of(inputs)?;
+    let kernels = Cell::fastest(problem.device)?.fused.as_deref().expect("the fastest cell is a fused one");
+    Ok((Call::new(problem), kernels))
+}
+
+fn required<'a>(tensor: Option<&'a Tensor>, name: &str) -> Result<&'a Tensor> {
+    tensor.ok_or_else(|| Error::Invalid(format!("`{name}` is None; expected a tensor")))
+}
+
+fn inputs_of([input, weights, bias, old_h, old_cell]: [Option<&Tensor>; 5]) -> Result<Inputs<'_>> {
+    let (input, weights, bias) = (required(input, "input")?, required(weights, "weights")?, required(bias, "bias")?);
+    Ok([input, weights, bias, required(old_h, "old_h")?, required(old_cell, "old_cell")?])
+}
+
+fn run_forward(inputs: [Option<&Tensor>; 5], save: bool) -> Result<[Option<Tensor>; 3]> {
+    let inputs = inputs_of(inputs)?;
+    let (call, kernels) = prepare(inputs)?;
+    call.forward(kernels, inputs, save).map(|found| [Some(found.new_h), Some(found.new_cell), found.saved])
+}
+
+fn run_backward(kept: [Option<&Tensor>; 8], wanted: [bool; 5]) -> Result<Gradients> {
+    let [input, weights, bias, old_h, saved, new_h, grad_h, grad_cell] = kept;
+    // Backward needs only the shape of `old_cell`, which is that of `old_h`.
+    let inputs @ [input, weights, _, old_h, _] = inputs_of([input, weights, bias, old_h, old_h])?;
+    let (call, kernels) = prepare(inputs)?;
+    let shape = call.problem.shape;
+    let from_forward = |tensor, name, width| {
+        let (tensor, sizes) = (required(tensor, name)?, shape.per_step(width));
+        if View::of(tensor)?.sizes() != sizes {
+            return Err(Error::Invalid(format!("`{name}` must be what forward gave, with shape {sizes:?}")));
+        }
+        Ok(tensor)
+    };
+    let saved = from_forward(saved, "saved", 4 * shape.state)?;
+    let new_h = (shape.step_count() > 1).then(|| from_forward(new_h, "new_h", shape.state)).transpose()?;
+    call.backward(kernels, Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted })
+}
+
+unsafe extern "C" fn forward(
+    inputs: *const *const ffi::LltmTensor,
+    save: bool,
+    outputs: *mut *mut ffi::LltmTensor,
+) -> bool {
+    // SAFETY: the bridge passes five tensors that it keeps alive.
+    let inputs = unsafe { borrow::<5>(inputs) };
+    report(|| {
+        Some(run_forward(inputs.each_ref().map(Option::as_deref), save).map(|found| {
+            // SAFETY: there is room for three outputs.
+            unsafe { outputs.cast::<[_; 3]>().write(found.map(give)) }
+        }))
+    })
+}
+
+unsafe extern "C" fn backward(
+    kept: *const *const ffi::LltmTensor,
+    wanted: *const bool,
+    gradients: *mut *mut ffi::LltmTensor,
+) -> bool {
+    // SAFETY: the bridge passes eight tensors that it keeps alive, and five flags.
+    let (kept, wanted) = unsafe { (borrow::<8>(kept), *wanted.cast::<[bool; 5]>()) };
+    report(|| {
+        Some(run_backward(kept.each_ref().map(Option::as_deref), wanted).map(|found| {
+            // SAFETY: there is room for five gradients.
+            unsafe { gradients.cast::<[_; 5]>().write(found.map(give)) }
+        }))
+    })
+}

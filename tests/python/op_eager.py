@@ -1,0 +1,158 @@
+"""torch.ops.lltm.cell in eager mode."""
+
+import itertools
+import shutil
+import tempfile
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from op_support import DEVICE, LIBRARY, NAMES, STEP_AND_SEQUENCE, answers, assert_agrees, cell, eager, inputs, main
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+MANUAL = Path("docs/library.md")
+# Large enough that a GPU leaves the products to libtorch.
+LARGE = {"batch": 300, "features": 500, "state": 400}
+
+
+class Answers(unittest.TestCase):
+    def test_agrees_with_eager(self):
+        shapes = [(1, 1, 1), (16, 32, 128), (5, 0, 129), (0, 3, 4)]
+        for shape, steps, dtype in itertools.product(shapes, (None, 1, 4), (torch.float32, torch.float64)):
+            with self.subTest(shape=shape, steps=steps, dtype=dtype):
+                assert_agrees(cell, inputs(*shape, steps, dtype, flat_bias=steps == 1))
+
+    def test_gradcheck(self):
+        for steps in STEP_AND_SEQUENCE:
+            self.assertTrue(torch.autograd.gradcheck(cell, inputs(steps=steps)))
+
+    def test_any_subset_of_gradients_and_outputs(self):
+        subsets = [subset for subset in itertools.product((False, True), repeat=5) if any(subset)]
+        for grad, steps, used in itertools.product(subsets, STEP_AND_SEQUENCE, ((0,), (1,), (0, 1))):
+            with self.subTest(grad=grad, steps=steps, used=used):
+                assert_agrees(cell, inputs(steps=steps, grad=grad), used)
+
+    def test_strided_inputs_and_summed_outputs(self):
+        for steps in STEP_AND_SEQUENCE:
+            tensors = [tensor.detach().mT.contiguous().mT.requires_grad_() for tensor in inputs(steps=steps)]
+            ours, theirs = (torch.autograd.grad(sum(map(torch.sum, f(*tensors))), tensors) for f in (cell, eager))
+            assert_close(ours, theirs)
+
+    def test_without_gradients(self):
+        for mode, steps in itertools.product((torch.no_grad, torch.inference_mode), STEP_AND_SEQUENCE):
+            tensors = inputs(steps=steps)
+            with mode():
+                for given in (tensors, [tensor.clone() for tensor in tensors]):
+                    outputs = cell(*given)
+                    assert_close(outputs, eager(*tensors))
+                    self.assertFalse(any(output.requires_grad for output in outputs))
+
+    def test_autocast_leaves_it_in_f32(self):
+        for tensors in (inputs(dtype=torch.float32, **LARGE), inputs(dtype=torch.float32, steps=4)):
+            expected = answers(cell, tensors)
+            narrow = tensors[0].bfloat16()
+            with torch.autocast(DEVICE, torch.bfloat16):
+                assert_close(answers(cell, tensors), expected)
+                widened = cell(narrow, *tensors[1:])
+            assert_close(widened, cell(narrow.float(), *tensors[1:]))
+
+    def test_from_several_threads(self):
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda batch: assert_agrees(cell, inputs(batch, 32, 64, 3)), range(1, 13)))
+
+    def test_meta_tensors_get_shapes(self):
+        for steps in STEP_AND_SEQUENCE:
+            tensors = inputs(steps=steps)
+            found = answers(cell, [tensor.to("meta") for tensor in tensors])
+            self.assertEqual([each.shape for each in found], [each.shape for each in answers(eager, tensors)])
+
+    def test_on_a_side_stream(self):
+        if DEVICE == "cpu":
+            self.skipTest("needs a GPU")
+        with torch.cuda.stream(torch.cuda.Stream()):
+            tensors = inputs(16, 32, 128, 4)
+            # A launch on any other stream would read the input before it is written.
+            late = torch.zeros_like(tensors[0])
+            torch.cuda._sleep(100_000_000)
+            late.copy_(tensors[0])
+            assert_close(cell(late, *tensors[1:]), eager(*tensors))
+
+
+class Manual(unittest.TestCase):
+    @unittest.skipUnless(MANUAL.exists(), "needs the manual")
+    def test_its_module_loads_the_tutorials_state_dict(self):
+        code = MANUAL.read_text().split("```python\n")[1].split("```")[0]
+        names = {}
+        exec(code.replace("target/release/liblltm.so", LIBRARY), names)  # noqa: S102
+        input, weights, bias, old_h, old_cell = tensors = inputs(dtype=torch.float32)
+        module = names["LLTM"](7, 5).to(DEVICE)
+        module.load_state_dict({"weights": weights, "bias": bias})
+        assert_close(module(input, (old_h, old_cell)), eager(*tensors))
+
+
+class Errors(unittest.TestCase):
+    def refuses(self, message, tensors):
+        for mode in (torch.enable_grad, torch.inference_mode):
+            with mode(), self.assertRaisesRegex(RuntimeError, message):
+                cell(*tensors)
+
+    def test_each_bad_tensor_is_named(self):
+        for device, (index, name) in itertools.product((DEVICE, "meta"), enumerate(NAMES)):
+            good = [tensor.to(device) for tensor in inputs()]
+            faults = [good[index][None, None], good[index].sum(), good[index].half(), good[index].long()]
+            faults += [good[index].float()] if index else []
+            for fault in faults:
+                with self.subTest(device=device, name=name, shape=fault.shape, dtype=fault.dtype):
+                    self.refuses(f"`{name}` .*; expected", [*good[:index], fault, *good[index + 1 :]])
+
+    def test_sizes_that_do_not_fit_together(self):
+        for device in (DEVICE, "meta"):
+            input, weights, bias, old_h, old_cell = (tensor.to(device) for tensor in inputs())
+            self.refuses(r"`old_cell` has shape \[5, 3\]", [input, weights, bias, old_h, old_cell.T])
+            self.refuses(r"`weights` .*expected \[15, 11\]", [input[:, 1:], weights, bias, old_h, old_cell])
+
+    def test_other_kinds_of_tensor(self):
+        input, *rest = inputs()
+        self.refuses("is None", [None, *rest])
+        self.refuses("is None", [input, *rest[:3], None])
+        self.refuses("Sparse", [input.detach().to_sparse(), *rest])
+        self.refuses("`weights` is .*on ", [input.to("meta" if DEVICE == "cpu" else "cpu"), *rest])
+
+    def test_second_and_forward_derivatives(self):
+        tensors = inputs()
+        with self.assertRaisesRegex(RuntimeError, "no second derivative"):
+            torch.autograd.grad(cell(*tensors)[0].sum(), tensors, create_graph=True)
+        input, *rest = inputs(grad=(False,) * 5)
+        with forward_ad.dual_level(), self.assertRaisesRegex(NotImplementedError, "forward-mode"):
+            cell(forward_ad.make_dual(input, input.clone()), *rest)
+
+    def test_weights_changed_before_backward(self):
+        tensors = inputs()
+        new_h, _ = cell(*tensors)
+        tensors[1].detach().add_(1)
+        with self.assertRaisesRegex(RuntimeError, "modified by an inplace operation"):
+            new_h.sum().backward()
+
+    def test_backward_checks_what_forward_gave(self):
+        tensors = inputs(steps=4, grad=(False,) * 5)
+        new_h, new_cell, saved = torch.ops.lltm.cell_forward(*tensors)
+        faults = {
+            "`saved`": (saved[1:], new_h, new_h, new_cell),
+            "saved tensor|dtype": (saved.float(), new_h, new_h, new_cell),
+            "`new_h`": (saved, None, new_h, new_cell),
+            "`grad_h`": (saved, new_h, new_cell, new_cell),
+        }
+        for message, fault in faults.items():
+            with self.assertRaisesRegex(RuntimeError, message):
+                torch.ops.lltm.cell_backward(*tensors[:4], *fault, [True] * 5)
+
+    def test_a_second_copy_of_the_library_is_harmless(self):
+        with tempfile.TemporaryDirectory() as folder:
+            torch.ops.load_library(shutil.copy(LIBRARY, folder))
+        assert_agrees(cell, inputs())
+
+
+if __name__ == "__main__":
+    main()

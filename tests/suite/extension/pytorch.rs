@@ -1,0 +1,42 @@
+//! Runs `tests/python/op_*.py`.
+
+use std::{env, path::PathBuf};
+
+use crate::support::{has_gpu, python, skip, succeed};
+
+/// `cargo test` refreshes only the copy beside the test binary.
+fn library() -> PathBuf {
+    env::var_os("LLTM_LIBRARY").map_or_else(|| env::current_exe().unwrap().with_file_name("liblltm.so"), PathBuf::from)
+}
+
+fn run(script: &str, device: &str) {
+    if device == "cuda" && !has_gpu() {
+        return skip("needs a GPU");
+    }
+    let Some(mut python) = python("torch") else { return };
+    // Compiled graphs are cached without regard to the library that was traced.
+    let cache = tempfile::tempdir().unwrap();
+    python.env("TORCHINDUCTOR_CACHE_DIR", cache.path()).env("TORCHINDUCTOR_COMPILE_THREADS", "1");
+    python.env("LLTM_LIBRARY", library()).env("LLTM_TEST_DEVICE", device);
+    succeed(python.arg(format!("tests/python/{script}.py")));
+}
+
+#[test]
+fn the_op_works_eagerly_on_the_cpu() {
+    run("op_eager", "cpu");
+}
+
+#[test]
+fn the_op_works_eagerly_on_a_gpu() {
+    run("op_eager", "cuda");
+}
+
+#[test]
+fn the_op_compiles_on_the_cpu() {
+    run("op_compile", "cpu");
+}
+
+#[test]
+fn the_op_compiles_on_a_gpu() {
+    run("op_compile", "cuda");
+}
