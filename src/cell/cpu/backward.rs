@@ -9,7 +9,7 @@ use super::{
     gates::{BackwardGates, Incoming},
     incoming, matrix,
     plan::{Axis, Split},
-    product::{Blocking, Left, Product, add_up},
+    product::{Blocking, Left, Product, add_rows},
     scratch::with_scratch,
     simd::{Matrix, Real, lanes},
 };
@@ -17,6 +17,9 @@ use crate::{
     Result,
     cell::{Backward, Call, Gradients, Shape, autograd::parallel},
 };
+
+/// Partial sums of this many elements are added up by all threads.
+const SHARED_SUM_FROM: usize = 1 << 13;
 
 struct Pass<T> {
     shape: Shape,
@@ -97,7 +100,7 @@ impl<T: Real> Pass<T> {
                         simd,
                         all_rows,
                         0..shape.state,
-                        Side::State,
+                        0..shape.state,
                         self.d_old_h.map(|found| found.at(rows.start, 0)),
                     );
                 }),
@@ -110,7 +113,7 @@ impl<T: Real> Pass<T> {
                         simd,
                         rows.clone(),
                         0..shape.state,
-                        Side::Input,
+                        shape.state..shape.depth(),
                         self.d_input.map(|found| found.at(rows.start, 0)),
                     );
                     self.parameters(simd, split.columns(part, shape.state, lanes::<T, S>()));
@@ -125,28 +128,36 @@ impl<T: Real> Pass<T> {
         let Self { shape, split, .. } = *self;
         let (batch, lanes, is_whole_pass) = (shape.batch, lanes::<T, S>(), shape.step_count() == 1);
         let d_input = self.d_input.filter(|_| is_whole_pass);
-        let input_offset = shape.state.next_multiple_of(lanes);
-        let stride = input_offset + d_input.map_or(0, |_| shape.features.next_multiple_of(lanes));
-        let sides = [(Side::State, self.d_old_h, 0, shape.state), (Side::Input, d_input, input_offset, shape.features)];
+        // The columns of `[old_h, input]` that are wanted, as one product.
+        let first = if self.d_old_h.is_some() { 0 } else { shape.state };
+        let wanted = first..if d_input.is_some() { shape.depth() } else { shape.state };
+        let stride = shape.depth().next_multiple_of(lanes);
         with_scratch(split.parts * batch * stride, |start| {
             let partial = Matrix { start, stride };
             // SAFETY: each thread has its own columns, and its own rows of the scratch.
             parallel(split.parts, |part| unsafe {
                 let columns = split.columns(part, shape.state, lanes);
                 self.gates(time).run(simd, 0..batch, columns.clone());
-                for (side, gradient, offset, _) in sides {
-                    let target = gradient.map(|_| partial.at(part * batch, offset));
-                    self.pull(simd, time * batch..(time + 1) * batch, columns.clone(), side, target);
-                }
+                let target = Some(partial.at(part * batch, first));
+                self.pull(simd, time * batch..(time + 1) * batch, columns.clone(), wanted.clone(), target);
                 if is_whole_pass {
                     self.parameters(simd, columns);
                 }
             });
-            for (_, gradient, offset, width) in sides {
-                let Some(gradient) = gradient else { continue };
-                // SAFETY: every part had columns, so it has written its partial sum.
-                unsafe { add_up(simd, gradient, partial.at(0, offset), split.parts, batch, width) }
-            }
+            let adders = Split { parts: if batch * stride < SHARED_SUM_FROM { 1 } else { split.parts }, ..split };
+            parallel(adders.parts, |part| {
+                let rows = adders.rows(part, batch);
+                for (gradient, offset, width) in
+                    [(self.d_old_h, 0, shape.state), (d_input, shape.state, shape.features)]
+                {
+                    let Some(gradient) = gradient else { continue };
+                    for row in rows.clone() {
+                        let terms = Matrix { stride: batch * stride, ..partial.at(row, offset) };
+                        // SAFETY: every part had columns, so it has written its partial sum. Each row has one thread.
+                        unsafe { add_rows(simd, gradient.at(row, 0), terms, split.parts, width) }
+                    }
+                }
+            });
         })
     }
 
@@ -174,18 +185,17 @@ impl<T: Real> Pass<T> {
             .filter(|range| !range.is_empty())
     }
 
-    /// `target = d_gates * weights`, over the gates of `columns`, for one side of `[old_h, input]`.
+    /// `target = d_gates * weights`, over the gates of `columns`, for some columns of `[old_h, input]`.
     unsafe fn pull<S: Simd>(
         &self,
         simd: S,
         rows: Range<usize>,
         columns: Range<usize>,
-        side: Side,
+        wanted: Range<usize>,
         target: Option<Matrix<T>>,
     ) {
         let Some(target) = target.filter(|_| !rows.is_empty()) else { return };
-        let Shape { features, state, .. } = self.shape;
-        let (offset, width) = if side == Side::State { (0, state) } else { (state, features) };
+        let (offset, width) = (wanted.start, wanted.len());
         for (index, gates) in self.gate_ranges(columns).enumerate() {
             let (left, right) =
                 (Left::plain(self.d_gates.at(rows.start, gates.start)), self.weights.at(gates.start, offset));
@@ -230,14 +240,8 @@ impl<T: Real> Pass<T> {
             }
             if let Some(d_bias) = self.d_bias {
                 // SAFETY: as above.
-                unsafe { add_up(simd, d_bias.at(0, gates.start), d_gates, depth, 1, gates.len()) }
+                unsafe { add_rows(simd, d_bias.at(0, gates.start), d_gates, depth, gates.len()) }
             }
         }
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Side {
-    State,
-    Input,
 }

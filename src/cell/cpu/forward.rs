@@ -93,12 +93,12 @@ unsafe fn step<T: Real, S: Simd>(
             return unsafe { dot::step(simd, &operands, &gates, rows, columns) };
         }
         with_scratch(Panel::<T>::elements::<S>(shape.depth()), |scratch| {
-            for column in columns.step_by(lanes::<T, S>()) {
+            for column in columns.clone().step_by(lanes::<T, S>()) {
                 let panel = Panel::new::<S>(scratch, shape.state, column);
                 // SAFETY: the scratch is this thread's and holds one panel, and the shares do not overlap.
                 unsafe {
                     panel.pack(simd, operands.weights, shape.depth());
-                    panel.step(simd, &operands, &gates, rows.clone());
+                    panel.step(simd, &operands, &gates, rows.clone(), column + lanes::<T, S>() < columns.end);
                 }
             }
         })
@@ -163,7 +163,7 @@ impl<T: Real> Sequence<T> {
         let (rows, columns) = split.share(part, self.shape, lanes::<T, S>());
         for panel in self.panels::<S>(columns) {
             // SAFETY: the caller's promise is passed on.
-            unsafe { panel.step(simd, &operands, &gates, rows.clone()) }
+            unsafe { panel.step(simd, &operands, &gates, rows.clone(), false) }
         }
     }
 }

@@ -54,14 +54,25 @@ impl<T: Real> Panel<T> {
         })
     }
 
-    /// One step of these columns.
+    /// One step of these columns. With `fetch_next`, its first three tiles each prefetch one gate of the next panel's weights.
     ///
     /// # Safety
     /// The panel is packed, the operands and gates have these rows, and no other thread has them in these columns.
-    pub unsafe fn step<S: Simd>(self, simd: S, operands: &Operands<T>, gates: &ForwardGates<T>, rows: Range<usize>) {
+    pub unsafe fn step<S: Simd>(
+        self,
+        simd: S,
+        operands: &Operands<T>,
+        gates: &ForwardGates<T>,
+        rows: Range<usize>,
+        fetch_next: bool,
+    ) {
+        let lanes = lanes::<T, S>();
+        let next_gate =
+            |gate| Matrix { stride: lanes, ..operands.weights.at(gate * self.state + self.column + lanes, 0) };
+        let mut to_fetch = (0..if fetch_next { 3 } else { 0 }).map(next_gate);
         for_row_tiles!(rows, tile_rows::<S>(), |row, ROWS| {
             // SAFETY: the tile lies within the caller's rows.
-            unsafe { self.step_tile::<S, ROWS>(simd, operands, gates, row) }
+            unsafe { self.step_tile::<S, ROWS>(simd, operands, gates, row, to_fetch.next()) }
         });
     }
 
@@ -72,14 +83,16 @@ impl<T: Real> Panel<T> {
         operands: &Operands<T>,
         gates: &ForwardGates<T>,
         row: usize,
+        ahead: Option<Matrix<T>>,
     ) {
         vectorized!(simd, {
             let mut sums = [[splat::<T, S>(simd, 0.0); 3]; ROWS];
             let (old_h, input) = (Left::plain(operands.old_h.at(row, 0)), Left::plain(operands.input.at(row, 0)));
             // SAFETY: the panel has `state` and then `features` rows, and the caller vouches for the rest.
             unsafe {
-                accumulate(simd, &mut sums, old_h, self.rows, self.state);
-                accumulate(simd, &mut sums, input, self.rows.at(self.state, 0), operands.features);
+                accumulate(simd, &mut sums, old_h, self.rows, self.state, ahead);
+                let ahead = ahead.map(|ahead| ahead.at(self.state, 0));
+                accumulate(simd, &mut sums, input, self.rows.at(self.state, 0), operands.features, ahead);
                 let products = sums;
                 gates.finish_rows(simd, row, self.column, &products);
             }
@@ -130,11 +143,21 @@ impl<T: Real> Panel<T> {
                     *start = bias.at(0, gate * self.state + self.column).load(simd, count);
                 }
                 let mut sums = [start; ROWS];
-                accumulate(simd, &mut sums, Left::plain(input), self.rows.at(self.state, 0), features);
+                accumulate(simd, &mut sums, Left::plain(input), self.rows.at(self.state, 0), features, None);
                 let products = sums;
-                for (row, products) in products.iter().enumerate() {
-                    for (gate, &product) in products.iter().enumerate() {
-                        target.at(row, gate * self.state + self.column).store::<S>(product, count);
+                self.write_rows(simd, &products, target);
+            }
+        })
+    }
+
+    #[inline(never)]
+    unsafe fn write_rows<S: Simd>(self, simd: S, rows: &[[Vector<T, S>; 3]], target: Matrix<T>) {
+        vectorized!(simd, {
+            for (row, gates) in rows.iter().enumerate() {
+                for (gate, &vector) in gates.iter().enumerate() {
+                    // SAFETY: the caller vouches for these rows, and each store stops at its gate's last column.
+                    unsafe {
+                        target.at(row, gate * self.state + self.column).store::<S>(vector, self.state - self.column)
                     }
                 }
             }

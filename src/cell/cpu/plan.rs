@@ -9,13 +9,15 @@ use crate::{
 };
 
 /// Multiply-adds that make a thread worth waking.
-const WORK_PER_THREAD: usize = 30_000;
+const WORK_PER_THREAD: usize = 100_000;
 /// From this batch on, transposing the weights into panels pays.
 const PANELS_FROM_BATCH: usize = 32;
 /// Beyond this, a panel leaves L2.
 const MOST_PANEL_DEPTH: usize = 8192;
 /// Weights up to this many elements fit in every thread's L2 at once.
 const SHARED_WEIGHTS: usize = 1 << 17;
+/// From this batch and this many weights on, libtorch's product is as fast as ours forward, and faster backward.
+const LIBRARY_FROM: (usize, usize) = (128, 1 << 21);
 const DEFAULT_BLOCKING: Blocking = Blocking { depth: 128, columns: 768, pack_from_rows: 32 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -89,6 +91,7 @@ impl Planner {
 
     pub fn plan(&self, shape: Shape) -> Plan {
         match self.plan {
+            None if shape.batch >= LIBRARY_FROM.0 && 3 * shape.state * shape.depth() >= LIBRARY_FROM.1 => Plan::Library,
             None | Some(Plan::Fused) if shape.batch < PANELS_FROM_BATCH || shape.depth() > MOST_PANEL_DEPTH => {
                 Plan::Dot
             }

@@ -6,11 +6,14 @@ use fearless_simd::prelude::*;
 
 use super::{
     scratch::with_scratch,
-    simd::{Matrix, Real, Vector, for_row_tiles, has_many_registers, lanes, splat, vectorized},
+    simd::{MOST_LANES, Matrix, Real, Vector, for_row_tiles, has_many_registers, lanes, splat, vectorized},
 };
 
 /// Vectors in a tile's row. With 8 rows that is 24 of 32 registers, and with 4 it is 12 of 16.
 pub const TILE_VECTORS: usize = 3;
+
+/// A shorter sum would be over before its target arrived.
+const PREFETCH_TARGET_FROM_DEPTH: usize = 32;
 
 pub const fn tile_rows<S: Simd>() -> usize {
     if has_many_registers::<S>() { 8 } else { 4 }
@@ -32,13 +35,25 @@ impl<T: Real> Left<T> {
         Self { rows: Matrix { stride: 1, ..matrix }, depth_stride: matrix.stride }
     }
 
+    /// Copies a tile of a transposed operand, whose long stride would map it to a few cache sets.
+    unsafe fn gathered<const ROWS: usize>(self, depth: usize, room: *mut T) -> Self {
+        for step in 0..depth {
+            // The next tile but one starts a new cache line.
+            self.at(2 * ROWS, step).rows.prefetch();
+            // SAFETY: the caller vouches for `ROWS` adjacent elements at each step, and for room for them all.
+            unsafe { self.at(0, step).rows.start.copy_to_nonoverlapping(room.add(step * ROWS), ROWS) }
+        }
+        Self::transposed(Matrix { start: room, stride: ROWS })
+    }
+
     #[inline(always)]
     pub fn at(self, row: usize, depth: usize) -> Self {
         Self { rows: self.rows.at(row, depth * self.depth_stride), ..self }
     }
 }
 
-/// `sums += left * right`, for a tile held in registers.
+/// `sums += left * right`, for a tile held in registers. Each step also prefetches one row of
+/// `ahead`, so that the next block arrives from memory while this one is multiplied.
 ///
 /// # Safety
 /// `left` has `ROWS` by `depth` elements, and `right` has `depth` rows of `VECTORS` whole vectors.
@@ -49,20 +64,41 @@ pub unsafe fn accumulate<T: Real, S: Simd, const ROWS: usize, const VECTORS: usi
     left: Left<T>,
     right: Matrix<T>,
     depth: usize,
+    ahead: Option<Matrix<T>>,
+) {
+    // SAFETY: each step is below `depth`.
+    unsafe {
+        if let Some(ahead) = ahead.filter(|_| ROWS == tile_rows::<S>()) {
+            for step in 0..depth {
+                ahead.at(step, 0).prefetch();
+                add_outer_product(simd, sums, left.at(0, step), right.at(step, 0));
+            }
+        } else {
+            for step in 0..depth {
+                add_outer_product(simd, sums, left.at(0, step), right.at(step, 0));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn add_outer_product<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    sums: &mut [[Vector<T, S>; VECTORS]; ROWS],
+    left: Left<T>,
+    right: Matrix<T>,
 ) {
     let lanes = lanes::<T, S>();
-    for step in 0..depth {
-        let mut vectors = [splat::<T, S>(simd, 0.0); VECTORS];
-        for (index, vector) in vectors.iter_mut().enumerate() {
-            // SAFETY: within the rows of `right` that the caller vouches for.
-            *vector = unsafe { right.at(step, index * lanes).load(simd, lanes) };
-        }
-        for (row, sums) in sums.iter_mut().enumerate() {
-            // SAFETY: within the elements of `left` that the caller vouches for.
-            let factor: Vector<T, S> = SimdBase::splat(simd, unsafe { left.at(row, step).rows.start.read() });
-            for (sum, vector) in sums.iter_mut().zip(vectors) {
-                *sum = factor.mul_add(vector, *sum);
-            }
+    let mut vectors = [splat::<T, S>(simd, 0.0); VECTORS];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for this row of `right`.
+        *vector = unsafe { right.at(0, index * lanes).load(simd, lanes) };
+    }
+    for (row, sums) in sums.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for this column of `left`.
+        let factor: Vector<T, S> = SimdBase::splat(simd, unsafe { left.at(row, 0).rows.start.read() });
+        for (sum, vector) in sums.iter_mut().zip(vectors) {
+            *sum = factor.mul_add(vector, *sum);
         }
     }
 }
@@ -97,10 +133,11 @@ impl<T: Real> Product<T> {
         let block_depth = self.depth.div_ceil(self.depth.div_ceil(blocking.depth));
         let block_width = blocking.columns.next_multiple_of(panel_width);
         let pack_all = self.rows >= blocking.pack_from_rows;
-        let room = block_depth * if pack_all { block_width } else { panel_width };
-        with_scratch(room, |scratch| {
-            for start in (0..self.depth).step_by(block_depth) {
-                for column in (0..self.columns).step_by(block_width) {
+        let left_room = (block_depth * tile_rows::<S>()).next_multiple_of(MOST_LANES);
+        let right_room = block_depth * if pack_all { block_width } else { panel_width };
+        with_scratch(left_room + right_room, |scratch: *mut T| {
+            for column in (0..self.columns).step_by(block_width) {
+                for start in (0..self.depth).step_by(block_depth) {
                     let block = Self {
                         columns: block_width.min(self.columns - column),
                         depth: block_depth.min(self.depth - start),
@@ -110,15 +147,22 @@ impl<T: Real> Product<T> {
                         add: self.add || start > 0,
                         ..self
                     };
+                    let next = (pack_all && start + block_depth < self.depth).then(|| block.right.at(block_depth, 0));
                     // SAFETY: the block lies within the whole, and the scratch has room for what it packs.
-                    unsafe { block.run_block(simd, scratch, pack_all) }
+                    unsafe { block.run_block(simd, [scratch, scratch.wrapping_add(left_room)], pack_all, next) }
                 }
             }
         })
     }
 
     /// Row tiles go outermost, so that the target is written in long runs.
-    unsafe fn run_block<S: Simd>(self, simd: S, scratch: *mut T, pack_all: bool) {
+    unsafe fn run_block<S: Simd>(
+        self,
+        simd: S,
+        [left_room, right_room]: [*mut T; 2],
+        pack_all: bool,
+        next: Option<Matrix<T>>,
+    ) {
         let (lanes, width) = (lanes::<T, S>(), TILE_VECTORS * lanes::<T, S>());
         // A last panel that ends within a vector is always packed, so that the inner loop has no partial load.
         let first_packed = match (pack_all, self.columns % lanes) {
@@ -127,18 +171,29 @@ impl<T: Real> Product<T> {
             (false, _) => self.columns / width * width,
         };
         let panel = |column: usize| match column.checked_sub(first_packed) {
-            Some(offset) => Matrix { start: scratch.wrapping_add(offset * self.depth), stride: width },
+            Some(offset) => Matrix { start: right_room.wrapping_add(offset * self.depth), stride: width },
             None => self.right.at(0, column),
         };
         // SAFETY: each panel and tile lies within this block.
         unsafe {
-            self.pack(simd, first_packed..self.columns, scratch);
+            if first_packed < self.columns {
+                self.pack(simd, first_packed..self.columns, right_room);
+            }
             for_row_tiles!(0..self.rows, tile_rows::<S>(), |row, ROWS| {
+                let mut left = self.left.at(row, 0);
+                if pack_all && left.rows.stride == 1 && self.columns > width {
+                    left = left.gathered::<ROWS>(self.depth, left_room);
+                }
+                // The first few row tiles each fetch one vector's width of the next block.
+                let next = next.filter(|_| row / ROWS < TILE_VECTORS).map(|next| next.at(0, row / ROWS * lanes));
                 for column in (0..self.columns).step_by(width) {
-                    match (self.columns - column).div_ceil(lanes) {
-                        1 => self.tile::<S, ROWS, 1>(simd, row, column, panel(column)),
-                        2 => self.tile::<S, ROWS, 2>(simd, row, column, panel(column)),
-                        _ => self.tile::<S, ROWS, TILE_VECTORS>(simd, row, column, panel(column)),
+                    let (columns, target) = (self.columns - column, self.target.at(row, column));
+                    let tile = Self { columns, left, right: panel(column), target, ..self };
+                    let ahead = next.map(|next| next.at(0, column));
+                    match columns.div_ceil(lanes) {
+                        1 => tile.tile::<S, ROWS, 1>(simd, ahead),
+                        2 => tile.tile::<S, ROWS, 2>(simd, ahead),
+                        _ => tile.tile::<S, ROWS, TILE_VECTORS>(simd, ahead),
                     }
                 }
             });
@@ -149,7 +204,7 @@ impl<T: Real> Product<T> {
     unsafe fn pack<S: Simd>(&self, simd: S, columns: Range<usize>, scratch: *mut T) {
         let (lanes, width, this) = (lanes::<T, S>(), TILE_VECTORS * lanes::<T, S>(), *self);
         vectorized!(simd, {
-            for step in 0..if columns.is_empty() { 0 } else { this.depth } {
+            for step in 0..this.depth {
                 let mut panel = Matrix { start: scratch, stride: width }.at(step, 0);
                 for first in columns.clone().step_by(width) {
                     for column in (first..columns.end.min(first + width)).step_by(lanes) {
@@ -165,85 +220,78 @@ impl<T: Real> Product<T> {
         })
     }
 
-    #[inline(never)]
-    unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        row: usize,
-        column: usize,
-        panel: Matrix<T>,
-    ) {
+    /// The leading corner of the product.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, ahead: Option<Matrix<T>>) {
         let lanes = lanes::<T, S>();
         vectorized!(simd, {
-            let (target, columns) = (self.target.at(row, column), self.columns - column);
+            let (target, columns) = (self.target, self.columns);
+            if self.depth >= PREFETCH_TARGET_FROM_DEPTH {
+                for row in 0..ROWS {
+                    (0..VECTORS).for_each(|index| target.at(row, index * lanes).prefetch());
+                }
+            }
             let mut sums = [[splat::<T, S>(simd, 0.0); VECTORS]; ROWS];
             // SAFETY: the tile's rows exist, its panel has whole vectors, and writes stop at the last column.
             unsafe {
-                accumulate(simd, &mut sums, self.left.at(row, 0), panel, self.depth);
-                match (columns >= VECTORS * lanes, self.add) {
-                    (true, false) => write_tile::<T, S, ROWS, VECTORS>(simd, sums, target, VECTORS * lanes, false),
-                    (true, true) => write_tile::<T, S, ROWS, VECTORS>(simd, sums, target, VECTORS * lanes, true),
-                    (false, add) => write_edge::<T, S, ROWS, VECTORS>(simd, sums, target, columns, add),
+                accumulate(simd, &mut sums, self.left, self.right, self.depth, ahead);
+                if columns < VECTORS * lanes {
+                    let finished = sums;
+                    return write_edge::<T, S>(simd, finished.as_flattened(), VECTORS, target, columns, self.add);
+                }
+                for (row, sums) in sums.iter().enumerate() {
+                    for (index, &sum) in sums.iter().enumerate() {
+                        let target = target.at(row, index * lanes);
+                        target.store::<S>(if self.add { sum + target.load(simd, lanes) } else { sum }, lanes);
+                    }
                 }
             }
         })
     }
 }
 
-#[inline(always)]
-unsafe fn write_tile<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
+/// Writes a tile of `width` vectors a row that ends within a vector. It is out of line and shared
+/// by all tile sizes, since partial stores are long and would push the common path's sums out of registers.
+#[inline(never)]
+unsafe fn write_edge<T: Real, S: Simd>(
     simd: S,
-    sums: [[Vector<T, S>; VECTORS]; ROWS],
+    sums: &[Vector<T, S>],
+    width: usize,
     target: Matrix<T>,
     columns: usize,
     add: bool,
-) {
-    for (row, sums) in sums.iter().enumerate() {
-        for (index, &sum) in sums.iter().enumerate() {
-            let column = index * lanes::<T, S>();
-            let (target, count) = (target.at(row, column), columns - column);
-            // SAFETY: the caller vouches for `columns` elements in each row.
-            unsafe { target.store::<S>(if add { sum + target.load(simd, count) } else { sum }, count) }
-        }
-    }
-}
-
-/// Out of line, so that partial stores do not push the common path's sums out of registers.
-#[inline(never)]
-unsafe fn write_edge<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    sums: [[Vector<T, S>; VECTORS]; ROWS],
-    target: Matrix<T>,
-    columns: usize,
-    add: bool,
-) {
-    // SAFETY: the caller's promise is passed on.
-    vectorized!(simd, unsafe { write_tile::<T, S, ROWS, VECTORS>(simd, sums, target, columns, add) })
-}
-
-/// `target` = the sum of `count` matrices that lie one after another from `first`, each `rows` by `columns`.
-///
-/// # Safety
-/// Those matrices exist, and no other thread uses `target`.
-#[inline(never)]
-pub unsafe fn add_up<T: Real, S: Simd>(
-    simd: S,
-    target: Matrix<T>,
-    first: Matrix<T>,
-    count: usize,
-    rows: usize,
-    columns: usize,
 ) {
     vectorized!(simd, {
-        for row in 0..rows {
+        for (row, sums) in sums.chunks_exact(width).enumerate() {
+            for (index, &sum) in sums.iter().enumerate() {
+                let column = index * lanes::<T, S>();
+                let (target, count) = (target.at(row, column), columns - column);
+                // SAFETY: the caller vouches for `columns` elements in each row.
+                unsafe { target.store::<S>(if add { sum + target.load(simd, count) } else { sum }, count) }
+            }
+        }
+    })
+}
+
+/// `target` = the sum of the rows of `terms`.
+///
+/// # Safety
+/// `terms` is `rows` by `columns`, and this thread alone has that many columns of `target`.
+#[inline(never)]
+pub unsafe fn add_rows<T: Real, S: Simd>(simd: S, target: Matrix<T>, terms: Matrix<T>, rows: usize, columns: usize) {
+    // A band of rows is walked across while it is in L1. Summing by bands also rounds less.
+    const BAND: usize = 16;
+    vectorized!(simd, {
+        for first in (0..rows).step_by(BAND) {
             for column in (0..columns).step_by(lanes::<T, S>()) {
+                let (target, count) = (target.at(0, column), columns - column);
                 let mut sum = splat::<T, S>(simd, 0.0);
                 // SAFETY: each access stops at the last column.
                 unsafe {
-                    for index in 0..count {
-                        sum += first.at(index * rows + row, column).load(simd, columns - column);
+                    for row in first..rows.min(first + BAND) {
+                        sum += terms.at(row, column).load(simd, count);
                     }
-                    target.at(row, column).store::<S>(sum, columns - column);
+                    target.store::<S>(if first == 0 { sum } else { sum + target.load(simd, count) }, count);
                 }
             }
         }

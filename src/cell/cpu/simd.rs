@@ -80,6 +80,17 @@ impl<T: Real> Matrix<T> {
         Self { start: self.start.wrapping_add(row * self.stride + column), ..self }
     }
 
+    /// Asks for the first element's line in L2. Any address is allowed.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and x86-64 always has SSE.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(self.start.cast())
+        }
+    }
+
     /// The first `count` elements, at most a vector of them, and then zeros.
     ///
     /// # Safety
