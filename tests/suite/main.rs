@@ -1,6 +1,8 @@
 //! Every test, in one binary: it links once, and travels to a GPU host as one file.
 
+mod cell;
 mod clocks;
+mod commands;
 mod extension;
 mod kernels;
 mod models;
