@@ -12,7 +12,9 @@ INPUTS = ["input", "weights", "bias", "old_h", "old_cell"]
 def tensors(dtype, steps=()):
     random = np.random.default_rng(0)
     shapes = [(*steps, 3, 4), (15, 9), (15,), (3, 5), (3, 5), (*steps, 3, 5), (3, 5)]
-    return {name: random.normal(size=shape).astype(dtype) for name, shape in zip([*INPUTS, "grad_h", "grad_cell"], shapes)}
+    return {
+        name: random.normal(size=shape).astype(dtype) for name, shape in zip([*INPUTS, "grad_h", "grad_cell"], shapes)
+    }
 
 
 def write(folder):

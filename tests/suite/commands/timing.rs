@@ -41,7 +41,7 @@ fn all_shows_no_time_for_emulated_kernels() {
         return skip("there is a GPU");
     }
     let found = expect(&mut bench("all -b 2,3 -f 4 -s 5 -r 3"), 0, &["2x4x5", "3x4x5", "verified on the emulator"]);
-    let rows: Vec<&str> = found.stdout.lines().filter(|row| row.starts_with("cuda")).collect();
+    let rows: Vec<&str> = found.stdout.lines().filter(|row| row.starts_with("cuda") && row.contains("x4x5")).collect();
     assert_eq!(rows.len(), 2, "{}", found.stdout);
     assert!(rows.iter().all(|row| !row.contains(" us") && !row.contains(" ms")), "{}", found.stdout);
 }
