@@ -36,6 +36,7 @@ mod check;
 mod cli;
 mod error;
 mod files;
+mod host;
 mod interrupt;
 mod layer;
 mod memory;

@@ -5,6 +5,7 @@ use super::{
     output::{self, TableArgs},
     save::Saver,
     timed::{TimingArgs, require_right},
+    tuned::TunedArgs,
 };
 use crate::{Result, report::summary};
 
@@ -17,6 +18,8 @@ pub struct Args {
     #[command(flatten)]
     cells: CellArgs,
     #[command(flatten)]
+    tuned: TunedArgs,
+    #[command(flatten)]
     table: TableArgs,
 }
 
@@ -26,6 +29,7 @@ pub fn run(args: Args) -> Result<()> {
     let shapes = args.shapes.shapes()?;
     let cells = args.cells.every(false)?;
     let swept = shapes.into_iter().try_for_each(|shape| {
+        let cells = args.tuned.apply(&cells, &args.cells, shape, args.timing.dtype.dtype());
         saver.add(args.timing.check_and_time(&cells, shape, seed, false)?)?;
         args.timing.add_ceilings(&cells, &mut saver)
     });

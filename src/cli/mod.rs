@@ -19,6 +19,7 @@ mod save;
 mod time;
 mod timed;
 mod tune;
+mod tuned;
 mod watchdog;
 
 use std::{ffi::OsString, process::ExitCode};

@@ -2,21 +2,23 @@
 
 use std::{io::Write, path::PathBuf};
 
-use super::{output, save::is_same_file};
+use super::{output, save::is_same_file, tune::keep_sound};
 use crate::{
     Error, Result, files,
     report::{
         html::{self, Source},
         json,
     },
+    tune::{self, log, summary},
 };
 
 /// A browser struggles with the plots of more.
 const MOST_RECORDS: usize = 2000;
+const MOST_SEARCHES: usize = 200;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Result files, from --json
+    /// Result files, from --json, and tuning logs, from --log
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
     /// The page to write
@@ -28,9 +30,14 @@ pub fn run(args: Args) -> Result<()> {
     files::check_writable(&args.output)?;
     let mut sources = Vec::new();
     let mut records = 0;
+    let mut entries: Option<Vec<_>> = None;
     for path in &args.files {
         if is_same_file(path, &args.output) {
             return Err(Error::file(path, "--output would overwrite this result file"));
+        }
+        if log::is_log(path) {
+            entries.get_or_insert_default().extend(keep_sound(path, log::read(path)?));
+            continue;
         }
         let results = json::read(path)?;
         records += results.records.len();
@@ -39,7 +46,15 @@ pub fn run(args: Args) -> Result<()> {
         }
         sources.push(Source { name: short_name(path, &args.files), results });
     }
-    let page = html::page(&html::sections(&sources)?);
+    let mut sections = if sources.is_empty() { Vec::new() } else { html::sections(&sources)? };
+    if let Some(standings) = entries.map(tune::standings) {
+        if standings.len() > MOST_SEARCHES {
+            let count = standings.len();
+            return Err(Error::Invalid(format!("the logs hold {count} searches, and a page holds {MOST_SEARCHES}")));
+        }
+        sections.push(html::tuning::section(standings.iter().map(summary::for_page).collect())?);
+    }
+    let page = html::page(&sections);
     files::write_atomically(&args.output, |file| file.write_all(page.as_bytes()))?;
     output::note(format!("wrote {}", args.output.display()));
     Ok(())

@@ -5,6 +5,7 @@ use super::{
     output,
     save::Saver,
     timed::{TimingArgs, require_right},
+    tuned::TunedArgs,
 };
 use crate::{
     Error, Result,
@@ -32,13 +33,16 @@ pub struct Args {
     timing: TimingArgs,
     #[command(flatten)]
     cells: CellArgs,
+    #[command(flatten)]
+    tuned: TunedArgs,
 }
 
 pub fn run(implementation: Implementation, args: Args) -> Result<()> {
     let seed = args.cells.machine.seed;
     let mut saver = Saver::new(args.timing.save.clone(), seed)?;
-    let cells = [args.cells.one(implementation)?];
-    let records = args.timing.check_and_time(&cells, args.shape.or(DEFAULT_SHAPE), seed, true)?;
+    let shape = args.shape.or(DEFAULT_SHAPE);
+    let cells = args.tuned.apply(&[args.cells.one(implementation)?], &args.cells, shape, args.timing.dtype.dtype());
+    let records = args.timing.check_and_time(&cells, shape, seed, true)?;
     let (unit, per_second) = match args.scale {
         Scale::S => ("s", 1.0),
         Scale::Ms => ("ms", 1e3),

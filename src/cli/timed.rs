@@ -47,7 +47,7 @@ pub struct TimingArgs {
     pub save: SaveArgs,
 }
 
-fn clock_kind() -> impl TypedValueParser<Value = ClockKind> {
+pub fn clock_kind() -> impl TypedValueParser<Value = ClockKind> {
     let find = |name: String| ClockKind::ALL.into_iter().find(|kind| kind.name() == name).unwrap_or_default();
     PossibleValuesParser::new(ClockKind::ALL.map(ClockKind::name)).map(find)
 }

@@ -1,6 +1,277 @@
-#[derive(clap::Args)]
-pub struct Args {}
+//! `lltm-bench tune`.
 
-pub fn run(_: Args) -> crate::Result<()> {
-    Err(crate::Error::Unavailable("`tune` is not built yet".into()))
+use std::{
+    collections::HashSet,
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use indicatif::ProgressBar;
+
+use super::{
+    cells::{CellArgs, DtypeArgs, ShapeListArgs},
+    options::{positive, whole},
+    output::{self, TableArgs},
+    timed::clock_kind,
+};
+use crate::{
+    Error, Result,
+    cell::{Parameter, Shape},
+    files, interrupt,
+    report::{
+        ClockKind,
+        text::{duration, printable},
+    },
+    tune::{
+        self, Entry, Fault, Log, Options, Progress, Request, Shard, Standing, Subject, Tuned, Tuner, log, summary,
+        winners,
+    },
+};
+
+/// A space up to this size is searched in full.
+const USUAL_MOST_CANDIDATES: usize = 1000;
+
+#[derive(clap::ValueEnum, Debug, Clone, Copy)]
+enum Tunable {
+    #[value(alias = "fused")]
+    Cpp,
+    Cuda,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_name = "IMPL", required_unless_present = "merge")]
+    implementation: Option<Tunable>,
+    /// Search these values. With any --param, the other parameters keep their defaults
+    #[arg(long, value_name = "NAME=V1,V2", value_parser = parameter)]
+    param: Vec<Parameter>,
+    /// Leave out candidates for which this C expression is false
+    #[arg(long, value_name = "CONDITION", visible_alias = "constraint")]
+    require: Vec<String>,
+    /// Finish in about this long, over all shapes
+    #[arg(long, value_name = "SECONDS", value_parser = positive, allow_negative_numbers = true)]
+    budget: Option<f64>,
+    /// Try at most this many for each pass and shape [default: 1000, or all with --budget or --shard]
+    #[arg(long, value_name = "N", value_parser = whole::<1>, allow_negative_numbers = true)]
+    candidates: Option<usize>,
+    /// Append each result to this file, and skip what it already holds
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// Try again what the log holds as failed
+    #[arg(long, requires = "log")]
+    retry_failed: bool,
+    /// Search only part K of N, counting from 1
+    #[arg(long, value_name = "K/N")]
+    shard: Option<Shard>,
+    /// Measure nothing: rank these logs together, and add their lines to --log
+    #[arg(long, value_name = "LOG", num_args = 1..)]
+    #[arg(conflicts_with_all = ["implementation", "param", "require", "budget", "shard", "kernel"])]
+    merge: Vec<PathBuf>,
+    /// What times a GPU [default: device-warm for one step, and wall for a sequence]
+    #[arg(long, value_parser = clock_kind())]
+    clock: Option<ClockKind>,
+    /// Leave the stored winners as they are
+    #[arg(long)]
+    no_store: bool,
+    #[arg(long, hide = true)]
+    worker: bool,
+    #[command(flatten)]
+    shapes: ShapeListArgs,
+    #[command(flatten)]
+    dtype: DtypeArgs,
+    #[command(flatten)]
+    cells: CellArgs,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+fn parameter(text: &str) -> Result<Parameter, &'static str> {
+    let found =
+        text.split_once('=').map(|(name, values)| Parameter::new(name.trim(), values.split(',').map(str::trim)));
+    found.filter(|found| !found.values.contains(&String::new())).ok_or("expected NAME=V1,V2,...")
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let Some(implementation) = args.implementation else { return merge(&args) };
+    let (subject, shapes) = (args.subject(implementation)?, args.shapes.shapes()?);
+    if args.worker {
+        return tune::serve(&subject, &shapes, args.dtype.dtype(), args.cells.machine.seed);
+    }
+    let options = args.options();
+    require_candidates(&options, &subject, &shapes)?;
+    let stores = !args.no_store && args.shard.is_none() && !subject.is_emulated();
+    for (folder, is_needed) in [("tuned", stores), ("kernels", matches!(subject, Subject::Cuda { .. }))] {
+        is_needed.then(|| files::check_writable(&files::cache_directory(folder)?.join("probe"))).transpose()?;
+    }
+    let mut tuner = Tuner::new(&subject, &shapes, options, worker_command());
+    if let Some(path) = &args.log {
+        let (log, contents) = Log::open(path)?;
+        tuner.resume(log, keep_sound(path, contents));
+    }
+    interrupt::watch();
+
+    let mut hopeless = Vec::new();
+    for (place, shape) in shapes.iter().enumerate() {
+        if place > 0 && tuner.is_out_of_time() {
+            output::note(format!("warning: the budget is spent, so {shape} and the shapes after it are not tuned"));
+            break;
+        }
+        let mut bar = ProgressBar::hidden();
+        let tuned = tuner.tune(place, &mut |progress| show(progress, &mut bar));
+        drop(bar);
+        let tuned = tuned?;
+        if !args.conclude(&tuned, stores)? {
+            hopeless.push(shape.to_string());
+        }
+    }
+    if hopeless.is_empty() {
+        Ok(())
+    } else {
+        Err(Error::Failed(format!("nothing is right at {}", hopeless.join(", "))))
+    }
+}
+
+impl Args {
+    fn subject(&self, implementation: Tunable) -> Result<Subject> {
+        let cells = &self.cells;
+        cells.machine.apply_threads()?;
+        match implementation {
+            Tunable::Cuda => {
+                Ok(Subject::Cuda { source: Box::new(cells.source()?), target: cells.target(true)?, clock: self.clock })
+            }
+            Tunable::Cpp if cells.emulate || cells.kernel.is_some() || cells.machine.wants_gpu() => {
+                Err(Error::Invalid("--cuda, --device, --emulate and --kernel go with `tune cuda`".into()))
+            }
+            Tunable::Cpp if self.clock.is_some_and(|clock| clock != ClockKind::Wall) => {
+                Err(Error::Invalid("`tune cpp` runs on the CPU, which has only --clock wall".into()))
+            }
+            Tunable::Cpp => Ok(Subject::Cpu),
+        }
+    }
+
+    fn options(&self) -> Options {
+        let is_bounded_otherwise = self.budget.is_some() || self.shard.is_some();
+        let usual_most = if is_bounded_otherwise { usize::MAX } else { USUAL_MOST_CANDIDATES };
+        Options {
+            request: Request {
+                parameters: self.param.clone(),
+                fixed: self.cells.settings(),
+                conditions: self.require.clone(),
+                shard: self.shard,
+            },
+            dtype: self.dtype.dtype(),
+            seed: self.cells.machine.seed,
+            budget: self.budget,
+            most_candidates: self.candidates.unwrap_or(usual_most),
+            time_limit: self.cells.time_limit,
+            retry_failed: self.retry_failed,
+        }
+    }
+
+    /// Prints and stores one shape's result. Returns false if all that was tried failed.
+    fn conclude(&self, Tuned { standings, winner }: &Tuned, stores: bool) -> Result<bool> {
+        standings.iter().try_for_each(|(standing, size)| self.print(standing, Some(*size)))?;
+        if let (Some(winner), Some((Standing { key, .. }, _))) = (winner, standings.first()) {
+            let steps = key.steps.map(|steps| format!(" over {steps} steps")).unwrap_or_default();
+            let settings = printable(summary::name(&winner.to_string()));
+            output::line(format!("Winner at {}{steps}: {settings}\n", key.shape))?;
+            if stores {
+                winners::store(key, winner)?;
+                output::note("note: stored; later runs at this shape use it, unless they have --no-tuned");
+            }
+        }
+        let mut tried = standings.iter().flat_map(|(standing, _)| standing.all());
+        Ok(standings.is_empty() || tried.any(|tried| tried.fault().is_none()))
+    }
+
+    fn print(&self, standing: &Standing, size: Option<usize>) -> Result<()> {
+        output::line(format!("{}\n{}\n", summary::title(standing), summary::counts(standing, size)))?;
+        for table in [summary::ranking(standing), summary::failures(standing)] {
+            if !table.rows.is_empty() {
+                self.table.print(&table).and_then(|()| output::line(""))?;
+            }
+        }
+        output::line(format!("{}\n", summary::verdict(standing)))
+    }
+}
+
+fn require_candidates(options: &Options, subject: &Subject, shapes: &[Shape]) -> Result<()> {
+    for &shape in shapes {
+        if !options.request.spaces(subject, shape, options.dtype)?.is_empty() {
+            return Ok(());
+        }
+    }
+    let remedy = "give values with --param or LLTM_PARAM, or loosen --require";
+    Err(Error::Invalid(format!("there is nothing to try but the default; {remedy}")))
+}
+
+/// This command again, as a worker.
+fn worker_command() -> Command {
+    // The link still works after an upgrade has replaced the program's file.
+    let program = env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
+    let mut command = Command::new(program);
+    command.args(env::args_os().skip(1).filter(|argument| argument != "--")).arg("--worker");
+    command
+}
+
+fn show(progress: Progress, bar: &mut ProgressBar) {
+    let line = match progress {
+        Progress::Warning(text) => format!("warning: {text}"),
+        Progress::Began { standing, size } => {
+            *bar = output::progress_bar(size, standing.pass.name());
+            bar.set_position(standing.candidates.len() as u64);
+            let (key, known) = (&standing.key, standing.candidates.len());
+            let resumed = if known > 0 { format!(", {known} of them in the log") } else { String::new() };
+            format!("tuning {} {} at {}: {size} candidates{resumed}", key.name, standing.pass.name(), key.shape)
+        }
+        Progress::Tried { standing, tried } => {
+            let (done, name) = (standing.candidates.len(), summary::name(&tried.settings));
+            bar.set_position(done as u64);
+            let gain = tried.speed_up().map(|gain| format!(", {gain:.2}x")).unwrap_or_default();
+            match (tried.fault(), tried.seconds()) {
+                (Some((Fault::Dropped, _)), _) => return,
+                (Some((fault, _)), _) => format!("{done:5}  {}: {name}", fault.name()),
+                (None, Some(seconds)) if standing.ranked()[0] == tried => {
+                    format!("{done:5}  best so far: {}{gain}  {name}", duration(seconds))
+                }
+                (None, None) if bar.is_hidden() => format!("{done:5}  verified: {name}"),
+                (None, _) => return,
+            }
+        }
+    };
+    bar.suspend(|| output::note(printable(&line)));
+}
+
+/// The entries of a log, with a warning if some of its lines are lost.
+pub fn keep_sound(path: &Path, contents: log::Contents) -> Vec<Entry> {
+    if contents.damaged > 0 {
+        output::note(format!("warning: {}: skipped {} damaged line(s)", path.display(), contents.damaged));
+    }
+    contents.entries
+}
+
+fn merge(args: &Args) -> Result<()> {
+    let mut added = Vec::new();
+    for path in &args.merge {
+        added.extend(keep_sound(path, log::read(path)?));
+    }
+    let (mut entries, mut target) = (Vec::new(), None);
+    if let Some(path) = &args.log {
+        let (log, contents) = Log::open(path)?;
+        (entries, target) = (keep_sound(path, contents), Some(log));
+    }
+    let mut seen: HashSet<String> = entries.iter().map(|entry| format!("{entry:?}")).collect();
+    for entry in added.into_iter().filter(|entry| seen.insert(format!("{entry:?}"))) {
+        target.iter().try_for_each(|log| log.append(&entry))?;
+        entries.push(entry);
+    }
+    let standings = tune::standings(entries);
+    if standings.is_empty() {
+        return Err(Error::Invalid("these logs hold no results".into()));
+    }
+    standings.iter().try_for_each(|standing| {
+        output::line(printable(&format!("Source {}; {}", standing.key.source, standing.key.compiler)))?;
+        args.print(standing, None)
+    })
 }

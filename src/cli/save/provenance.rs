@@ -15,18 +15,13 @@ pub fn empty_results(seed: u64) -> Results {
         command: std::iter::once("lltm-bench".into()).chain(arguments).collect(),
         seed,
         machine: Machine {
-            cpu: cpu_name().unwrap_or("unknown CPU".into()),
+            cpu: crate::host::cpu_name(),
             cores: std::thread::available_parallelism().map_or(1, usize::from),
             system: format!("{} {}", consts::OS, consts::ARCH),
         },
         versions: versions.into_iter().filter_map(|(name, version)| Some((name.into(), version?))).collect(),
         ..Results::default()
     }
-}
-
-fn cpu_name() -> Option<String> {
-    let text = read_to_string("/proc/cpuinfo").ok()?;
-    Some(text.lines().find(|line| line.starts_with("model name"))?.split_once(':')?.1.trim().into())
 }
 
 /// Of the libtorch that is loaded, which need not be the one that was built against.

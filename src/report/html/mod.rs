@@ -6,6 +6,7 @@ mod groups;
 mod page;
 pub mod plot;
 mod scaling;
+pub mod tuning;
 
 pub use axis::Axis;
 pub use page::{Block, Section, page};

@@ -1,0 +1,288 @@
+//! The search itself: the default, then candidates while time lasts, then a final among the best.
+
+use std::{collections::HashSet, process::Command, thread, time::Instant};
+
+use super::{
+    Entry, Event, Fault, Key, Log, Outcome, Pass, Request, Space, Standing, Strategy, Subject, Tried, judge,
+    protocol::{Effort, Job, Measured},
+    subject::Prepared,
+    winners,
+    worker::{Attempt, Worker},
+};
+use crate::{
+    Error, Result,
+    cell::{Dtype, Settings, Shape},
+    interrupt,
+    report::statistics::{Estimate, median},
+};
+
+const FINALISTS: usize = 6;
+/// Of a pass's time. The rest is for the final, which also builds and checks.
+const SEARCH_SHARE: f64 = 0.75;
+const FINAL_SHARE: f64 = 0.15;
+const MOST_FINAL_SECONDS: f64 = 2.0;
+/// A candidate is given up when even its fastest run has less than this share of the best one's speed.
+const CLEAR_LOSS: f64 = 0.8;
+const MOST_COMPILERS: usize = 16;
+/// Seconds that a multiply-add may take beside the time limit, with a wide margin: on hardware, and emulated.
+const SECONDS_PER_PRODUCT: [f64; 2] = [1e-8, 3e-6];
+
+pub struct Options {
+    pub request: Request,
+    pub dtype: Dtype,
+    pub seed: u64,
+    /// Seconds for all shapes together.
+    pub budget: Option<f64>,
+    /// For each pass and shape, those in the log included.
+    pub most_candidates: usize,
+    pub time_limit: f64,
+    pub retry_failed: bool,
+}
+
+pub enum Progress<'a> {
+    /// The standing holds what the log had.
+    Began {
+        standing: &'a Standing,
+        size: usize,
+    },
+    Tried {
+        standing: &'a Standing,
+        tried: &'a Tried,
+    },
+    Warning(String),
+}
+
+/// The result for one shape.
+pub struct Tuned {
+    /// Each with the size of its space.
+    pub standings: Vec<(Standing, usize)>,
+    /// The passes' choices together, checked once more as a whole. Absent if no final was held.
+    pub winner: Option<Settings>,
+}
+
+pub struct Tuner<'a> {
+    subject: &'a Subject,
+    shapes: &'a [Shape],
+    options: Options,
+    worker: Worker,
+    log: Option<Log>,
+    earlier: Vec<Entry>,
+    began: Instant,
+    /// The shape in hand, and the GPU's architecture.
+    open: (usize, Option<u32>),
+}
+
+type Report<'r> = &'r mut dyn FnMut(Progress);
+
+impl<'a> Tuner<'a> {
+    /// `worker` starts a process that calls [`serve`](super::serve) with the same subject and shapes.
+    pub fn new(subject: &'a Subject, shapes: &'a [Shape], options: Options, worker: Command) -> Self {
+        let (worker, began) = (Worker::new(worker), Instant::now());
+        Self { subject, shapes, options, worker, log: None, earlier: Vec::new(), began, open: (0, None) }
+    }
+
+    /// Writes to the log from now on, and takes the `earlier` entries as done.
+    pub fn resume(&mut self, log: Log, earlier: Vec<Entry>) {
+        (self.log, self.earlier) = (Some(log), earlier);
+    }
+
+    pub fn is_out_of_time(&self) -> bool {
+        self.options.budget.is_some_and(|budget| self.now() >= budget)
+    }
+
+    /// Tunes the shape at `place`, with its share of the time that is left.
+    pub fn tune(&mut self, place: usize, report: Report) -> Result<Tuned> {
+        let spaces = self.options.request.spaces(self.subject, self.shapes[place], self.options.dtype)?;
+        let (key, architecture) = self.worker.open(place)?;
+        if key.source != self.subject.source_hash() {
+            return Err(Error::Invalid(format!("{} changed during the search", key.name)));
+        }
+        self.open = (place, architecture);
+        let deadline = self.end_of_share(self.options.budget.unwrap_or(f64::INFINITY), self.shapes.len() - place);
+        let mut standings = Vec::new();
+        for (index, space) in spaces.iter().enumerate() {
+            let seconds = self.end_of_share(deadline, spaces.len() - index) - self.now();
+            let mut standing = self.recall(&key, space);
+            report(Progress::Began { standing: &standing, size: space.points.len() });
+            self.search(space, &mut standing, self.now() + SEARCH_SHARE * seconds, report)?;
+            if self.options.request.shard.is_none() {
+                self.hold_final(&mut standing, (FINAL_SHARE * seconds).clamp(0.0, MOST_FINAL_SECONDS), report)?;
+            }
+            standings.push((standing, space.points.len()));
+        }
+        let winner = self.combine(&key, &standings, report)?;
+        Ok(Tuned { standings, winner })
+    }
+
+    fn now(&self) -> f64 {
+        self.began.elapsed().as_secs_f64()
+    }
+
+    fn end_of_share(&self, deadline: f64, shares: usize) -> f64 {
+        self.now() + (deadline - self.now()) / shares as f64
+    }
+
+    /// What the log knows of this space.
+    fn recall(&self, key: &Key, space: &Space) -> Standing {
+        let members: HashSet<&str> = space.points.iter().map(|point| &*point.settings).chain([""]).collect();
+        let mut standing = Standing::new(key.clone(), space.pass);
+        for Entry { event, .. } in self.earlier.iter().filter(|entry| entry.key == *key && entry.pass == space.pass) {
+            let stands = match event {
+                Event::Default(tried) | Event::Candidate(tried) => {
+                    members.contains(&*tried.settings) && !(self.options.retry_failed && tried.fault().is_some())
+                }
+                Event::Final { finalists } => {
+                    self.options.request.shard.is_none()
+                        && finalists.iter().all(|finalist| members.contains(&*finalist.settings))
+                }
+            };
+            if stands {
+                standing.add(event.clone());
+            }
+        }
+        standing
+    }
+
+    fn search(&mut self, space: &Space, standing: &mut Standing, deadline: f64, report: Report) -> Result<()> {
+        let mut strategy = Strategy::new(space, self.options.seed, |settings| standing.find(settings).is_some());
+        // Compilers run side by side, but never while anything is timed.
+        let cores = thread::available_parallelism().map_or(1, usize::from).min(MOST_COMPILERS);
+        let width = if matches!(self.subject, Subject::Cpu) { 1 } else { cores };
+        loop {
+            let leaders: Vec<&str> = standing.ranked().iter().take(2).map(|tried| &*tried.settings).collect();
+            let room = self.options.most_candidates.saturating_sub(standing.candidates.len());
+            let room = if self.now() < deadline { room } else { 0 };
+            let picks = std::iter::from_fn(|| strategy.next(&leaders)).take(room);
+            let batch: Vec<&str> =
+                standing.default.is_none().then_some("").into_iter().chain(picks).take(width).collect();
+            if batch.is_empty() {
+                return Ok(());
+            }
+            for (settings, prepared) in batch.iter().zip(self.prepare(&batch, space.pass)?) {
+                let (outcome, resources) = match prepared {
+                    Ok(resources) => (self.screen(settings, standing)?, resources),
+                    Err(outcome) => (outcome, None),
+                };
+                let tried = Tried { settings: (*settings).into(), outcome, resources };
+                let kind = if settings.is_empty() { Event::Default } else { Event::Candidate };
+                self.record(standing, kind(tried.clone()))?;
+                report(Progress::Tried { standing, tried: &tried });
+            }
+        }
+    }
+
+    fn prepare(&self, batch: &[&str], pass: Pass) -> Result<Vec<Prepared>> {
+        let (subject, problem) = (self.subject, (self.shapes[self.open.0], self.options.dtype));
+        let architecture = self.open.1;
+        let prepared = thread::scope(|scope| {
+            let start = |settings: &&str| {
+                let settings = settings.parse();
+                scope.spawn(move || subject.prepare(&settings?, pass, problem, architecture))
+            };
+            let threads: Vec<_> = batch.iter().map(start).collect();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
+        });
+        interrupt::check().and(prepared)
+    }
+
+    /// Checks one candidate, and times it in turns with the default.
+    fn screen(&mut self, settings: &str, standing: &Standing) -> Result<Outcome> {
+        let cutoff = standing.ranked().first().and_then(|best| best.speed_up()).map(|best| best * CLEAR_LOSS);
+        let effort = if self.subject.is_emulated() { Effort::CheckOnly } else { Effort::Screen { cutoff } };
+        let entrants: Vec<&str> = standing.default_is_timed().then_some("").into_iter().chain([settings]).collect();
+        let Measured { samples, stopped_early } = match self.run(&entrants, standing.pass, effort)? {
+            Ok(measured) => measured,
+            Err((fault, cause)) => return Ok(fault.because(cause)),
+        };
+        let Some(own) = samples.last() else { return Ok(Outcome::Verified) };
+        let speed_up = entrants[0].is_empty().then(|| Estimate::of_paired_ratio(&samples[0], own).value);
+        Ok(Outcome::Timed { seconds: median(own), speed_up, runs: own.len(), stopped_early })
+    }
+
+    fn hold_final(&mut self, standing: &mut Standing, seconds: f64, report: Report) -> Result<()> {
+        loop {
+            let ranked = standing.ranked();
+            let best = ranked.iter().map(|tried| &*tried.settings).filter(|settings| !settings.is_empty());
+            let best: Vec<&str> = best.take(FINALISTS).collect();
+            let was_in_final = |settings: &&str| standing.finalists.iter().any(|found| found.settings == *settings);
+            if best.iter().all(was_in_final) {
+                return Ok(());
+            }
+            // Another machine may have measured them, so they need not be compiled here yet.
+            self.prepare(&best, standing.pass)?;
+            let entrants: Vec<&str> = standing.default_is_timed().then_some("").into_iter().chain(best).collect();
+            let cause = match self.run(&entrants, standing.pass, Effort::Final { seconds })? {
+                Ok(Measured { samples, .. }) => {
+                    let sampled: Vec<_> = entrants.into_iter().zip(samples.iter().map(Vec::as_slice)).collect();
+                    return self.record(standing, Event::Final { finalists: judge(&sampled) });
+                }
+                Err((_, cause)) => cause,
+            };
+            let Some(culprit) = self.find_culprit(&entrants, standing.pass, seconds)? else {
+                report(Progress::Warning(format!("the final failed, so nothing is chosen: {cause}")));
+                return Ok(());
+            };
+            let kind = if culprit.settings.is_empty() { Event::Default } else { Event::Candidate };
+            self.record(standing, kind(culprit.clone()))?;
+            report(Progress::Tried { standing, tried: &culprit });
+        }
+    }
+
+    /// The first that fails a final of its own.
+    fn find_culprit(&mut self, entrants: &[&str], pass: Pass, seconds: f64) -> Result<Option<Tried>> {
+        for &settings in entrants {
+            let effort = Effort::Final { seconds: 2.0 * seconds / entrants.len() as f64 };
+            if let Err((fault, cause)) = self.run(&[settings], pass, effort)? {
+                return Ok(Some(Tried { settings: settings.into(), outcome: fault.because(cause), resources: None }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// A pass that had no final keeps what is stored for it.
+    fn combine(&mut self, key: &Key, standings: &[(Standing, usize)], report: Report) -> Result<Option<Settings>> {
+        let choices: Vec<_> = standings.iter().filter_map(|(found, _)| Some((found.pass, found.chosen()?))).collect();
+        if choices.is_empty() {
+            return Ok(None);
+        }
+        let stored = winners::load(key).ok().flatten().filter(|winner| winner.key == *key);
+        let mut winner: Settings = stored.and_then(|winner| winner.settings.parse().ok()).unwrap_or_default();
+        if winner.0.keys().any(|name| Pass::of(name) == Pass::Both) {
+            winner.0.clear();
+        }
+        for (pass, chosen) in choices {
+            winner.0.retain(|name, _| !pass.includes(Pass::of(name)));
+            winner.0.extend(chosen.settings.parse::<Settings>()?.0);
+        }
+        let (text, shape) = (winner.to_string(), self.shapes[self.open.0]);
+        let is_allowed =
+            text.is_empty() || self.options.request.allows(self.subject, &winner, shape, self.options.dtype)?;
+        let attempt = match is_allowed {
+            true => self.run(&[&text], Pass::Both, Effort::CheckOnly)?,
+            false => Err((Fault::Dropped, "they break --require".into())),
+        };
+        if let Err((_, cause)) = &attempt {
+            report(Progress::Warning(format!("the passes' choices fail together ({text}), so none wins: {cause}")));
+        }
+        Ok(attempt.ok().map(|_| winner))
+    }
+
+    fn run(&mut self, entrants: &[&str], pass: Pass, effort: Effort) -> Result<Attempt<Measured>> {
+        let (shape, is_emulated) = (self.shapes[self.open.0], self.subject.is_emulated());
+        let products = 9.0 * shape.rows() as f64 * shape.state as f64 * shape.depth() as f64;
+        // The emulator has a limit of its own in CPU time, and names the line. It should get there first.
+        let limit = self.options.time_limit * if is_emulated { 4.0 } else { 1.0 };
+        let job = Job { settings: entrants.iter().map(|&settings| settings.into()).collect(), pass, effort };
+        self.worker.run(job, limit + products * SECONDS_PER_PRODUCT[usize::from(is_emulated)])
+    }
+
+    fn record(&self, standing: &mut Standing, event: Event) -> Result<()> {
+        let entry = Entry { key: standing.key.clone(), pass: standing.pass, event };
+        self.log.iter().try_for_each(|log| log.append(&entry))?;
+        standing.add(entry.event);
+        Ok(())
+    }
+}

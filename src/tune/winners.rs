@@ -1,0 +1,60 @@
+//! Winners in the user's cache: one small file each, so that damage or a second writer costs no other.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::{Key, Subject};
+use crate::{
+    Error, Result,
+    cell::{Cell, Dtype, Settings, Shape},
+    files,
+};
+
+const VERSION: u32 = 1;
+const MOST_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Winner {
+    version: u32,
+    pub key: Key,
+    /// Empty where the default won.
+    pub settings: String,
+}
+
+/// The compiler is left out, so that a winner from another one is found and called stale.
+fn path(key: &Key) -> Result<PathBuf> {
+    let Key { device, name, source, threads, dtype, shape, steps, .. } = key;
+    let digest = Sha256::digest(serde_json::json!([device, name, source, threads, dtype, shape, steps]).to_string());
+    let hash: String = digest.iter().take(12).map(|byte| format!("{byte:02x}")).collect();
+    Ok(files::cache_directory("tuned")?.join(format!("{hash}.json")))
+}
+
+pub fn store(key: &Key, settings: &Settings) -> Result<()> {
+    let winner = Winner { version: VERSION, key: key.clone(), settings: settings.to_string() };
+    files::write_atomically(&path(key)?, |file| Ok(serde_json::to_writer_pretty(file, &winner)?))
+}
+
+pub fn load(key: &Key) -> Result<Option<Winner>> {
+    // With no cache, nothing was ever tuned.
+    let Some(path) = path(key).ok().filter(|path| path.exists()) else { return Ok(None) };
+    let text = files::read_text(&path, MOST_BYTES)?;
+    match serde_json::from_str::<Winner>(&text) {
+        Ok(winner) if winner.version == VERSION => Ok(Some(winner)),
+        Ok(Winner { version, .. }) => Err(Error::file(&path, format!("its version is {version}, not {VERSION}"))),
+        Err(cause) => Err(Error::file(&path, format!("damaged: {cause}"))),
+    }
+}
+
+/// The cell with its stored settings, if they are not the defaults. An error says why they cannot be used.
+pub fn tuned_cell(subject: &Subject, shape: Shape, dtype: Dtype) -> Result<Option<Cell>> {
+    let stored = load(&subject.key_for_any_compiler(shape, dtype))?;
+    let Some(Winner { key, settings, .. }) = stored.filter(|winner| !winner.settings.is_empty()) else {
+        return Ok(None);
+    };
+    if key.compiler != subject.key(shape, dtype)?.compiler {
+        return Err(Error::Invalid(format!("they were found with {}", key.compiler)));
+    }
+    subject.cell(&settings.parse()?).map(Some)
+}
