@@ -34,19 +34,27 @@ struct Buffer {
     original: Option<Tensor>,
 }
 
+/// Which tensors are moved one element off the allocator's alignment.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Misaligned {
+    None,
+    Only(&'static str),
+    All,
+}
+
 pub struct Guards {
-    /// Elements by which each tensor is moved off the allocator's alignment.
-    shift: i64,
+    misaligned: Misaligned,
     buffers: RefCell<Vec<Buffer>>,
 }
 
 impl Guards {
-    pub fn new(misaligned: bool) -> Self {
-        Self { shift: misaligned.into(), buffers: RefCell::default() }
+    pub fn new(misaligned: Misaligned) -> Self {
+        Self { misaligned, buffers: RefCell::default() }
     }
 
     fn allocate(&self, name: &'static str, sizes: &[i64], dtype: Dtype, device: Device) -> Result<Tensor> {
-        let ((kind, poison), start, length) = (integers(dtype), MARGIN + self.shift, sizes.iter().product());
+        let shift = i64::from([Misaligned::All, Misaligned::Only(name)].contains(&self.misaligned));
+        let ((kind, poison), start, length) = (integers(dtype), MARGIN + shift, sizes.iter().product());
         let bits = Tensor::f_full([start + length + MARGIN], poison, (kind, device))?;
         let tensor = bits.f_view_dtype(dtype.kind())?.f_narrow(0, start, length)?.f_view(sizes)?;
         self.buffers.borrow_mut().push(Buffer { name, bits, start, length, poison, original: None });

@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 pub fn shrink(trial: &Trial, cell: &Cell) -> Result<Case> {
     let began = Instant::now();
     let fails = |shape| {
-        let rigour = if trial.rigour == Rigour::Once { Rigour::Once } else { Rigour::Full };
+        let rigour = if trial.rigour == Rigour::Timing { Rigour::Full } else { trial.rigour };
         let smaller = trial.first.case.cropped(shape).and_then(|case| Trial::new(case, rigour, trial.passes));
         matches!(smaller.and_then(|smaller| smaller.run(cell)), Err(Error::Failed(_)))
     };

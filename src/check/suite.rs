@@ -8,12 +8,14 @@ use crate::{
     cell::{Dtype, Shape},
 };
 
+/// Its rows are whole 16-byte vectors, so kernels take their aligned path.
+const PACKED_SHAPE: Shape = Shape::new(5, 8, 12);
 /// Small shapes get every variation. Between them, each size falls on, under and over the usual tiles.
 const SMALL_SHAPES: [Shape; 9] = [
     Shape::new(1, 1, 1),
     Shape::new(3, 17, 5),
     Shape::new(2, 0, 3),
-    Shape::new(5, 8, 12),
+    PACKED_SHAPE,
     Shape::new(4, 6, 8),
     Shape::new(6, 4, 7),
     Shape::new(33, 9, 34),
@@ -66,8 +68,9 @@ impl fmt::Display for Recipe {
 pub fn suite(dtypes: &[Dtype]) -> Vec<Recipe> {
     let mut recipes = Vec::new();
     for &dtype in dtypes {
-        recipes.extend(SMALL_SHAPES.map(|shape| Recipe::new(shape, dtype, Rigour::Full)));
-        for base in [SMALL_SHAPES[1], SMALL_SHAPES[3]].map(|shape| Recipe::new(shape, dtype, Rigour::Full)) {
+        let rigour = |shape| if shape == PACKED_SHAPE { Rigour::Exhaustive } else { Rigour::Full };
+        recipes.extend(SMALL_SHAPES.map(|shape| Recipe::new(shape, dtype, rigour(shape))));
+        for base in [SMALL_SHAPES[1], PACKED_SHAPE].map(|shape| Recipe::new(shape, dtype, Rigour::Full)) {
             recipes.extend([Values::Tiny, Values::Huge, Values::Saturating].map(|values| Recipe { values, ..base }));
             recipes.extend([[true, false], [false, true]].map(|used| Recipe { used, ..base }));
         }

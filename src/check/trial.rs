@@ -2,7 +2,11 @@
 
 use tch::Tensor;
 
-use super::{Agreement, Answers, Case, Reference, guard::Guards};
+use super::{
+    Agreement, Answers, Case, Reference,
+    answers::NAMES,
+    guard::{Guards, Misaligned},
+};
 use crate::{
     Error, Result,
     cell::{Cell, Gradients, INPUT_NAMES},
@@ -17,6 +21,8 @@ pub enum Rigour {
     Timing,
     /// Also gradients off, each gradient alone, and misaligned and strided tensors.
     Full,
+    /// Also each tensor misaligned alone, since a kernel may test some pointers and then trust the rest.
+    Exhaustive,
 }
 
 /// Which answers are compared.
@@ -46,24 +52,30 @@ impl Trial {
     /// How close the first call came. A wrong answer or a fault is [`Error::Failed`].
     pub fn run(&self, cell: &Cell) -> Result<Vec<Agreement>> {
         let all = [self.passes != Passes::Forward; 5];
-        let mut stage = Stage::new(cell, &self.first.case, false, self.passes)?;
+        let mut stage = Stage::new(cell, &self.first.case, Misaligned::None, self.passes)?;
         let agreements = stage.call(&self.first, all, Route::Direct)?;
         let Some(second) = &self.second else { return Ok(agreements) };
         stage.refill(&second.case)?;
         stage.call(second, all, Route::Direct).map_err(when("on a second call, with new values"))?;
         stage.refill(&self.first.case)?;
         stage.call(&self.first, all, Route::Autograd).map_err(when("through autograd"))?;
-        if self.rigour == Rigour::Full {
+        if self.rigour >= Rigour::Full {
             stage.call(&self.first, [false; 5], Route::Direct).map_err(when("with gradients off"))?;
             for index in (0..5).filter(|&index| all[index]) {
                 let alone = std::array::from_fn(|other| other == index);
                 let context = format!("with only `{}` requiring a gradient", INPUT_NAMES[index]);
                 stage.call(&self.first, alone, Route::Direct).map_err(when(&context))?;
             }
-            let awkward = Stage::new(cell, &self.first.case, true, self.passes)?;
+            let awkward = Stage::new(cell, &self.first.case, Misaligned::All, self.passes)?;
             awkward
                 .call(&self.first, all, Route::Direct)
                 .map_err(when("with misaligned tensors and strided gradients"))?;
+        }
+        if self.rigour == Rigour::Exhaustive {
+            for name in INPUT_NAMES.into_iter().chain(NAMES) {
+                let stage = Stage::new(cell, &self.first.case, Misaligned::Only(name), self.passes)?;
+                stage.call(&self.first, all, Route::Direct).map_err(when(&format!("with only `{name}` misaligned")))?;
+            }
         }
         Ok(agreements)
     }
@@ -86,19 +98,19 @@ struct Stage<'a> {
     cell: &'a Cell,
     guards: Guards,
     case: Case,
-    awkward: bool,
+    misaligned: Misaligned,
     passes: Passes,
 }
 
 impl<'a> Stage<'a> {
-    fn new(cell: &'a Cell, case: &Case, awkward: bool, passes: Passes) -> Result<Self> {
-        let guards = Guards::new(awkward);
+    fn new(cell: &'a Cell, case: &Case, misaligned: Misaligned, passes: Passes) -> Result<Self> {
+        let guards = Guards::new(misaligned);
         let incoming_names = ["grad_h", "grad_cell"].into_iter().zip(&case.incoming).filter(|pair| pair.1.is_some());
         let mut names = INPUT_NAMES.into_iter().chain(incoming_names.map(|pair| pair.0));
         let staged = case.map(|tensor| {
             let name = names.next().unwrap_or_default();
             let copy = |values: &Tensor| guards.input(name, values, case.dtype, cell.device());
-            if !awkward || INPUT_NAMES.contains(&name) {
+            if misaligned != Misaligned::All || INPUT_NAMES.contains(&name) {
                 return copy(tensor);
             }
             let first = tensor.f_reshape(-1)?.f_narrow(0, 0, 1)?;
@@ -107,7 +119,7 @@ impl<'a> Stage<'a> {
             }
             Ok(copy(&tensor.f_transpose(0, -1)?)?.f_transpose(0, -1)?)
         })?;
-        Ok(Self { cell, guards, case: staged, awkward, passes })
+        Ok(Self { cell, guards, case: staged, misaligned, passes })
     }
 
     fn refill(&mut self, case: &Case) -> Result<()> {
@@ -121,7 +133,7 @@ impl<'a> Stage<'a> {
     fn call(&self, reference: &Reference, wanted: [bool; 5], route: Route) -> Result<Vec<Agreement>> {
         interrupt::check()?;
         let (inputs, incoming) = (self.case.inputs.each_ref(), self.case.incoming.each_ref().map(Option::as_ref));
-        let outputs = Guards::new(self.awkward);
+        let outputs = Guards::new(self.misaligned);
         let answers = match self.cell.direct(Some(&outputs)).filter(|_| route == Route::Direct) {
             Some(direct) => {
                 let backward = wanted.contains(&true);

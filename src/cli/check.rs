@@ -10,7 +10,10 @@ use crate::{
     Error, Result,
     cell::{
         Cell, Dtype,
-        cuda::compile::{self, Compiler},
+        cuda::{
+            Target,
+            compile::{self, Compiler},
+        },
     },
     check::{Agreement, Case, Passes, Random, Recipe, Rigour, Trial, shrink, suite},
     files, tensors,
@@ -65,7 +68,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut count = 0;
     if let Some(case) = own_case {
         let label = format!("{} {}", case.shape, case.dtype);
-        args.put(&Trial::new(case, Rigour::Full, args.passes())?, &label, &mut entrants)?;
+        args.put(&Trial::new(case, Rigour::Exhaustive, args.passes())?, &label, &mut entrants)?;
         count += 1;
     }
     let recipes = args.recipes();
@@ -179,7 +182,11 @@ impl Args {
         let settings = self.cells.settings().to_string();
         words.extend((!settings.is_empty()).then(|| format!("--config {}", quoted(&settings))));
         words.extend(self.cells.machine.device.map(|index| format!("--device {index}")));
+        let time_limit = self.cells.time_limit;
+        words.extend((time_limit != Target::DEFAULT_TIME_LIMIT).then(|| format!("--time-limit {time_limit}")));
         let switches = [
+            (self.passes() == Passes::Forward, "forward"),
+            (self.passes() == Passes::Backward, "backward"),
             (self.cells.machine.cuda, "--cuda"),
             (self.cells.emulate, "--emulate"),
             (self.cells.unchecked, "--unchecked"),

@@ -114,6 +114,7 @@ void count_static_shared(Region& region, uintptr_t where) {
 
 inline void check(const void* pointer, size_t bytes, Kind kind, uintptr_t where) {
   uintptr_t address = reinterpret_cast<uintptr_t>(pointer);
+  running.last_call = where;
   // No regions means no launch: a module's initialisers are instrumented too.
   if (address - running.stack < STACK_BYTES || regions.empty()) return;
   Region& region = region_of(address, bytes, kind, where);

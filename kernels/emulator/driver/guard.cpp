@@ -32,10 +32,12 @@ void on_signal(int signal, siginfo_t* info, void* raw_context) {
   }
   const mcontext_t& context = static_cast<ucontext_t*>(raw_context)->uc_mcontext;
 #ifdef __x86_64__
-  const uintptr_t where = context.gregs[REG_RIP];
+  uintptr_t where = context.gregs[REG_RIP];
 #else
-  const uintptr_t where = context.pc;
+  uintptr_t where = context.pc;
 #endif
+  const Module& module = *running.launch->function->module;
+  if (where - module.base - module.code.offset >= module.code.bytes) where = running.last_call;
   if (signal == TIME_OUT) fail(where, "time limit: still running after %.3g s (see --time-limit)", running.launch->seconds);
   if (signal == SIGSEGV || signal == SIGBUS) fail(where, "crash: bad address %p, or a stack overflow", info->si_addr);
   if (signal == SIGFPE) fail(where, "crash: integer division by zero");

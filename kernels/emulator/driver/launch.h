@@ -34,6 +34,8 @@ struct Running {
   // is older than the block's last barrier, or than this thread's last meeting with that lane.
   uint32_t now, last_barrier;
   const uint32_t* last_meeting;
+  // Where the kernel last called the driver. A signal that arrives outside its code is blamed on this.
+  uintptr_t last_call;
 };
 extern Running running;
 

@@ -37,6 +37,8 @@ void read_layout(const char* path, Module& module) {
   uintptr_t anchor = 0;
   const auto* sections = reinterpret_cast<const Elf64_Shdr*>(&file[header->e_shoff]);
   for (const auto* table = sections; table < sections + header->e_shnum; ++table) {
+    const std::string section = &file[sections[header->e_shstrndx].sh_offset + table->sh_name];
+    if (section == ".text") module.code = {section, table->sh_addr, table->sh_size, false};
     if (table->sh_type != SHT_SYMTAB) continue;
     const auto* symbols = reinterpret_cast<const Elf64_Sym*>(&file[table->sh_offset]);
     for (const auto* symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbols; ++symbol) {

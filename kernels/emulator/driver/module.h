@@ -38,6 +38,7 @@ struct Module {
 
   void* library = nullptr;
   uintptr_t base = 0, bytes = 0;
+  Span code = {};                   // From `base`. It leaves out the linker's stubs, which have no lines.
   std::vector<Span> segments;       // From `base`.
   std::vector<Span> shared_arrays;  // From the anchor.
   char* (*find_anchor)() = nullptr;

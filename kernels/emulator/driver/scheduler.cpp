@@ -40,6 +40,7 @@ unsigned long long wait(State state, uintptr_t where) {
   Thread& thread = threads[running.thread];
   thread.state = state;
   thread.where = where;
+  if (where) running.last_call = where;
   lltm_fiber_switch(&thread.stack_pointer, scheduler_stack_pointer);
   return thread.result;
 }

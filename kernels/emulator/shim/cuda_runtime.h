@@ -61,9 +61,9 @@ __forceinline__ void* lltm_memset(void* target, int value, size_t bytes) {
 #define LLTM_EXPORT extern "C" __attribute__((visibility("default")))
 
 #define LLTM_ENTRY(entry, body, Arguments, threads)                                              \
-  LLTM_EXPORT void entry(const void* parameters) {                                               \
-    const Arguments arguments = *static_cast<const Arguments*>(parameters);                      \
-    body(arguments);                                                                             \
+  LLTM_EXPORT void entry(const void* lltm_parameters) {                                          \
+    const Arguments lltm_arguments = *static_cast<const Arguments*>(lltm_parameters);            \
+    body(lltm_arguments);                                                                        \
   }                                                                                              \
   LLTM_EXPORT const unsigned entry##_limits[2] = {sizeof(Arguments), threads};
 

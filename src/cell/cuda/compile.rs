@@ -98,8 +98,11 @@ pub fn cubin(source: &Source, architecture: u32) -> Result<Cubin> {
     if let Some(report) = fs::read_to_string(&report_path).ok().filter(|_| is_whole(&path)) {
         return Ok(Cubin { path, report });
     }
-    let stage = Stage::new(source, &source.text, &[])?;
-    let arguments = stage.arguments(&[flags::NVCC, &[&target, "-cubin", "-Xptxas=-v"]].concat(), "output");
+    // nvcc writes the name into its PTX without escaping it, and ptxas takes ASCII only.
+    let name = display_path(source).replace(|letter: char| !letter.is_ascii() || "\"\\".contains(letter), "_");
+    let stage = Stage::new(source, &name, &source.text, &[])?;
+    // Warnings are never shown, and they could crowd the errors out.
+    let arguments = stage.arguments(&[flags::NVCC, &[&target, "-cubin", "-w", "-Xptxas=-v"]].concat(), "output");
     let report = nvcc.run(source, &arguments)?;
     files::write_atomically(&report_path, |file| std::io::Write::write_all(file, report.as_bytes()))?;
     stage.keep("output", &path)?;
@@ -108,17 +111,21 @@ pub fn cubin(source: &Source, architecture: u32) -> Result<Cubin> {
 
 /// A library for the stand-in driver.
 pub fn emulated(source: &Source, checked: bool) -> Result<PathBuf> {
-    let text = subset::for_emulator(&source.text)
-        .map_err(|cause| Error::Invalid(format!("{}:{cause}", display_path(source))))?;
+    let text = subset::for_emulator(&source.text);
     let compiler = Compiler::host()?;
     let flags = [flags::EMULATED, if checked { flags::CHECKED } else { flags::UNCHECKED }, &["-c", "-xc++"]].concat();
     let path = cache_path(source, &compiler, &[&flags.concat(), &SHIM.map(|file| file.1).concat(), &text], "so")?;
     if is_whole(&path) {
         return Ok(path);
     }
-    let stage = Stage::new(source, &text, &[&SHIM[..], &EMPTY_HEADERS.map(|name| (name, ""))].concat())?;
+    let name = display_path(source);
+    let stage = Stage::new(source, &name, &text, &[&SHIM[..], &EMPTY_HEADERS.map(|name| (name, ""))].concat())?;
     stage.write("libcuda.so", emulator::DRIVER)?;
-    compiler.run(source, &stage.arguments(&flags, "object"))?;
+    compiler.run(source, &stage.arguments(&flags, "object")).map_err(|error| {
+        let printed = error.to_string();
+        let missing = subset::missing(&source.text, |line| printed.contains(&format!("{name}:{line}:")));
+        missing.map_or(error, |cause| Error::Invalid(format!("{name}:{cause}")))
+    })?;
     let inside = |name| stage.path(name).into_os_string();
     let link =
         ["-shared".into(), "-Wl,-z,defs".into(), inside("object"), inside("libcuda.so"), "-o".into(), inside("output")];
@@ -150,11 +157,11 @@ struct Stage {
 }
 
 impl Stage {
-    fn new(source: &Source, text: &str, headers: &[(&str, &str)]) -> Result<Self> {
+    fn new(source: &Source, name: &str, text: &str, headers: &[(&str, &str)]) -> Result<Self> {
         let folder = tempfile::tempdir().map_err(|cause| Error::file(&std::env::temp_dir(), cause))?;
         let stage = Self { folder, own_headers: None };
         // Errors and faults then name the user's file and not this copy.
-        let name = display_path(source).replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " ");
+        let name = name.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " ");
         stage.write("kernel.cu", format!("#line 1 \"{name}\"\n{text}\n").as_bytes())?;
         headers.iter().chain(&[("lltm.h", HEADER)]).try_for_each(|(name, text)| stage.write(name, text.as_bytes()))?;
         // nvcc hands its arguments to a shell, so it gets the user's folder through a link with a plain name.

@@ -127,7 +127,7 @@ fn arguments(code: &str, start: usize) -> Result<Vec<Range<usize>>, String> {
     Err("its brackets do not match".into())
 }
 
-pub fn line_of(text: &str, offset: usize) -> usize {
+fn line_of(text: &str, offset: usize) -> usize {
     text[..offset].matches('\n').count() + 1
 }
 

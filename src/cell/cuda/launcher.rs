@@ -45,6 +45,8 @@ const MOST_SIZE: usize = 1 << 28;
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 /// The emulator's time for one multiply-add, with a wide margin for checks and for wasteful kernels.
 const EMULATED_SECONDS_PER_PRODUCT: f64 = 1e-6;
+/// However short its sum, a gate may be given a whole warp.
+const EMULATED_SECONDS_PER_GATE: f64 = 1e-4;
 
 struct Kernel {
     launch: Launch,
@@ -109,10 +111,9 @@ impl Launcher {
         }
         let mut emulator = None;
         if let Target::Emulator { time_limit, .. } = self.target {
-            let products = (3 * shape.batch) as f64 * (shape.state * shape.depth()) as f64;
-            emulator
-                .insert(driver::emulator()?)
-                .declare(&tensors.extents, time_limit + products * EMULATED_SECONDS_PER_PRODUCT);
+            let gates = 3.0 * shape.batch as f64 * shape.state as f64;
+            let allowance = gates * (EMULATED_SECONDS_PER_GATE + shape.depth() as f64 * EMULATED_SECONDS_PER_PRODUCT);
+            emulator.insert(driver::emulator()?).declare(&tensors.extents, time_limit + allowance);
         }
         let stream = self.target.stream(&self.context)?;
         let variables = variables(shape, dtype, wanted, &self.parameters);

@@ -1,9 +1,6 @@
 //! Fits a kernel file to the emulator: names what it lacks, and rewrites the one construct that no macro can.
 
-use super::{
-    declarations::{code_only, line_of},
-    expression::tokens,
-};
+use super::{declarations::code_only, expression::tokens};
 
 /// Starts of words, and what they belong to.
 const MISSING: [(&[&str], &str); 8] = [
@@ -17,37 +14,62 @@ const MISSING: [(&[&str], &str); 8] = [
     (&["__match_", "__reduce_"], "warp match and reduce functions"),
 ];
 
-/// The text to compile for the CPU, line for line. An error starts with `LINE: `.
-pub fn for_emulator(text: &str) -> Result<String, String> {
+/// `LINE: ` and the first construct that the emulator lacks on a line that the compiler blamed. Asking the compiler
+/// first spares a word that is the user's own name, or that an `#if` leaves out.
+pub fn missing(text: &str, is_blamed: impl Fn(usize) -> bool) -> Option<String> {
+    let code = code_only(text);
+    text.lines().zip(code.lines()).zip(1..).find_map(|((line, code), number)| {
+        let header = line.split(['<', '>', '"']).nth(1).filter(|_| line.trim_start().starts_with('#'));
+        header.into_iter().chain(tokens(code).map(|token| token.1)).find_map(|word| {
+            let spaced = format!("{word} ");
+            let (_, what) = MISSING.iter().find(|(starts, _)| starts.iter().any(|start| spaced.starts_with(start)))?;
+            is_blamed(number).then(|| format!("{number}: the emulator lacks {what} (`{word}`); this file needs a GPU"))
+        })
+    })
+}
+
+/// The text to compile for the CPU, line for line.
+pub fn for_emulator(text: &str) -> String {
     let code = code_only(text);
     let words: Vec<(usize, &str)> = tokens(&code).collect();
-    let headers = text
-        .match_indices("#include <")
-        .map(|(offset, start)| (offset, text[offset + start.len()..].split(['>', '\n']).next().unwrap_or_default()));
-    for (offset, word) in headers.chain(words.iter().copied()) {
-        let spaced = format!("{word} ");
-        if let Some((_, what)) = MISSING.iter().find(|(starts, _)| starts.iter().any(|start| spaced.starts_with(start)))
-        {
-            return Err(format!(
-                "{}: the emulator lacks {what} (`{word}`); this file needs a GPU",
-                line_of(text, offset)
-            ));
+    // `extern __shared__ T name[];` would need a definition for each name, so it becomes a pointer.
+    let mut rewritten = text.to_owned();
+    for statement in words.split_inclusive(|word| word.1 == ";").rev() {
+        let find = |pair| statement.windows(2).rposition(|found| [found[0].1, found[1].1] == pair);
+        let (Some(start), Some(bracket), Some(&(end, ";"))) =
+            (find(["extern", "__shared__"]).or(find(["__shared__", "extern"])), find(["[", "]"]), statement.last())
+        else {
+            continue;
+        };
+        // With no type or no name, it is left for the compiler to refuse.
+        let Some([(kind_at, _), .., (name_at, name)]) = statement.get(start + 2..bracket) else { continue };
+        let (kind, inner_sizes) = (&code[*kind_at..*name_at], &code[statement[bracket + 1].0 + 1..end]);
+        let pointer = format!("{kind}(*const {name}){inner_sizes} = (decltype({name}))lltm_emulator_dynamic_shared()");
+        let place = statement[start].0..end;
+        let lost_lines = code[place.clone()].matches('\n').count() - pointer.matches('\n').count();
+        rewritten.replace_range(place, &(pointer + &"\n".repeat(lost_lines)));
+    }
+    rewritten
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{for_emulator, missing};
+
+    #[test]
+    fn dynamic_shared_memory_becomes_a_pointer_and_lines_stay() {
+        let pointer = "float (*const tile)[33] = (decltype(tile))lltm_emulator_dynamic_shared()";
+        assert_eq!(for_emulator("{ extern\n__shared__ float tile[][33]; }"), format!("{{ {pointer}\n; }}"));
+        assert_eq!(for_emulator("__shared__ extern float tile[][33];"), format!("{pointer};"));
+        for untouched in ["extern __shared__ float s[]", "extern __shared__ [];", "// extern __shared__ T s[];"] {
+            assert_eq!(for_emulator(untouched), untouched);
         }
     }
 
-    // `extern __shared__ T name[];` would need a definition for each name, so it becomes a pointer.
-    let mut rewritten = text.to_owned();
-    let starts = words.windows(2).enumerate().filter(|(_, pair)| (pair[0].1, pair[1].1) == ("extern", "__shared__"));
-    for (index, _) in starts.rev() {
-        let statement = words[index..].split_inclusive(|word| word.1 == ";").next().unwrap_or_default();
-        let Some(bracket) = statement.windows(2).position(|pair| (pair[0].1, pair[1].1) == ("[", "]")) else {
-            continue;
-        };
-        let ((name_at, name), end) = (statement[bracket - 1], statement[statement.len() - 1].0);
-        let (kind, inner_sizes) =
-            (&code[statement[2].0.min(name_at)..name_at], &code[statement[bracket + 1].0 + 1..end]);
-        let pointer = format!("{kind}(*const {name}){inner_sizes} = (decltype({name}))lltm_emulator_dynamic_shared()");
-        rewritten.replace_range(statement[0].0..end, &pointer);
+    #[test]
+    fn only_a_blamed_line_is_named() {
+        let text = "// #include <mma.h>\nint cub;\n# include<cuda_fp16.h>\n";
+        assert!(missing(text, |line| line != 2).unwrap().starts_with("3: the emulator lacks half precision"));
+        assert_eq!(missing(text, |line| line == 1), None);
     }
-    Ok(rewritten)
 }

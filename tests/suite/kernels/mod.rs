@@ -1,12 +1,16 @@
 //! Users' kernels: the loop from `new-kernel` to a verdict.
 
+mod faults;
+mod files;
 mod inspect;
+mod right;
+mod wrong;
 
 use std::{fs, path::PathBuf};
 
 use lltm::unstable::cell::cuda::compile::Compiler;
 
-use crate::support::{bench, skip};
+use crate::support::{Outcome, bench, expect, program, skip};
 
 /// Edits are made to this frozen copy, so that work on the built-in kernels does not move them.
 const STARTER: &str = "tests/fixtures/kernels/starter-v1.cu";
@@ -40,7 +44,9 @@ impl Kernel {
             assert_eq!(text.matches(old).count(), 1, "`{old}` in {original}");
             text = text.replace(old, new);
         }
-        Self::named("my.cu", text)
+        let kernel = Self::named("my.cu", text);
+        fs::copy("tests/fixtures/kernels/pointwise.cuh", kernel.path.with_file_name("pointwise.cuh")).unwrap();
+        kernel
     }
 
     #[track_caller]
@@ -56,9 +62,29 @@ impl Kernel {
         command
     }
 
+    /// Asserts that `check` on the emulator fails this file alone, with every phrase.
+    #[track_caller]
+    fn is_rejected(&self, arguments: &str, phrases: &[&str]) -> Outcome {
+        let found = expect(&mut self.command(&format!("check --emulate --threads 1 {arguments}")), 1, phrases);
+        assert!(
+            found.stdout.contains(".cu: FAILED") && found.stdout.matches("FAILED").count() == 1,
+            "{}",
+            found.stdout
+        );
+        found
+    }
+
+    /// Gives the command that a failed check printed to a shell, and asserts that it fails with every phrase.
+    #[track_caller]
+    fn replays(&self, failure: &Outcome, phrases: &[&str]) {
+        let arguments = failure.stdout.lines().find_map(|line| line.strip_prefix("  lltm-bench ")).unwrap();
+        let mut shell = assert_cmd::Command::new("sh");
+        shell.arg("-c").arg(format!("\"$0\" {arguments}")).arg(program());
+        expect(shell.env("NVCC", "/nonexistent").env("LLTM_CACHE_DIR", self.folder.path().join("cache")), 1, phrases);
+    }
+
     /// `my.cu:LINE`, for the first line that holds `phrase`.
     #[track_caller]
-    #[allow(dead_code)]
     fn place(&self, phrase: &str) -> String {
         let line = self.text.lines().position(|line| line.contains(phrase)).unwrap() + 1;
         format!("{}:{line}", self.path.file_name().unwrap().display())
