@@ -118,7 +118,7 @@ class Errors(unittest.TestCase):
         self.refuses("is None", [None, *rest])
         self.refuses("is None", [input, *rest[:3], None])
         self.refuses("Sparse", [input.detach().to_sparse(), *rest])
-        self.refuses("`weights` is .*on ", [input.to("meta" if DEVICE == "cpu" else "cpu"), *rest])
+        self.refuses("`old_cell` is .*on ", [input, *rest[:3], rest[3].to("meta" if DEVICE == "cpu" else "cpu")])
 
     def test_second_and_forward_derivatives(self):
         tensors = inputs()
