@@ -4,6 +4,9 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 
 /// Neighbouring samples share the machine's state, so intervals count blocks of them as the observations.
 const BLOCKS: usize = 10;
+/// A stretch has at least this many samples, and there are at most so many, lest the fastest be a fluke.
+const LEAST_STRETCH: usize = 10;
+const MOST_STRETCHES: usize = 30;
 const CONFIDENCE: f64 = 0.95;
 /// A median that is less certain than this is too noisy to trust.
 pub const NOISY_MARGIN: f64 = 0.10;
@@ -59,6 +62,14 @@ impl Estimate {
         Self { value: median(samples), log_margin: Self::of_logarithms(blocks).log_margin }
     }
 
+    /// The median of the fastest stretch of consecutive samples. Other programs only ever add time, so this
+    /// differs less between processes than the median of all does.
+    pub fn of_calmest_stretch(samples: &[f64]) -> Self {
+        let count = (samples.len() / LEAST_STRETCH).clamp(1, MOST_STRETCHES);
+        let calmest = blocks(samples, count).min_by(|first, second| median(first).total_cmp(&median(second)));
+        Self::of_median(calmest.unwrap_or(samples))
+    }
+
     /// The ratio of two series that were sampled in turns. What slowed both at once cancels, block by block.
     pub fn of_paired_ratio(numerator: &[f64], denominator: &[f64]) -> Self {
         let count = numerator.len().min(denominator.len()).min(BLOCKS);
@@ -110,7 +121,11 @@ impl Estimate {
     }
 }
 
+fn blocks(samples: &[f64], count: usize) -> impl Iterator<Item = &[f64]> {
+    let edge = move |block: usize| block * samples.len() / count;
+    (0..count).map(move |block| &samples[edge(block)..edge(block + 1)])
+}
+
 fn log_block_medians(samples: &[f64], count: usize) -> Vec<f64> {
-    let edge = |block: usize| block * samples.len() / count;
-    (0..count).map(|block| median(&samples[edge(block)..edge(block + 1)]).max(SHORTEST_SECONDS).ln()).collect()
+    blocks(samples, count).map(|block| median(block).max(SHORTEST_SECONDS).ln()).collect()
 }

@@ -5,7 +5,7 @@ mod speed;
 
 pub use speed::{Change, Verdict};
 
-use super::{Record, Results, statistics::median};
+use super::{Record, Results};
 use crate::Result;
 
 #[derive(Debug, Clone, Copy)]
@@ -28,8 +28,6 @@ impl Default for Thresholds {
 pub struct Timing<'a> {
     pub record: &'a Record,
     pub phase: &'a str,
-    /// Seconds: old, then new.
-    pub medians: [f64; 2],
     pub change: Change,
 }
 
@@ -89,7 +87,7 @@ impl<'a> Comparison<'a> {
                 change.verdict = Verdict::Unclear;
                 self.warn(format!("the GPU was throttled while {} was timed, so it is unclear", new.label()));
             }
-            self.timings.push(Timing { record: new, phase: &phase.name, medians: samples.map(median), change });
+            self.timings.push(Timing { record: new, phase: &phase.name, change });
         }
     }
 

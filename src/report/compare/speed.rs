@@ -4,10 +4,11 @@ use super::Thresholds;
 use crate::report::statistics::Estimate;
 
 /// Noise between processes that one process cannot see, as a fraction. A control removes part of it.
-const NOISE_WITH_CONTROL: f64 = 0.08;
+const NOISE_WITH_CONTROL: f64 = 0.05;
 const NOISE_WITHOUT_CONTROL: f64 = 0.15;
-/// The control feels the machine much as the work does, but not exactly: this share of its drift stays in doubt.
-const DOUBTED_DRIFT: f64 = 0.25;
+/// Work that keeps every core busy suffers more from a busy host than the control does. Its time is taken to
+/// follow the control's to some power in this range, and the interval covers all of them.
+const SENSITIVITY: [f64; 2] = [1.0, 3.0];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
@@ -30,6 +31,8 @@ impl Verdict {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Change {
+    /// Seconds in the calmest stretch: old, then new.
+    pub times: [f64; 2],
     /// New time over old, with the machine's drift divided out if that is known.
     pub ratio: Estimate,
     /// The control's new time over its old.
@@ -38,22 +41,28 @@ pub struct Change {
 }
 
 /// Samples come as `[old, new]`.
-pub fn change([old, new]: [&[f64]; 2], controls: Option<[&[f64]; 2]>, thresholds: &Thresholds) -> Change {
-    let ratio_of_medians = |old, new| Estimate::of_median(new).over(Estimate::of_median(old));
-    let drift = controls.map(|[old, new]| ratio_of_medians(old, new).value);
-    if old == new && drift.is_none_or(|drift| drift == 1.0) {
+pub fn change(samples: [&[f64]; 2], controls: Option<[&[f64]; 2]>, thresholds: &Thresholds) -> Change {
+    let [old, new] = samples.map(Estimate::of_calmest_stretch);
+    let times = [old.value, new.value];
+    let control = controls.map(|controls| controls.map(Estimate::of_calmest_stretch)).map(|[old, new]| new.over(old));
+    let drift = control.map(|control| control.value);
+    if samples[0] == samples[1] && drift.is_none_or(|drift| drift == 1.0) {
         // One measurement, read twice.
-        return Change { ratio: Estimate { value: 1.0, log_margin: 0.0 }, drift, verdict: Verdict::Same };
+        return Change { times, ratio: Estimate { value: 1.0, log_margin: 0.0 }, drift, verdict: Verdict::Same };
     }
-    let (measured, noise) = match controls.zip(drift) {
-        Some(([old_control, new_control], drift)) => {
-            let ratio = Estimate::of_paired_ratio(new, new_control).over(Estimate::of_paired_ratio(old, old_control));
-            (ratio.widened(DOUBTED_DRIFT * drift.ln()), NOISE_WITH_CONTROL)
-        }
-        None => (ratio_of_medians(old, new), NOISE_WITHOUT_CONTROL),
+    let (measured, noise) = match control {
+        Some(control) => (without_drift(new.over(old), control), NOISE_WITH_CONTROL),
+        None => (new.over(old), NOISE_WITHOUT_CONTROL),
     };
     let ratio = measured.widened(thresholds.noise.unwrap_or(noise).ln_1p());
-    Change { ratio, drift, verdict: judge(ratio, thresholds.speed) }
+    Change { times, ratio, drift, verdict: judge(ratio, thresholds.speed) }
+}
+
+fn without_drift(ratio: Estimate, drift: Estimate) -> Estimate {
+    let [least, most] = SENSITIVITY;
+    let power = least.midpoint(most);
+    let effect = Estimate { value: drift.value.powf(power), log_margin: drift.log_margin * power };
+    ratio.over(effect).widened((most - power) * drift.value.ln())
 }
 
 fn judge(ratio: Estimate, threshold: f64) -> Verdict {

@@ -44,6 +44,13 @@ fn each_verdict_is_reached_with_and_without_a_control() {
 }
 
 #[test]
+fn a_disturbance_of_most_of_a_run_is_no_regression() {
+    let calm = fixture().records[PY].phases[0].samples[0];
+    let samples = [vec![1.6 * calm; 70], vec![calm; 30]].concat();
+    assert_eq!(verdict(PY, &edited(|new| new.records[PY].phases[0].samples = samples)), Verdict::Same);
+}
+
+#[test]
 fn the_control_divides_out_the_machine_and_only_the_machine() {
     let drifted = |work: f64, control: f64| {
         edited(|new| {
@@ -51,7 +58,10 @@ fn the_control_divides_out_the_machine_and_only_the_machine() {
             new.records[PY].control.as_mut().unwrap().samples.iter_mut().for_each(|sample| *sample *= control);
         })
     };
-    assert_eq!(verdict(PY, &drifted(1.4, 1.4)), Verdict::Same);
+    assert_eq!(verdict(PY, &drifted(1.12, 1.05)), Verdict::Same);
+    for (work, control) in [(1.4, 1.4), (1.4, 1.13), (0.7, 0.7), (0.7, 0.88)] {
+        assert_eq!(verdict(PY, &drifted(work, control)), Verdict::Unclear, "{work} {control}");
+    }
     assert_eq!(verdict(PY, &drifted(1.0, 0.75)), Verdict::Slower);
     let mut slower_library = drifted(1.4, 1.4);
     slower_library.versions.insert("libtorch".into(), "3.0".into());
