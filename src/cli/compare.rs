@@ -29,7 +29,7 @@ pub struct Args {
     #[arg(long, value_name = "FACTOR", value_parser = factor, allow_negative_numbers = true)]
     #[arg(default_value_t = Thresholds::default().error)]
     error_threshold: f64,
-    /// How much identical runs differ on this machine [default: 5 with a control, 15 without]
+    /// How much identical runs differ on this machine [default: 8 with a control, 15 without]
     #[arg(long, value_name = "PERCENT", value_parser = percentage, allow_negative_numbers = true)]
     noise: Option<f64>,
     #[command(flatten)]

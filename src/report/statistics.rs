@@ -63,11 +63,15 @@ impl Estimate {
     }
 
     /// The median of the fastest stretch of consecutive samples. Other programs only ever add time, so this
-    /// differs less between processes than the median of all does.
+    /// differs less between processes than the median of all does. Its margin is the distance to the next stretch.
     pub fn of_calmest_stretch(samples: &[f64]) -> Self {
         let count = (samples.len() / LEAST_STRETCH).clamp(1, MOST_STRETCHES);
-        let calmest = blocks(samples, count).min_by(|first, second| median(first).total_cmp(&median(second)));
-        Self::of_median(calmest.unwrap_or(samples))
+        let mut levels = log_block_medians(samples, count);
+        levels.sort_by(f64::total_cmp);
+        match levels[..] {
+            [calmest, next, ..] => Self { value: calmest.exp(), log_margin: next - calmest },
+            _ => Self::of_median(samples),
+        }
     }
 
     /// The ratio of two series that were sampled in turns. What slowed both at once cancels, block by block.
@@ -121,11 +125,7 @@ impl Estimate {
     }
 }
 
-fn blocks(samples: &[f64], count: usize) -> impl Iterator<Item = &[f64]> {
-    let edge = move |block: usize| block * samples.len() / count;
-    (0..count).map(move |block| &samples[edge(block)..edge(block + 1)])
-}
-
 fn log_block_medians(samples: &[f64], count: usize) -> Vec<f64> {
-    blocks(samples, count).map(|block| median(block).max(SHORTEST_SECONDS).ln()).collect()
+    let edge = |block: usize| block * samples.len() / count;
+    (0..count).map(|block| median(&samples[edge(block)..edge(block + 1)]).max(SHORTEST_SECONDS).ln()).collect()
 }

@@ -9,6 +9,8 @@ use super::{
 
 /// Speed-ups are against the implementation of this name.
 pub const BASELINE: &str = "py";
+/// The phase that [`with_both_passes`] adds.
+pub const BOTH: &str = "both";
 
 /// Whether `baseline` is the baseline's time for the same work as `record`, under the same conditions.
 pub fn is_baseline_of(baseline: &Record, record: &Record) -> bool {
@@ -120,7 +122,7 @@ fn shared_conditions(records: &[Record]) -> Vec<String> {
 }
 
 /// With a phase `both`: forward plus backward, run by run.
-fn with_both_passes(record: &Record) -> Record {
+pub fn with_both_passes(record: &Record) -> Record {
     let mut record = record.clone();
     if let [forward, backward] = &record.phases[..]
         && record.workload == "cell"
@@ -128,7 +130,7 @@ fn with_both_passes(record: &Record) -> Record {
     {
         let sum = |first: Option<f64>, second: Option<f64>| Some(first? + second?);
         record.phases.push(Phase {
-            name: "both".into(),
+            name: BOTH.into(),
             samples: forward.samples.iter().zip(&backward.samples).map(|(first, second)| first + second).collect(),
             flops: sum(forward.flops, backward.flops),
             bytes: sum(forward.bytes, backward.bytes),

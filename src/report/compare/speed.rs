@@ -4,11 +4,13 @@ use super::Thresholds;
 use crate::report::statistics::Estimate;
 
 /// Noise between processes that one process cannot see, as a fraction. A control removes part of it.
-const NOISE_WITH_CONTROL: f64 = 0.05;
+const NOISE_WITH_CONTROL: f64 = 0.08;
 const NOISE_WITHOUT_CONTROL: f64 = 0.15;
-/// Work that keeps every core busy suffers more from a busy host than the control does. Its time is taken to
-/// follow the control's to some power in this range, and the interval covers all of them.
-const SENSITIVITY: [f64; 2] = [1.0, 3.0];
+/// The control mostly feels its own core, while work on all threads waits for the slowest. So such work may follow
+/// the control's drift up to this power,
+const MOST_SENSITIVITY: f64 = 3.0;
+/// but no further than what sharing a core costs.
+const SHARED_CORE_SLOWDOWN: f64 = 1.6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
@@ -59,10 +61,11 @@ pub fn change(samples: [&[f64]; 2], controls: Option<[&[f64]; 2]>, thresholds: &
 }
 
 fn without_drift(ratio: Estimate, drift: Estimate) -> Estimate {
-    let [least, most] = SENSITIVITY;
-    let power = least.midpoint(most);
-    let effect = Estimate { value: drift.value.powf(power), log_margin: drift.log_margin * power };
-    ratio.over(effect).widened((most - power) * drift.value.ln())
+    let logarithm = drift.value.ln();
+    let least = logarithm.abs();
+    let most = (MOST_SENSITIVITY * least).min(SHARED_CORE_SLOWDOWN.ln()).max(least);
+    let effect = Estimate { value: least.midpoint(most).copysign(logarithm).exp(), ..drift };
+    ratio.over(effect).widened((most - least) / 2.0)
 }
 
 fn judge(ratio: Estimate, threshold: f64) -> Verdict {

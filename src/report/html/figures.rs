@@ -10,22 +10,23 @@ use crate::{
     report::{
         Record,
         statistics::quantiles,
-        summary::{BASELINE, is_baseline_of, speed_up},
+        summary::{BASELINE, BOTH, is_baseline_of, speed_up, with_both_passes},
         text::{duration, significant},
     },
 };
 
 pub fn speed_ups(group: &Group) -> Result<Vec<Block>> {
     let mut blocks = Vec::new();
-    for name in group.phase_names() {
-        let others = group.timed(name).into_iter().filter(|(entry, _)| entry.record.name != BASELINE);
-        let rows: Vec<Row> = others
-            .filter_map(|(entry, phase)| {
-                let ratio = speed_up(baseline(group, entry)?, phase)?;
+    for name in group.phase_names().into_iter().chain([BOTH]) {
+        let rows: Vec<Row> = (group.entries.iter().filter(|entry| entry.record.name != BASELINE))
+            .filter_map(|entry| {
+                let [record, baseline] = [entry.record, baseline(group, entry)?].map(with_both_passes);
+                let ratio = speed_up(&baseline, record.timed_phases().find(|phase| phase.name == name)?)?;
                 let row = Row::new(entry.label(), entry.colour, ratio.value, format!("{}x", significant(ratio.value)));
                 Some(Row { whiskers: ratio.is_bounded().then(|| [ratio.low(), ratio.high()]), ..row })
             })
             .collect();
+        let name = if name == BOTH { "forward and backward" } else { name };
         let title = format!("{name}: speed-up over {BASELINE}");
         let axis = Axis::logarithmic(&title, rows.iter().flat_map(Row::values).chain([1.0]));
         blocks.extend(figure(&rows, axis, &[1.0], "")?);

@@ -59,7 +59,9 @@ fn the_control_divides_out_the_machine_and_only_the_machine() {
         })
     };
     assert_eq!(verdict(PY, &drifted(1.12, 1.05)), Verdict::Same);
-    for (work, control) in [(1.4, 1.4), (1.4, 1.13), (0.7, 0.7), (0.7, 0.88)] {
+    assert_eq!(verdict(PY, &drifted(1.6, 1.6)), Verdict::Same);
+    assert_eq!(verdict(PY, &drifted(2.0, 1.6)), Verdict::Slower);
+    for (work, control) in [(1.2, 1.2), (1.4, 1.13), (0.8, 0.8), (0.7, 0.88)] {
         assert_eq!(verdict(PY, &drifted(work, control)), Verdict::Unclear, "{work} {control}");
     }
     assert_eq!(verdict(PY, &drifted(1.0, 0.75)), Verdict::Slower);

@@ -39,6 +39,7 @@ fn the_page_has_every_plot_and_needs_nothing_else() {
     for (index, phrase) in phrases.into_iter().enumerate() {
         assert!(sections[index].contains("<svg") && sections[index].contains(phrase), "no plot with {phrase}");
     }
+    assert!(sections[0].contains("forward and backward: speed-up"));
     assert!(!["<script", "<link", "src=", "url("].iter().any(|reference| text.contains(reference)));
 }
 
