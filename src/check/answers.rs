@@ -9,7 +9,7 @@ use crate::{
 
 pub const NAMES: [&str; 7] = ["new_h", "new_cell", "d_input", "d_weights", "d_bias", "d_old_h", "d_old_cell"];
 
-/// In the order of [`NAMES`]; absent where not asked for.
+/// In the order of `NAMES`; absent where not asked for.
 pub struct Answers(pub [Option<Tensor>; 7]);
 
 impl Answers {
