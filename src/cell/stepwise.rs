@@ -172,7 +172,8 @@ pub struct WithLibrary<'a>(pub &'a dyn Step);
 
 impl Step for WithLibrary<'_> {
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
-        let gates = step.bias.f_addmm(&joined(step.old_h, step.input)?, &step.weights.f_tr()?)?;
+        let gates = call.empty("gates", &[step.shape.batch, 3 * step.shape.state])?;
+        let _ = step.bias.f_addmm_out(&gates, &joined(step.old_h, step.input)?, &step.weights.f_tr()?)?;
         self.0.forward(call, StepForward { input: None, bias: &gates, ..step })
     }
 

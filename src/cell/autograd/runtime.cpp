@@ -4,9 +4,11 @@
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/accumulate.h>
 #include <torch/version.h>
 
 #include "boundary.h"
+#include "pool.h"
 
 using namespace lltm;
 
@@ -54,9 +56,14 @@ LltmTensor* lltm_empty(const long* sizes, int rank, int element_bytes, int devic
   without_exceptions([&] {
     const at::IntArrayRef shape(sizes, rank);
     const at::ScalarType dtype = element_bytes == 4 ? at::kFloat : at::kDouble;
+    if (device >= 0) {
+      tensor = give(at::empty(shape, at::TensorOptions(dtype).device(at::kCUDA, device)));
+      return;
+    }
     // On the CPU, the dispatcher would cost more than the allocation.
-    tensor = give(device < 0 ? at::Tensor(at::detail::empty_cpu(shape, dtype))
-                             : at::empty(shape, at::TensorOptions(dtype).device(at::kCUDA, device)));
+    const bool is_large = c10::multiply_integers(shape) * element_bytes >= POOLED_FROM_BYTES;
+    c10::Allocator* allocator = is_large ? pool() : c10::GetAllocator(at::kCPU);
+    tensor = give(at::detail::empty_generic(shape, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt));
   });
   return tensor;
 }
