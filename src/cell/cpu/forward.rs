@@ -3,7 +3,7 @@
 use fearless_simd::Simd;
 
 use super::{
-    dot,
+    batch_lanes, dot,
     gates::ForwardGates,
     matrix,
     panel::Panel,
@@ -91,6 +91,10 @@ unsafe fn step<T: Real, S: Simd>(
         if plan == Plan::Dot {
             // SAFETY: the shares do not overlap.
             return unsafe { dot::step(simd, &operands, &gates, rows, columns) };
+        }
+        if plan == Plan::Lanes {
+            // SAFETY: as above.
+            return unsafe { batch_lanes::step(simd, &operands, &gates, rows, columns) };
         }
         with_scratch(Panel::<T>::elements::<S>(shape.depth()), |scratch| {
             for column in columns.clone().step_by(lanes::<T, S>()) {

@@ -17,6 +17,7 @@ macro_rules! with_simd {
 }
 
 mod backward;
+mod batch_lanes;
 mod dot;
 mod forward;
 mod gates;
@@ -28,6 +29,7 @@ mod pointwise;
 mod product;
 mod scratch;
 mod simd;
+mod transpose;
 
 use std::marker::PhantomData;
 
@@ -119,7 +121,7 @@ impl Kernels {
     fn forward_as<T: Real, S: Simd>(&self, simd: S, call: &Call, inputs: Inputs, save: bool) -> Result<Forward> {
         let split = self.forward.split(call.problem.shape, lanes::<T, S>());
         let pointwise = Pointwise::<T, S> { simd, split, dtype: PhantomData };
-        match self.forward.plan(call.problem.shape) {
+        match self.forward.forward_plan::<T, S>(call.problem.shape) {
             Plan::Library => stepwise::forward(&WithLibrary(&pointwise), call, inputs, save),
             plan => forward::run::<T, S>(simd, plan, split, call, inputs, save),
         }
@@ -128,7 +130,7 @@ impl Kernels {
     fn backward_as<T: Real, S: Simd>(&self, simd: S, call: &Call, pass: Backward) -> Result<Gradients> {
         let split = self.backward.split(call.problem.shape, lanes::<T, S>());
         let pointwise = Pointwise::<T, S> { simd, split, dtype: PhantomData };
-        match self.backward.plan(call.problem.shape) {
+        match self.backward.backward_plan(call.problem.shape) {
             Plan::Library => stepwise::backward(&WithLibrary(&pointwise), call, pass),
             _ => backward::run::<T, S>(simd, split, self.blocking, call, pass),
         }

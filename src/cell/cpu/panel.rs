@@ -8,9 +8,14 @@ use fearless_simd::prelude::*;
 use super::{
     forward::Operands,
     gates::ForwardGates,
-    product::{Left, accumulate, tile_rows},
-    simd::{MOST_LANES, Matrix, Real, Vector, for_row_tiles, lanes, splat, vectorized},
+    product::{Left, add_outer_product},
+    simd::{Matrix, Real, Vector, for_row_tiles, has_many_registers, lanes, spilled, splat, vectorized},
+    transpose,
 };
+
+const fn tile_rows<S: Simd>() -> usize {
+    if has_many_registers::<S>() { 8 } else { 4 }
+}
 
 /// `[S + F, 3, lanes]`.
 #[derive(Clone, Copy)]
@@ -32,26 +37,13 @@ impl<T: Real> Panel<T> {
 
     /// # Safety
     /// `weights` is `[3S, depth]`, and this thread alone has the panel's [`elements`](Self::elements).
-    #[inline(never)]
     pub unsafe fn pack<S: Simd>(self, simd: S, weights: Matrix<T>, depth: usize) {
         let lanes = lanes::<T, S>();
-        let columns = lanes.min(self.state - self.column);
-        vectorized!(simd, {
-            for gate in 0..3 {
-                for start in (0..depth).step_by(lanes) {
-                    let source = weights.at(gate * self.state + self.column, start);
-                    let target = self.rows.at(start, gate * lanes);
-                    // SAFETY: the square is cut to the weights' edges. Constant sizes give the common case its own code.
-                    unsafe {
-                        if columns == lanes && depth - start >= lanes {
-                            transpose(simd, source, target, lanes, lanes);
-                        } else {
-                            transpose(simd, source, target, columns, lanes.min(depth - start));
-                        }
-                    }
-                }
-            }
-        })
+        for gate in 0..3 {
+            let (source, target) = (weights.at(gate * self.state + self.column, 0), self.rows.at(0, gate * lanes));
+            // SAFETY: the strip stops at this gate's last row.
+            unsafe { transpose::strip(simd, source, target, lanes.min(self.state - self.column), depth) }
+        }
     }
 
     /// One step of these columns. With `fetch_next`, its first three tiles each prefetch one gate of the next panel's weights.
@@ -85,17 +77,16 @@ impl<T: Real> Panel<T> {
         row: usize,
         ahead: Option<Matrix<T>>,
     ) {
-        vectorized!(simd, {
+        let (old_h, input) = (operands.old_h.at(row, 0), operands.input.at(row, 0));
+        // SAFETY: the panel has `state` and then `features` rows, and the caller vouches for the rest.
+        vectorized!(simd, unsafe {
             let mut sums = [[splat::<T, S>(simd, 0.0); 3]; ROWS];
-            let (old_h, input) = (Left::plain(operands.old_h.at(row, 0)), Left::plain(operands.input.at(row, 0)));
-            // SAFETY: the panel has `state` and then `features` rows, and the caller vouches for the rest.
-            unsafe {
-                accumulate(simd, &mut sums, old_h, self.rows, self.state, ahead);
+            add_products(simd, &mut sums, old_h, self.rows, self.state, ahead);
+            if operands.features > 0 {
                 let ahead = ahead.map(|ahead| ahead.at(self.state, 0));
-                accumulate(simd, &mut sums, input, self.rows.at(self.state, 0), operands.features, ahead);
-                let products = sums;
-                gates.finish_rows(simd, row, self.column, &products);
+                add_products(simd, &mut sums, input, self.rows.at(self.state, 0), operands.features, ahead);
             }
+            gates.finish_rows(simd, row, self.column, &sums);
         })
     }
 
@@ -143,9 +134,8 @@ impl<T: Real> Panel<T> {
                     *start = bias.at(0, gate * self.state + self.column).load(simd, count);
                 }
                 let mut sums = [start; ROWS];
-                accumulate(simd, &mut sums, Left::plain(input), self.rows.at(self.state, 0), features, None);
-                let products = sums;
-                self.write_rows(simd, &products, target);
+                add_products(simd, &mut sums, input, self.rows.at(self.state, 0), features, None);
+                self.write_rows(simd, &sums, target);
             }
         })
     }
@@ -165,24 +155,25 @@ impl<T: Real> Panel<T> {
     }
 }
 
-/// Writes `rows` by `columns` elements of `source`, transposed and padded with zeros, as `columns` whole vectors.
-#[inline(always)]
-unsafe fn transpose<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
-    let lanes = lanes::<T, S>();
-    let mut square: [Vector<T, S>; MOST_LANES] = [splat::<T, S>(simd, 0.0); MOST_LANES];
-    for (row, vector) in square[..rows].iter_mut().enumerate() {
-        // SAFETY: the caller vouches for these elements.
-        *vector = unsafe { source.at(row, 0).load(simd, columns) };
-    }
-    // Each perfect shuffle moves one bit of the row number into the lane number.
-    for _ in 0..lanes.ilog2() {
-        let before = square;
-        for row in 0..lanes / 2 {
-            (square[2 * row], square[2 * row + 1]) = before[row].interleave(before[row + lanes / 2]);
+/// `sums += values * panel`, while a row of `ahead` is prefetched at each step. A tile of 4 rows
+/// takes all of 16 registers, which the compiler manages only in a function with nothing else in it.
+#[inline(never)]
+unsafe fn add_products<T: Real, S: Simd, const ROWS: usize>(
+    simd: S,
+    sums: &mut [[Vector<T, S>; 3]; ROWS],
+    values: Matrix<T>,
+    panel: Matrix<T>,
+    depth: usize,
+    ahead: Option<Matrix<T>>,
+) {
+    let ahead = ahead.unwrap_or(Matrix { stride: 0, ..panel });
+    vectorized!(simd, {
+        let mut tile = *sums;
+        for step in 0..depth {
+            ahead.at(step, 0).prefetch();
+            // SAFETY: the caller vouches for `ROWS` by `depth` values, and `depth` rows of the panel.
+            unsafe { add_outer_product(simd, &mut tile, Left::plain(values).at(0, step), panel.at(step, 0)) }
         }
-    }
-    for (column, &vector) in square[..columns].iter().enumerate() {
-        // SAFETY: as above.
-        unsafe { target.at(column, 0).store::<S>(vector, lanes) }
-    }
+        *sums = spilled(&tile);
+    })
 }

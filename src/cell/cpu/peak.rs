@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use fearless_simd::prelude::*;
 
-use super::simd::{Real, lanes, splat, vectorized};
+use super::simd::{Real, lanes, spilled, splat, vectorized};
 use crate::cell::autograd;
 
 /// Enough independent sums to hide the latency of two units, and few enough for 16 registers.
@@ -16,14 +16,13 @@ pub fn run<T: Real, S: Simd>(simd: S) -> f64 {
     autograd::parallel(threads, |_| {
         vectorized!(simd, {
             let half = black_box(splat::<T, S>(simd, 0.5));
-            let mut sums = black_box([half; CHAINS]);
+            let mut sums = [(); CHAINS].map(|()| black_box(half));
             for _ in 0..ROUNDS {
                 for sum in &mut sums {
                     *sum = sum.mul_add(half, half);
                 }
             }
-            let finished = sums;
-            black_box(finished);
+            black_box(spilled(&[sums]));
         })
     });
     (2 * threads * ROUNDS * CHAINS * lanes::<T, S>()) as f64

@@ -2,7 +2,12 @@
 
 use std::ops::Range;
 
-use super::product::Blocking;
+use fearless_simd::Simd;
+
+use super::{
+    product::Blocking,
+    simd::{Real, has_many_registers, lanes},
+};
 use crate::{
     Result,
     cell::{Parameter, Settings, Shape, autograd},
@@ -12,19 +17,22 @@ use crate::{
 const WORK_PER_THREAD: usize = 100_000;
 /// From this batch on, transposing the weights into panels pays.
 const PANELS_FROM_BATCH: usize = 32;
+/// Below this batch, transposing the batch into the lanes pays more.
+const LANES_BELOW_BATCH: usize = 128;
 /// Beyond this, a panel leaves L2.
 const MOST_PANEL_DEPTH: usize = 8192;
 /// Weights up to this many elements fit in every thread's L2 at once.
 const SHARED_WEIGHTS: usize = 1 << 17;
-/// From this batch and this many weights on, libtorch's product is as fast as ours forward, and faster backward.
+/// From this batch and this many weights on, libtorch's backward products are at least as fast as ours.
 const LIBRARY_FROM: (usize, usize) = (128, 1 << 21);
 const DEFAULT_BLOCKING: Blocking = Blocking { depth: 128, columns: 768, pack_from_rows: 32 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Plan {
-    /// Our own kernels. For one step forward, that is one of the next two.
+    /// Our own kernels. For one step forward, that is one of the next three.
     Fused,
     Dot,
+    Lanes,
     Panels,
     /// libtorch's product, and our pointwise pass.
     Library,
@@ -38,11 +46,12 @@ pub enum Axis {
     Columns,
 }
 
-const PLANS: [(&str, Option<Plan>); 5] = [
+const PLANS: [(&str, Option<Plan>); 6] = [
     ("auto", None),
     ("library", Some(Plan::Library)),
     ("fused", Some(Plan::Fused)),
     ("dot", Some(Plan::Dot)),
+    ("lanes", Some(Plan::Lanes)),
     ("panels", Some(Plan::Panels)),
 ];
 const BACKWARD_PLANS: &[(&str, Option<Plan>)] = PLANS.split_at(3).0;
@@ -54,7 +63,7 @@ pub fn parameters() -> Vec<Parameter> {
     let threads = || ["auto".into()].into_iter().chain((0..=most.ilog2()).map(|power| (1 << power).to_string()));
     let axes = AXES.map(|axis| axis.0);
     vec![
-        Parameter::new("FORWARD_PLAN", ["auto", "dot", "panels", "library"]),
+        Parameter::new("FORWARD_PLAN", ["auto", "dot", "lanes", "panels", "library"]),
         Parameter::new("FORWARD_SPLIT", axes),
         Parameter::new("FORWARD_THREADS", threads()),
         Parameter::new("BACKWARD_PLAN", BACKWARD_PLANS.iter().map(|plan| plan.0)),
@@ -70,6 +79,10 @@ pub fn blocking(settings: &Settings) -> Result<Blocking> {
         |name, default| Ok::<_, crate::Error>(settings.number(name, 1..=4096)?.map_or(default, |size| size as usize));
     let depth = size("BACKWARD_DEPTH_BLOCK", DEFAULT_BLOCKING.depth)?;
     Ok(Blocking { depth, columns: size("BACKWARD_COLUMN_BLOCK", DEFAULT_BLOCKING.columns)?, ..DEFAULT_BLOCKING })
+}
+
+fn is_large(shape: Shape) -> bool {
+    shape.batch >= LIBRARY_FROM.0 && 3 * shape.state * shape.depth() >= LIBRARY_FROM.1
 }
 
 /// One pass's settings. What is absent is chosen by shape.
@@ -89,15 +102,21 @@ impl Planner {
         })
     }
 
-    pub fn plan(&self, shape: Shape) -> Plan {
+    pub fn forward_plan<T: Real, S: Simd>(&self, shape: Shape) -> Plan {
+        let fits_a_panel = shape.depth() <= MOST_PANEL_DEPTH;
+        // With 32 registers the other two kernels have larger tiles, and this one does not.
+        let suits_lanes = !has_many_registers::<S>() && (lanes::<T, S>()..LANES_BELOW_BATCH).contains(&shape.batch);
         match self.plan {
-            None if shape.batch >= LIBRARY_FROM.0 && 3 * shape.state * shape.depth() >= LIBRARY_FROM.1 => Plan::Library,
-            None | Some(Plan::Fused) if shape.batch < PANELS_FROM_BATCH || shape.depth() > MOST_PANEL_DEPTH => {
-                Plan::Dot
-            }
-            None | Some(Plan::Fused) => Plan::Panels,
+            None if is_large(shape) && !fits_a_panel => Plan::Library,
+            None | Some(Plan::Fused) if suits_lanes && fits_a_panel => Plan::Lanes,
+            None | Some(Plan::Fused) if shape.batch >= PANELS_FROM_BATCH && fits_a_panel => Plan::Panels,
+            None | Some(Plan::Fused) => Plan::Dot,
             Some(plan) => plan,
         }
+    }
+
+    pub fn backward_plan(&self, shape: Shape) -> Plan {
+        self.plan.unwrap_or(if is_large(shape) { Plan::Library } else { Plan::Fused })
     }
 
     pub fn split(&self, shape: Shape, lanes: usize) -> Split {

@@ -6,17 +6,19 @@ use fearless_simd::prelude::*;
 
 use super::{
     scratch::with_scratch,
-    simd::{MOST_LANES, Matrix, Real, Vector, for_row_tiles, has_many_registers, lanes, splat, vectorized},
+    simd::{MOST_LANES, Matrix, Real, Vector, for_row_tiles, has_many_registers, lanes, spilled, splat, vectorized},
 };
-
-/// Vectors in a tile's row. With 8 rows that is 24 of 32 registers, and with 4 it is 12 of 16.
-pub const TILE_VECTORS: usize = 3;
 
 /// A shorter sum would be over before its target arrived.
 const PREFETCH_TARGET_FROM_DEPTH: usize = 32;
 
-pub const fn tile_rows<S: Simd>() -> usize {
-    if has_many_registers::<S>() { 8 } else { 4 }
+/// A tile is 8 by 3 vectors in 32 registers, and 6 by 2 in 16. With none to spare, the compiler would spill sums.
+const fn tile_rows<S: Simd>() -> usize {
+    if has_many_registers::<S>() { 8 } else { 6 }
+}
+
+const fn tile_vectors<S: Simd>() -> usize {
+    if has_many_registers::<S>() { 3 } else { 2 }
 }
 
 /// The operand whose elements are broadcast, so that it may have any layout.
@@ -58,7 +60,7 @@ impl<T: Real> Left<T> {
 /// # Safety
 /// `left` has `ROWS` by `depth` elements, and `right` has `depth` rows of `VECTORS` whole vectors.
 #[inline(always)]
-pub unsafe fn accumulate<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn accumulate<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     sums: &mut [[Vector<T, S>; VECTORS]; ROWS],
     left: Left<T>,
@@ -68,7 +70,7 @@ pub unsafe fn accumulate<T: Real, S: Simd, const ROWS: usize, const VECTORS: usi
 ) {
     // SAFETY: each step is below `depth`.
     unsafe {
-        if let Some(ahead) = ahead.filter(|_| ROWS == tile_rows::<S>()) {
+        if let Some(ahead) = ahead.filter(|_| ROWS >= 4) {
             for step in 0..depth {
                 ahead.at(step, 0).prefetch();
                 add_outer_product(simd, sums, left.at(0, step), right.at(step, 0));
@@ -81,8 +83,9 @@ pub unsafe fn accumulate<T: Real, S: Simd, const ROWS: usize, const VECTORS: usi
     }
 }
 
+/// One step of [`accumulate`].
 #[inline(always)]
-unsafe fn add_outer_product<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
+pub unsafe fn add_outer_product<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
     simd: S,
     sums: &mut [[Vector<T, S>; VECTORS]; ROWS],
     left: Left<T>,
@@ -129,7 +132,7 @@ impl<T: Real> Product<T> {
     /// The three matrices have the stated sizes, `depth` is not 0, and no other thread uses `target`.
     #[inline(never)]
     pub unsafe fn run<S: Simd>(self, simd: S, blocking: Blocking) {
-        let panel_width = TILE_VECTORS * lanes::<T, S>();
+        let panel_width = tile_vectors::<S>() * lanes::<T, S>();
         let block_depth = self.depth.div_ceil(self.depth.div_ceil(blocking.depth));
         let block_width = blocking.columns.next_multiple_of(panel_width);
         let pack_all = self.rows >= blocking.pack_from_rows;
@@ -163,16 +166,12 @@ impl<T: Real> Product<T> {
         pack_all: bool,
         next: Option<Matrix<T>>,
     ) {
-        let (lanes, width) = (lanes::<T, S>(), TILE_VECTORS * lanes::<T, S>());
+        let (lanes, width) = (lanes::<T, S>(), tile_vectors::<S>() * lanes::<T, S>());
         // A last panel that ends within a vector is always packed, so that the inner loop has no partial load.
         let first_packed = match (pack_all, self.columns % lanes) {
             (true, _) => 0,
             (false, 0) => self.columns,
             (false, _) => self.columns / width * width,
-        };
-        let panel = |column: usize| match column.checked_sub(first_packed) {
-            Some(offset) => Matrix { start: right_room.wrapping_add(offset * self.depth), stride: width },
-            None => self.right.at(0, column),
         };
         // SAFETY: each panel and tile lies within this block.
         unsafe {
@@ -185,24 +184,16 @@ impl<T: Real> Product<T> {
                     left = left.gathered::<ROWS>(self.depth, left_room);
                 }
                 // The first few row tiles each fetch one vector's width of the next block.
-                let next = next.filter(|_| row / ROWS < TILE_VECTORS).map(|next| next.at(0, row / ROWS * lanes));
-                for column in (0..self.columns).step_by(width) {
-                    let (columns, target) = (self.columns - column, self.target.at(row, column));
-                    let tile = Self { columns, left, right: panel(column), target, ..self };
-                    let ahead = next.map(|next| next.at(0, column));
-                    match columns.div_ceil(lanes) {
-                        1 => tile.tile::<S, ROWS, 1>(simd, ahead),
-                        2 => tile.tile::<S, ROWS, 2>(simd, ahead),
-                        _ => tile.tile::<S, ROWS, TILE_VECTORS>(simd, ahead),
-                    }
-                }
+                let next = next.filter(|_| row / ROWS < tile_vectors::<S>()).map(|next| next.at(0, row / ROWS * lanes));
+                let strip = Self { left, target: self.target.at(row, 0), ..self };
+                strip.strip::<S, ROWS>(simd, first_packed, right_room, next);
             });
         }
     }
 
     #[inline(never)]
     unsafe fn pack<S: Simd>(&self, simd: S, columns: Range<usize>, scratch: *mut T) {
-        let (lanes, width, this) = (lanes::<T, S>(), TILE_VECTORS * lanes::<T, S>(), *self);
+        let (lanes, width, this) = (lanes::<T, S>(), tile_vectors::<S>() * lanes::<T, S>(), *self);
         vectorized!(simd, {
             for step in 0..this.depth {
                 let mut panel = Matrix { start: scratch, stride: width }.at(step, 0);
@@ -220,33 +211,66 @@ impl<T: Real> Product<T> {
         })
     }
 
-    /// The leading corner of the product.
-    #[inline(always)]
-    unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S, ahead: Option<Matrix<T>>) {
-        let lanes = lanes::<T, S>();
+    /// The first rows of the product. The columns from `first_packed` on are read from `panels`.
+    #[inline(never)]
+    unsafe fn strip<S: Simd, const ROWS: usize>(
+        self,
+        simd: S,
+        first_packed: usize,
+        panels: *mut T,
+        next: Option<Matrix<T>>,
+    ) {
+        let (lanes, width) = (lanes::<T, S>(), tile_vectors::<S>() * lanes::<T, S>());
         vectorized!(simd, {
-            let (target, columns) = (self.target, self.columns);
-            if self.depth >= PREFETCH_TARGET_FROM_DEPTH {
-                for row in 0..ROWS {
-                    (0..VECTORS).for_each(|index| target.at(row, index * lanes).prefetch());
-                }
-            }
-            let mut sums = [[splat::<T, S>(simd, 0.0); VECTORS]; ROWS];
-            // SAFETY: the tile's rows exist, its panel has whole vectors, and writes stop at the last column.
-            unsafe {
-                accumulate(simd, &mut sums, self.left, self.right, self.depth, ahead);
-                if columns < VECTORS * lanes {
-                    let finished = sums;
-                    return write_edge::<T, S>(simd, finished.as_flattened(), VECTORS, target, columns, self.add);
-                }
-                for (row, sums) in sums.iter().enumerate() {
-                    for (index, &sum) in sums.iter().enumerate() {
-                        let target = target.at(row, index * lanes);
-                        target.store::<S>(if self.add { sum + target.load(simd, lanes) } else { sum }, lanes);
+            let mut column = 0;
+            while column < self.columns {
+                let right = match column.checked_sub(first_packed) {
+                    Some(offset) => Matrix { start: panels.wrapping_add(offset * self.depth), stride: width },
+                    None => self.right.at(0, column),
+                };
+                let tile = Self { columns: self.columns - column, right, target: self.target.at(0, column), ..self };
+                let ahead = next.map(|next| next.at(0, column));
+                // Few rows need wider tiles, to have enough sums to hide their latency. Panels are not that wide.
+                let in_place = if first_packed == self.columns { tile.columns / lanes } else { 0 };
+                // SAFETY: the tile lies within the strip.
+                column += unsafe {
+                    match tile.columns.div_ceil(lanes) {
+                        _ if ROWS == 1 && in_place >= 8 => tile.tile::<S, ROWS, 8>(simd, None),
+                        _ if ROWS <= 2 && in_place >= 4 => tile.tile::<S, ROWS, 4>(simd, None),
+                        1 => tile.tile::<S, ROWS, 1>(simd, ahead),
+                        3.. if tile_vectors::<S>() == 3 => tile.tile::<S, ROWS, 3>(simd, ahead),
+                        _ => tile.tile::<S, ROWS, 2>(simd, ahead),
                     }
-                }
+                };
             }
         })
+    }
+
+    /// The leading corner of the product. Returns its width.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const ROWS: usize, const VECTORS: usize>(self, simd: S, ahead: Option<Matrix<T>>) -> usize {
+        let (lanes, target, columns) = (lanes::<T, S>(), self.target, self.columns);
+        if self.depth >= PREFETCH_TARGET_FROM_DEPTH {
+            for row in 0..ROWS {
+                (0..VECTORS).for_each(|index| target.at(row, index * lanes).prefetch());
+            }
+        }
+        let mut sums = [[splat::<T, S>(simd, 0.0); VECTORS]; ROWS];
+        // SAFETY: the tile's rows exist, its panel has whole vectors, and writes stop at the last column.
+        unsafe {
+            accumulate(simd, &mut sums, self.left, self.right, self.depth, ahead);
+            if columns < VECTORS * lanes {
+                write_edge::<T, S>(simd, spilled(&sums).as_flattened(), VECTORS, target, columns, self.add);
+                return columns;
+            }
+            for (row, sums) in sums.iter().enumerate() {
+                for (index, &sum) in sums.iter().enumerate() {
+                    let target = target.at(row, index * lanes);
+                    target.store::<S>(if self.add { sum + target.load(simd, lanes) } else { sum }, lanes);
+                }
+            }
+        }
+        VECTORS * lanes
     }
 }
 

@@ -63,6 +63,21 @@ pub fn splat<T: Real, S: Simd>(simd: S, value: f64) -> Vector<T, S> {
     SimdBase::splat(simd, T::of(value))
 }
 
+/// A copy of a tile, to be passed by address. The compiler would merge a plain copy with the
+/// tile itself, and then store every sum at every step of the loop that makes them.
+#[inline(always)]
+pub fn spilled<V: Copy, const ROWS: usize, const VECTORS: usize>(tile: &[[V; VECTORS]; ROWS]) -> [[V; VECTORS]; ROWS] {
+    let mut copy = std::mem::MaybeUninit::<[[V; VECTORS]; ROWS]>::uninit();
+    for (row, vectors) in tile.iter().enumerate() {
+        for (index, &vector) in vectors.iter().enumerate() {
+            // SAFETY: the copy has the tile's size.
+            unsafe { copy.as_mut_ptr().cast::<V>().add(row * VECTORS + index).write_volatile(vector) }
+        }
+    }
+    // SAFETY: every element has been written.
+    unsafe { copy.assume_init() }
+}
+
 /// Rows of adjacent elements. It carries no size: each kernel states what it reads and writes.
 #[derive(Clone, Copy)]
 pub struct Matrix<T> {
@@ -153,12 +168,13 @@ pub(super) use vectorized;
 macro_rules! for_row_tiles {
     ($rows:expr, $largest:expr, |$row:ident, $size:ident| $body:expr) => {{
         let (mut $row, end) = ($rows.start, $rows.end);
-        for_row_tiles!(@sizes $row, end, $largest, $size, $body, 8 4 2 1);
+        for_row_tiles!(@sizes $row, end, $largest, $size, $body, 8 6 4 2 1);
     }};
     (@sizes $row:ident, $end:ident, $largest:expr, $size:ident, $body:expr, $($value:literal)*) => {$(
-        if const { $value <= $largest } {
+        if const { $value == $largest || ($value < $largest && $value != 6) } {
             const $size: usize = $value;
-            while $row + $size <= $end {
+            // Two tiles of 4 rows beat one of 6 and one of 2.
+            while $row + $size <= $end && !($size == 6 && $row + 8 == $end) {
                 $body;
                 $row += $size;
             }

@@ -46,6 +46,8 @@ fn every_variant() -> Vec<Cell> {
             &format!("{LIBRARY},{threads}"),
             &format!("FORWARD_PLAN=dot,FORWARD_SPLIT=columns,BACKWARD_SPLIT=columns,{threads}"),
             &format!("FORWARD_PLAN=dot,FORWARD_SPLIT=rows,BACKWARD_SPLIT=rows,{threads}"),
+            &format!("FORWARD_PLAN=lanes,FORWARD_SPLIT=columns,{threads}"),
+            &format!("FORWARD_PLAN=lanes,FORWARD_SPLIT=rows,{threads}"),
             &format!("FORWARD_PLAN=panels,FORWARD_SPLIT=rows,BACKWARD_SPLIT=columns,{threads}"),
             &format!(
                 "FORWARD_PLAN=panels,FORWARD_SPLIT=columns,BACKWARD_DEPTH_BLOCK=7,BACKWARD_COLUMN_BLOCK=1,{threads}"

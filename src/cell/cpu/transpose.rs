@@ -1,0 +1,55 @@
+//! Transposition in registers.
+
+use fearless_simd::prelude::*;
+
+use super::simd::{MOST_LANES, Matrix, Real, Vector, lanes, splat, vectorized};
+
+/// Writes `rows` by `columns` elements of `source`, transposed and padded with zeros, as `columns` whole vectors.
+///
+/// # Safety
+/// `rows` is at most the lanes, those elements exist, and no other thread has those of `target`.
+#[inline(never)]
+pub unsafe fn strip<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
+    let lanes = lanes::<T, S>();
+    vectorized!(simd, {
+        for start in (0..columns).step_by(lanes) {
+            let (source, target) = (source.at(0, start), target.at(start, 0));
+            // SAFETY: the square is cut to the strip's edges. Constant sizes give the common case its own code.
+            unsafe {
+                if rows == lanes && columns - start >= lanes {
+                    square(simd, source, target, lanes, lanes);
+                } else {
+                    edge(simd, source, target, rows, lanes.min(columns - start));
+                }
+            }
+        }
+    })
+}
+
+/// Out of line, or the compiler would make one routine of this and the common case.
+#[inline(never)]
+unsafe fn edge<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
+    // SAFETY: the caller vouches for these elements.
+    vectorized!(simd, unsafe { square(simd, source, target, rows, columns) })
+}
+
+#[inline(always)]
+unsafe fn square<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
+    let lanes = lanes::<T, S>();
+    let mut square: [Vector<T, S>; MOST_LANES] = [splat::<T, S>(simd, 0.0); MOST_LANES];
+    for (row, vector) in square[..rows].iter_mut().enumerate() {
+        // SAFETY: the caller vouches for these elements.
+        *vector = unsafe { source.at(row, 0).load(simd, columns) };
+    }
+    // Each perfect shuffle moves one bit of the row number into the lane number.
+    for _ in 0..lanes.ilog2() {
+        let before = square;
+        for row in 0..lanes / 2 {
+            (square[2 * row], square[2 * row + 1]) = before[row].interleave(before[row + lanes / 2]);
+        }
+    }
+    for (column, &vector) in square[..columns].iter().enumerate() {
+        // SAFETY: as above.
+        unsafe { target.at(column, 0).store::<S>(vector, lanes) }
+    }
+}
