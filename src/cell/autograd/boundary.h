@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/grad_mode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstring>
@@ -31,10 +30,6 @@ inline at::Tensor take(LltmTensor* tensor) {
 struct WithoutAutocast {
   c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
 };
-
-inline void refuse_second_derivative() {
-  TORCH_CHECK(!at::GradMode::is_enabled(), "the fused LLTM cell has no second derivative, so create_graph cannot be used");
-}
 
 template <typename Work>
 bool without_exceptions(Work work) noexcept {

@@ -40,6 +40,7 @@ const char* lltm_last_error();
 void lltm_set_error(const char* message, unsigned long length);
 
 // Runs the operation as one autograd node, giving new_h and new_cell. Releases it in every case.
+// Gradients must be enabled, and an input must require one.
 bool lltm_apply(LltmOperation operation, const LltmTensor* const* inputs, LltmTensor** outputs);
 
 // Adds torch.ops.lltm to libtorch's dispatcher, or warns that it cannot. To be called once.

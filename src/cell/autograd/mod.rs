@@ -20,6 +20,7 @@ use tch::Tensor;
 
 use crate::{Error, Result};
 
+#[allow(clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
 mod ffi {
     include!(concat!(env!("OUT_DIR"), "/bridge.rs"));
 }

@@ -4,21 +4,18 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
-#include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
 #include "boundary.h"
+#include "graph.h"
 
 namespace lltm {
 namespace {
 
 using at::Tensor;
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
 using Maybe = std::optional<Tensor>;
 using Outputs = std::tuple<Tensor, Tensor>;
 using OutputsAndSaved = std::tuple<Tensor, Tensor, Tensor>;
-using Wanted = std::array<bool, 5>;
 
 LltmPasses passes;
 
@@ -126,38 +123,25 @@ const auto& cell_operator() {
   return cell;
 }
 
-}  // namespace
-
-// Unlike the node in node.cpp, it reaches the passes through the dispatcher, where a tracer sees them.
-struct CellOp : torch::autograd::Function<CellOp> {
-  static variable_list forward(AutogradContext* context, const Tensor& input, const Tensor& weights, const Tensor& bias,
-                               const Tensor& old_h, const Tensor& old_cell) {
-    static const auto pass = find<decltype(shape_forward)>("lltm::cell_forward");
-    at::AutoDispatchBelowADInplaceOrView below_autograd;
-    auto [new_h, new_cell, saved] = pass.call(input, weights, bias, old_h, old_cell);
-    context->save_for_backward({input, weights, bias, old_h, std::move(saved), input.dim() == 3 ? new_h : Tensor()});
-    context->set_materialize_grads(false);
-    return {std::move(new_h), std::move(new_cell)};
+// Unlike node.cpp, this reaches the passes through the dispatcher, where a tracer sees them.
+variable_list dispatch_backward(const Kept& kept, const Tensor& grad_h, const Tensor& grad_cell, Wanted wanted) {
+  static const auto pass = find<decltype(shape_backward)>("lltm::cell_backward");
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  variable_list found = pass.call(kept.input, kept.weights, kept.bias, kept.old_h, kept.saved, if_defined(kept.new_h),
+                                  if_defined(grad_h), if_defined(grad_cell), wanted);
+  variable_list gradients(5);
+  for (int index = 0, next = 0; index < 5; ++index) {
+    if (wanted[index]) gradients[index] = std::move(found.at(next++));
   }
+  return gradients;
+}
 
-  static variable_list backward(AutogradContext* context, const variable_list& incoming) {
-    static const auto pass = find<decltype(shape_backward)>("lltm::cell_backward");
-    refuse_second_derivative();
-    const variable_list kept = context->get_saved_variables();
-    Wanted wanted;
-    for (int index = 0; index < 5; ++index) wanted[index] = context->needs_input_grad(index);
-    at::AutoDispatchBelowADInplaceOrView below_autograd;
-    variable_list found = pass.call(kept[0], kept[1], kept[2], kept[3], kept[4], if_defined(kept[5]),
-                                    if_defined(incoming[0]), if_defined(incoming[1]), wanted);
-    variable_list gradients(5);
-    for (int index = 0, next = 0; index < 5; ++index) {
-      if (wanted[index]) gradients[index] = std::move(found.at(next++));
-    }
-    return gradients;
-  }
-};
-
-namespace {
+OutputsAndSaved dispatch_forward(const Tensor& input, const Tensor& weights, const Tensor& bias, const Tensor& old_h,
+                                 const Tensor& old_cell) {
+  static const auto pass = find<decltype(shape_forward)>("lltm::cell_forward");
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return pass.call(input, weights, bias, old_h, old_cell);
+}
 
 Outputs with_autograd(const Tensor& input, const Tensor& weights, const Tensor& bias, const Tensor& old_h,
                       const Tensor& old_cell) {
@@ -168,8 +152,10 @@ Outputs with_autograd(const Tensor& input, const Tensor& weights, const Tensor& 
     differentiable |= tensor->requires_grad();
   }
   if (differentiable && at::GradMode::is_enabled()) {
-    variable_list outputs = CellOp::apply(input, weights, bias, old_h, old_cell);
-    return {std::move(outputs[0]), std::move(outputs[1])};
+    auto [new_h, new_cell, saved] = dispatch_forward(input, weights, bias, old_h, old_cell);
+    const Kept kept{input, weights, bias, old_h, std::move(saved), input.dim() == 3 ? new_h : Tensor()};
+    record(&dispatch_backward, kept, new_h, new_cell, input, weights, bias, old_h, old_cell);
+    return {std::move(new_h), std::move(new_cell)};
   }
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   return cell_operator().call(input, weights, bias, old_h, old_cell);

@@ -115,8 +115,9 @@ impl<T: Real> Block<T> {
         state: usize,
         target: Matrix<T>,
     ) {
-        let (lanes, values, depth) = (lanes::<T, S>(), self.values, self.depth);
         vectorized!(simd, {
+            let (lanes, depth) = (lanes::<T, S>(), self.depth);
+            let values = Matrix { stride: VECTORS * lanes, ..self.values };
             let zero = splat::<T, S>(simd, 0.0);
             let mut sums = [[zero; USED]; 3 * COLUMNS];
             // SAFETY: the block's first `USED` vectors are filled, and the target has room for them in each gate.

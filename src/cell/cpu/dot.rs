@@ -46,8 +46,8 @@ unsafe fn tile<T: Real, S: Simd, const ROWS: usize>(
     row: usize,
     column: usize,
 ) {
-    let (lanes, state) = (lanes::<T, S>(), gates.state);
     vectorized!(simd, {
+        let (lanes, state) = (lanes::<T, S>(), gates.state);
         let zero = splat::<T, S>(simd, 0.0);
         let mut products = [[zero; 3]; ROWS];
         for gate in 0..3 {

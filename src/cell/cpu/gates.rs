@@ -9,6 +9,19 @@ use super::{
     simd::{MOST_LANES, Matrix, Real, Vector, lanes, splat, vectorized},
 };
 
+/// Compiles the body twice, so that whole vectors have code with no test of `count` in it.
+macro_rules! with_count {
+    ($left:expr, $lanes:expr, |$count:ident| $body:expr) => {
+        match $left {
+            $count if $count < $lanes => $body,
+            _ => {
+                let $count = $lanes;
+                $body
+            }
+        }
+    };
+}
+
 /// One step's state. `new_cell` may be `old_cell`.
 #[derive(Clone, Copy)]
 pub struct ForwardGates<T> {
@@ -22,13 +35,13 @@ pub struct ForwardGates<T> {
 }
 
 impl<T: Real> ForwardGates<T> {
-    /// Finishes one vector of state columns in one row, given its three products.
+    /// Finishes `count` state columns, at most a vector of them, in one row, given their three products.
     ///
     /// # Safety
     /// The row exists in every matrix, and no other thread has these elements.
     #[inline(always)]
-    pub unsafe fn finish<S: Simd>(&self, simd: S, row: usize, column: usize, products: [Vector<T, S>; 3]) {
-        let (state, count) = (self.state, self.state - column);
+    unsafe fn finish<S: Simd>(&self, simd: S, row: usize, column: usize, count: usize, products: [Vector<T, S>; 3]) {
+        let state = self.state;
         // SAFETY: `count` keeps each access within the row.
         unsafe {
             let bias = self.bias.at(row, column);
@@ -63,10 +76,12 @@ impl<T: Real> ForwardGates<T> {
     ) {
         let this = *self;
         vectorized!(simd, {
-            for (offset, &products) in products.iter().enumerate() {
-                // SAFETY: the caller vouches for each row.
-                unsafe { this.finish(simd, first_row + offset, column, products) }
-            }
+            with_count!(this.state - column, lanes::<T, S>(), |count| {
+                for (offset, &products) in products.iter().enumerate() {
+                    // SAFETY: the caller vouches for each row.
+                    unsafe { this.finish(simd, first_row + offset, column, count, products) }
+                }
+            })
         })
     }
 
@@ -80,7 +95,7 @@ impl<T: Real> ForwardGates<T> {
             for row in rows {
                 for column in (0..self.state).step_by(lanes::<T, S>()) {
                     // SAFETY: the caller vouches for each row.
-                    unsafe { self.finish(simd, row, column, [splat::<T, S>(simd, 0.0); 3]) }
+                    unsafe { self.finish(simd, row, column, self.state - column, [splat::<T, S>(simd, 0.0); 3]) }
                 }
             }
         })
@@ -141,10 +156,9 @@ impl<T: Real> BackwardGates<T> {
         vectorized!(simd, {
             for row in rows {
                 for column in columns.clone().step_by(lanes::<T, S>()) {
-                    let count = columns.end - column;
                     let (slopes, d_gates) = (self.saved.at(row, column), self.d_gates.at(row, column));
                     // SAFETY: `count` keeps each access within the columns.
-                    unsafe {
+                    with_count!(columns.end - column, lanes::<T, S>(), |count| unsafe {
                         let d_h = Incoming::load(self.grad_h, simd, row, column, count)
                             + Incoming::load(self.grad_h_later, simd, row, column, count);
                         let grad_cell = Incoming::load(self.grad_cell, simd, row, column, count);
@@ -155,7 +169,7 @@ impl<T: Real> BackwardGates<T> {
                         if let Some(d_old_cell) = self.d_old_cell {
                             d_old_cell.at(row, column).store::<S>(d_cell, count);
                         }
-                    }
+                    })
                 }
             }
         })

@@ -9,6 +9,8 @@ use super::{
     simd::{MOST_LANES, Matrix, Real, Vector, for_row_tiles, has_many_registers, lanes, spilled, splat, vectorized},
 };
 
+/// A right operand of this size is read in place, however many rows use it.
+const FITS_IN_L1_BYTES: usize = 16 << 10;
 /// A shorter sum would be over before its target arrived.
 const PREFETCH_TARGET_FROM_DEPTH: usize = 32;
 
@@ -21,11 +23,11 @@ const fn tile_vectors<S: Simd>() -> usize {
     if has_many_registers::<S>() { 3 } else { 2 }
 }
 
-/// The operand whose elements are broadcast, so that it may have any layout.
+/// The operand whose elements are broadcast, so that it may be plain or transposed.
 #[derive(Clone, Copy)]
 pub struct Left<T> {
-    pub rows: Matrix<T>,
-    pub depth_stride: usize,
+    rows: Matrix<T>,
+    depth_stride: usize,
 }
 
 impl<T: Real> Left<T> {
@@ -75,9 +77,15 @@ unsafe fn accumulate<T: Real, S: Simd, const ROWS: usize, const VECTORS: usize>(
                 ahead.at(step, 0).prefetch();
                 add_outer_product(simd, sums, left.at(0, step), right.at(step, 0));
             }
-        } else {
+        } else if left.depth_stride == 1 {
+            // One stride or the other is 1, and saying so takes the address arithmetic out of the loop.
             for step in 0..depth {
-                add_outer_product(simd, sums, left.at(0, step), right.at(step, 0));
+                add_outer_product(simd, sums, Left::plain(left.rows).at(0, step), right.at(step, 0));
+            }
+        } else {
+            let columns = Matrix { stride: left.depth_stride, ..left.rows };
+            for step in 0..depth {
+                add_outer_product(simd, sums, Left::transposed(columns).at(0, step), right.at(step, 0));
             }
         }
     }
@@ -135,7 +143,8 @@ impl<T: Real> Product<T> {
         let panel_width = tile_vectors::<S>() * lanes::<T, S>();
         let block_depth = self.depth.div_ceil(self.depth.div_ceil(blocking.depth));
         let block_width = blocking.columns.next_multiple_of(panel_width);
-        let pack_all = self.rows >= blocking.pack_from_rows;
+        let right_bytes = self.depth * self.right.stride * size_of::<T>();
+        let pack_all = self.rows >= blocking.pack_from_rows && right_bytes > FITS_IN_L1_BYTES;
         let left_room = (block_depth * tile_rows::<S>()).next_multiple_of(MOST_LANES);
         let right_room = block_depth * if pack_all { block_width } else { panel_width };
         with_scratch(left_room + right_room, |scratch: *mut T| {
@@ -193,8 +202,8 @@ impl<T: Real> Product<T> {
 
     #[inline(never)]
     unsafe fn pack<S: Simd>(&self, simd: S, columns: Range<usize>, scratch: *mut T) {
-        let (lanes, width, this) = (lanes::<T, S>(), tile_vectors::<S>() * lanes::<T, S>(), *self);
         vectorized!(simd, {
+            let (lanes, width, this) = (lanes::<T, S>(), tile_vectors::<S>() * lanes::<T, S>(), *self);
             for step in 0..this.depth {
                 let mut panel = Matrix { start: scratch, stride: width }.at(step, 0);
                 for first in columns.clone().step_by(width) {
@@ -214,21 +223,21 @@ impl<T: Real> Product<T> {
     /// The first rows of the product. The columns from `first_packed` on are read from `panels`.
     #[inline(never)]
     unsafe fn strip<S: Simd, const ROWS: usize>(
-        self,
+        &self,
         simd: S,
         first_packed: usize,
         panels: *mut T,
         next: Option<Matrix<T>>,
     ) {
-        let (lanes, width) = (lanes::<T, S>(), tile_vectors::<S>() * lanes::<T, S>());
         vectorized!(simd, {
+            let (lanes, width) = (lanes::<T, S>(), tile_vectors::<S>() * lanes::<T, S>());
             let mut column = 0;
             while column < self.columns {
                 let right = match column.checked_sub(first_packed) {
                     Some(offset) => Matrix { start: panels.wrapping_add(offset * self.depth), stride: width },
                     None => self.right.at(0, column),
                 };
-                let tile = Self { columns: self.columns - column, right, target: self.target.at(0, column), ..self };
+                let tile = Self { columns: self.columns - column, right, target: self.target.at(0, column), ..*self };
                 let ahead = next.map(|next| next.at(0, column));
                 // Few rows need wider tiles, to have enough sums to hide their latency. Panels are not that wide.
                 let in_place = if first_packed == self.columns { tile.columns / lanes } else { 0 };

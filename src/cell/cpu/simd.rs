@@ -114,8 +114,8 @@ impl<T: Real> Matrix<T> {
     pub unsafe fn load<S: Simd>(self, simd: S, count: usize) -> Vector<T, S> {
         let lanes = lanes::<T, S>();
         if count >= lanes {
-            // SAFETY: a whole vector is readable.
-            return SimdBase::from_slice(simd, unsafe { std::slice::from_raw_parts(self.start, lanes) });
+            // SAFETY: a whole vector is readable. Going through a slice would test each address for null.
+            return unsafe { self.start.cast::<Vector<T, S>>().read_unaligned() };
         }
         let mut padded = [T::default(); MOST_LANES];
         // SAFETY: `count` elements are readable, and fit.
@@ -154,6 +154,7 @@ unsafe fn copy_few<T>(source: *const T, target: *mut T, count: usize) {
 }
 
 /// Runs a block with an instruction set enabled. All that it calls must be inlined, or do the same.
+/// What it captures is no longer a constant, so ask for [`lanes`] inside it.
 macro_rules! vectorized {
     ($simd:expr, $body:expr) => {
         $simd.vectorize(

@@ -10,8 +10,8 @@ use super::simd::{MOST_LANES, Matrix, Real, Vector, lanes, splat, vectorized};
 /// `rows` is at most the lanes, those elements exist, and no other thread has those of `target`.
 #[inline(never)]
 pub unsafe fn strip<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
-    let lanes = lanes::<T, S>();
     vectorized!(simd, {
+        let lanes = lanes::<T, S>();
         for start in (0..columns).step_by(lanes) {
             let (source, target) = (source.at(0, start), target.at(start, 0));
             // SAFETY: the square is cut to the strip's edges. Constant sizes give the common case its own code.

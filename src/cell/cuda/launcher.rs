@@ -28,7 +28,7 @@ use crate::{
     },
 };
 
-#[allow(dead_code)]
+#[allow(dead_code, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
 mod contract {
     include!(concat!(env!("OUT_DIR"), "/contract.rs"));
 }
