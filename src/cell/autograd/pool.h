@@ -4,8 +4,8 @@
 
 namespace lltm {
 
-// Smaller blocks are malloc's to recycle.
-constexpr long POOLED_FROM_BYTES = 16 << 10;
+// malloc is quick below this size. From here on, it first merges all its small free blocks.
+constexpr long POOLED_FROM_BYTES = 1 << 10;
 
 c10::Allocator* pool();
 
