@@ -16,6 +16,9 @@ use crate::{
 const NAIVE_MARGIN: f64 = 8.0;
 /// The naive error counts for at most this many times the rounding estimate, so that `py` itself can fail.
 const MOST_AMPLIFICATION: f64 = 100.0;
+/// Beyond this many steps, the recurrence itself can amplify rounding by more than that.
+pub const MOST_TAME_STEPS: usize = 128;
+const MOST_AMPLIFICATION_WHEN_LONG: f64 = 2000.0;
 
 /// A case with its true answers.
 pub struct Reference {
@@ -39,6 +42,8 @@ impl Reference {
         let (expected, single) = (naive_in(Kind::Double)?, naive_in(Kind::Float)?);
         let scales = Scales::of(&case)?;
         let smallest = if case.dtype == Dtype::F32 { f32::MIN_POSITIVE.into() } else { f64::MIN_POSITIVE };
+        let is_long = case.shape.step_count() > MOST_TAME_STEPS;
+        let amplification = if is_long { MOST_AMPLIFICATION_WHEN_LONG } else { MOST_AMPLIFICATION };
         let mut tolerances = [0.0; 7];
         for (index, tolerance) in tolerances.iter_mut().enumerate() {
             let (Some(exact), Some(single)) = (&expected.0[index], &single.0[index]) else { continue };
@@ -47,8 +52,15 @@ impl Reference {
             let rounding = scales.rounding(index, largest_finite(exact.iter().copied()));
             let naive =
                 largest_finite(exact.iter().zip(single).map(|(exact, single)| exact - single)) / Dtype::F32.epsilon();
-            *tolerance = case.dtype.epsilon() * (rounding + (NAIVE_MARGIN * naive).min(MOST_AMPLIFICATION * rounding))
-                + smallest;
+            if is_long && 2.0 * naive > amplification * rounding {
+                return Err(Error::Invalid(format!(
+                    "at {}, rounding grows from step to step until a right `{}` cannot be told from a wrong one; \
+                     use fewer steps or another --seed",
+                    case.shape, NAMES[index]
+                )));
+            }
+            *tolerance =
+                case.dtype.epsilon() * (rounding + (NAIVE_MARGIN * naive).min(amplification * rounding)) + smallest;
         }
         Ok(Self { case, expected, tolerances })
     }

@@ -6,6 +6,7 @@ use super::{
     Agreement, Answers, Case, Reference,
     answers::NAMES,
     guard::{Guards, Misaligned},
+    reference::MOST_TAME_STEPS,
 };
 use crate::{
     Error, Result,
@@ -38,6 +39,8 @@ pub struct Trial {
     pub first: Reference,
     /// Other values of the same shape, which a stale answer does not fit.
     second: Option<Reference>,
+    /// The start of a long sequence, whose tolerance is much tighter than the whole one's.
+    opening: Option<Reference>,
     pub rigour: Rigour,
     pub passes: Passes,
 }
@@ -46,12 +49,24 @@ impl Trial {
     pub fn new(case: Case, rigour: Rigour, passes: Passes) -> Result<Self> {
         let second =
             (rigour > Rigour::Once).then(|| Reference::of(case.map(|tensor| Ok(tensor.f_mul_scalar(-0.75)?))?));
-        Ok(Self { second: second.transpose()?, first: Reference::of(case)?, rigour, passes })
+        let opening = (case.shape.step_count() > MOST_TAME_STEPS)
+            .then(|| Reference::of(case.cropped(case.shape.over(Some(MOST_TAME_STEPS)))?));
+        Ok(Self {
+            second: second.transpose()?,
+            opening: opening.transpose()?,
+            first: Reference::of(case)?,
+            rigour,
+            passes,
+        })
     }
 
     /// How close the first call came. A wrong answer or a fault is [`Error::Failed`].
     pub fn run(&self, cell: &Cell) -> Result<Vec<Agreement>> {
         let all = [self.passes != Passes::Forward; 5];
+        if let Some(opening) = &self.opening {
+            let stage = Stage::new(cell, &opening.case, Misaligned::None, self.passes)?;
+            stage.call(opening, all, Route::Direct).map_err(when(&format!("in the first {MOST_TAME_STEPS} steps")))?;
+        }
         let mut stage = Stage::new(cell, &self.first.case, Misaligned::None, self.passes)?;
         let agreements = stage.call(&self.first, all, Route::Direct)?;
         let Some(second) = &self.second else { return Ok(agreements) };

@@ -52,6 +52,11 @@ fn the_whole_suite_passes() {
 }
 
 #[test]
+fn rounding_that_grows_along_a_sequence_is_no_false_alarm() {
+    expect(&mut bench("cpp --steps 1280 -r 1"), 0, &["Forward"]);
+}
+
+#[test]
 fn check_compares_the_passes_that_are_named() {
     let shown =
         |passes: &str| expect(&mut bench(&format!("check {passes} -v -b 2 -f 3 -s 4 --steps 2")), 0, &["Ok"]).stdout;

@@ -12,6 +12,12 @@ fn zeros_where_true_values_are_tiny() {
 }
 
 #[test]
+fn a_small_error_in_a_long_sequence() {
+    let kernel = Kernel::starter(&[(NEW_H, &NEW_H.replace(';', " * T(1.0005);"))]);
+    kernel.is_rejected(&format!("{SMALL} --steps 200"), &["in the first 128 steps", "is wrong"]);
+}
+
+#[test]
 fn one_nan() {
     let kernel = Kernel::starter(&[(
         "= squashed * output_gate;",
