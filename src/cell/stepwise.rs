@@ -161,7 +161,9 @@ fn products(step: StepBackward) -> Result<()> {
         gradient.map(|gradient| step.d_gates.f_mm_out(gradient, &weights)).transpose()?;
     }
     if let Some(d_weights) = d_weights {
-        let _ = step.d_gates.f_tr()?.f_mm_out(d_weights, &joined(step.old_h, step.input)?)?;
+        let (transposed, (d_recurrent, d_projection)) = (step.d_gates.f_tr()?, split_weights(d_weights, step.shape)?);
+        let _ = transposed.f_mm_out(&d_recurrent, step.old_h)?;
+        step.input.map(|input| transposed.f_mm_out(&d_projection, input)).transpose()?;
     }
     d_bias.map(|d_bias| step.d_gates.f_sum_intlist_out(d_bias, 0, d_bias.dim() == 2, None)).transpose()?;
     Ok(())
