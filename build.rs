@@ -18,7 +18,8 @@ fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     println!("cargo::rerun-if-changed=kernels");
     thread::scope(|scope| {
-        scope.spawn(build_bridge);
+        scope.spawn(|| build_bridge(&out));
+        build_driver_alias(&out);
         generate_bindings(&out);
         build_emulator(&out);
         build_fatbins(&out);
@@ -43,7 +44,7 @@ fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).map(PathBuf::from)
 }
 
-fn build_bridge() {
+fn build_bridge(out: &Path) {
     let libraries = PathBuf::from(env::var_os("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder"));
     let include = variable("LIBTORCH_INCLUDE").unwrap_or_else(|| libraries.join("..")).join("include");
     let abi = variable("LIBTORCH_CXX11_ABI").unwrap_or("1".into());
@@ -58,11 +59,26 @@ fn build_bridge() {
     if libraries.join("libtorch_cuda.so").exists() {
         build.define("LLTM_LIBTORCH_HAS_CUDA", None);
     }
-    build.compile("lltm_bridge");
+    // cargo puts this folder on the library path of all that it runs, so nothing else may be in it.
+    build.out_dir(out.join("bridge")).compile("lltm_bridge");
     println!("cargo::rustc-link-arg=-Wl,-rpath,{}", libraries.display());
     // Link arguments do not reach a dependent crate, which sets its own rpath from DEP_LLTM_LIBTORCH_LIB.
     println!("cargo::metadata=libtorch_lib={}", libraries.display());
     println!("cargo::rustc-env=LLTM_LIBTORCH_LIB={}", libraries.display());
+}
+
+/// An empty library named `libcuda.so` that depends on `libcuda.so.1`. `bind_cudarc_to_driver` says why.
+fn build_driver_alias(out: &Path) {
+    let link = |soname: &str, needed: Option<&Path>, output: &Path| {
+        run(Command::new(cc::Build::new().get_compiler().path())
+            .args(["-shared", "-nostdlib", "-s", &format!("-Wl,-soname,{soname},--no-as-needed,-z,noexecstack")])
+            .args(needed)
+            .args(["-xc", "/dev/null", "-o"])
+            .arg(output))
+    };
+    let placeholder = out.join("driver-placeholder");
+    link("libcuda.so.1", None, &placeholder);
+    link("libcuda.so", Some(&placeholder), &out.join("driver-alias"));
 }
 
 fn generate_bindings(out: &Path) {

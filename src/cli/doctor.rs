@@ -27,10 +27,7 @@ pub fn run() -> Result<()> {
         ("lltm-bench", env!("CARGO_PKG_VERSION").into()),
         ("libtorch", format!("{}, {cuda_half}", autograd::libtorch_version())),
         ("CPU", format!("{} threads; {}", tch::get_num_threads(), cpu::instruction_sets().join(", "))),
-        (
-            "driver",
-            found(cuda::driver_is_installed(), "installed".into(), "install NVIDIA driver 580 or newer to use a GPU"),
-        ),
+        ("driver", cuda::installed_driver().map_or_else(|cause| format!("missing: {cause}"), |_| "installed".into())),
         ("GPU", found(!gpus.is_empty(), gpus.join(", "), &format!("{}. --emulate needs no GPU", cuda::why_no_gpu()))),
         (
             "GPU binary",

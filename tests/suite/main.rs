@@ -4,6 +4,7 @@ mod cell;
 mod clocks;
 mod commands;
 mod extension;
+mod gpu;
 mod kernels;
 mod models;
 mod results;

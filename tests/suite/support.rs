@@ -82,3 +82,9 @@ pub fn succeed(command: &mut Command) -> String {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
+
+/// The running test alone, in a new process.
+pub fn this_test() -> Vec<std::ffi::OsString> {
+    let name = std::thread::current().name().expect("the harness names a test's thread").to_owned();
+    vec![std::env::current_exe().unwrap().into(), name.into(), "--exact".into()]
+}

@@ -9,7 +9,10 @@ use std::{
 use cudarc::driver::{CudaContext, CudaStream, DriverError, sys::CUstream};
 use tch::{Cuda, Device};
 
-use super::emulator::Emulator;
+use super::{
+    emulator::Emulator,
+    library::{bind_cudarc_to_driver, installed_driver},
+};
 use crate::{Error, Result, cell::autograd};
 
 /// cudarc keeps the first driver that it finds, so a process has the real one or the emulator, never both.
@@ -53,9 +56,7 @@ impl Target {
         if EMULATOR.get_or_init(|| None).is_some() {
             return Err(Error::Invalid("this process already runs the emulator, and cannot use a GPU too".into()));
         }
-        if !driver_is_installed() {
-            return Err(Error::Unavailable("libcuda.so cannot be loaded; reinstall the NVIDIA driver".into()));
-        }
+        bind_cudarc_to_driver()?;
         Ok(CudaContext::new(index)?)
     }
 
@@ -76,24 +77,18 @@ pub fn emulator() -> Result<&'static Emulator> {
     }
 }
 
-/// Asked by its versioned name, which the emulator does not answer to.
-pub fn driver_is_installed() -> bool {
-    // SAFETY: NVIDIA's driver library is made to be loaded at any time. It is never unloaded.
-    unsafe { libloading::Library::new("libcuda.so.1") }.map(std::mem::forget).is_ok()
-}
-
 pub fn gpu_count() -> usize {
-    if driver_is_installed() { Cuda::device_count() as usize } else { 0 }
+    if installed_driver().is_ok() { Cuda::device_count() as usize } else { 0 }
 }
 
 /// Why there is no GPU to use, with the remedy.
-pub fn why_no_gpu() -> &'static str {
-    if !driver_is_installed() {
-        "no NVIDIA driver is installed; install driver 580 or newer"
+pub fn why_no_gpu() -> String {
+    if let Err(cause) = installed_driver() {
+        cause.to_string()
     } else if !tch::utils::has_cudart() {
-        "this libtorch has no CUDA half; rebuild against a CUDA build of it"
+        "this libtorch has no CUDA half; rebuild against a CUDA build of it".into()
     } else {
-        "libtorch sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES (CUDA 13 needs driver 580 or newer)"
+        "libtorch sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES (CUDA 13 needs driver 580 or newer)".into()
     }
 }
 
