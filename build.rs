@@ -1,6 +1,6 @@
 //! Builds what Rust cannot: the bridge to libtorch, the CUDA kernels, and their emulator.
 
-#[path = "src/cell/cuda/flags.rs"]
+#[path = "src/gpu/flags.rs"]
 mod flags;
 
 use std::{
@@ -12,7 +12,8 @@ use std::{
 
 const KERNEL_FILES: [&str; 2] = ["fused", "pointwise"];
 const ARCHITECTURES: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
-const BRIDGE: &str = "src/cell/autograd";
+const BRIDGE: &str = "src/torch";
+const BRIDGE_FOLDERS: [&str; 2] = [BRIDGE, "src/cell/autograd"];
 
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
@@ -48,12 +49,12 @@ fn build_bridge(out: &Path) {
     let libraries = PathBuf::from(env::var_os("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder"));
     let include = variable("LIBTORCH_INCLUDE").unwrap_or_else(|| libraries.join("..")).join("include");
     let abi = variable("LIBTORCH_CXX11_ABI").unwrap_or("1".into());
-    let sources = files_in(BRIDGE, "cpp");
-    for file in sources.iter().chain(&files_in(BRIDGE, "h")) {
+    let [sources, headers] = ["cpp", "h"].map(|kind| BRIDGE_FOLDERS.map(|folder| files_in(folder, kind)).concat());
+    for file in sources.iter().chain(&headers) {
         println!("cargo::rerun-if-changed={}", file.display());
     }
     let mut build = cc::Build::new();
-    build.cpp(true).std("c++20").opt_level(2).debug(false).flag("-fopenmp").files(sources);
+    build.cpp(true).std("c++20").opt_level(2).debug(false).flag("-fopenmp").include(BRIDGE).files(sources);
     build.flag("-isystem").flag(&include).flag("-isystem").flag(include.join("torch/csrc/api/include"));
     build.define("_GLIBCXX_USE_CXX11_ABI", abi.to_str());
     if libraries.join("libtorch_cuda.so").exists() {

@@ -9,6 +9,7 @@ use lltm::unstable::{
     bench::{self, Mode},
     cell::{Cell, cpu, cuda},
     check::{Passes, Recipe, Rigour, Verified},
+    gpu,
     report::{Results, summary, table::Style},
     timing::{Runs, Sampling, WallClock},
 };
@@ -33,7 +34,7 @@ fn main() -> shapes::Outcome<()> {
     }
     variants.insert(0, String::new());
     let cell = |settings: &String| match device {
-        Device::Cuda(index) => Cell::cuda(cuda::Target::Gpu(index), &cuda::Source::built_in(), &settings.parse()?),
+        Device::Cuda(index) => Cell::cuda(gpu::Target::Gpu(index), &cuda::Source::built_in(), &settings.parse()?),
         _ => Cell::fused(device, &settings.parse()?),
     };
     let cells =

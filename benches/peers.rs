@@ -16,6 +16,7 @@ use lltm::unstable::{
     bench::{CellWorkload, Mode, costs},
     cell::{Cell, Dtype, Settings, Shape, cpu, cuda},
     check::{Passes, Recipe, Rigour, Verified},
+    gpu,
     report::{
         statistics::median,
         table::{Style, Table},
@@ -71,12 +72,12 @@ fn main() -> Outcome<()> {
     let Args { common, rounds } = Args::parse();
     let (device, dtype) = common.apply()?;
     let cell = match device {
-        Device::Cuda(index) => Cell::cuda(cuda::Target::Gpu(index), &cuda::Source::built_in(), &Settings::default())?,
+        Device::Cuda(index) => Cell::cuda(gpu::Target::Gpu(index), &cuda::Source::built_in(), &Settings::default())?,
         _ => Cell::fused(device, &Settings::default())?,
     };
     let peak = (device == Device::Cpu).then(|| arithmetic_peak(dtype));
     let peak_text = peak.map(|peak| format!(", FMA peak {:.0} GFLOP/s", peak / 1e9)).unwrap_or_default();
-    println!("{}, {dtype}, {} threads, wall clock{peak_text}\n", cuda::device_name(device), tch::get_num_threads());
+    println!("{}, {dtype}, {} threads, wall clock{peak_text}\n", gpu::device_name(device), tch::get_num_threads());
 
     let mut python = Python::start()?;
     for shape in common.shapes() {

@@ -4,12 +4,14 @@ use tch::{Device, Kind, Tensor};
 
 use crate::{
     Result,
-    cell::{Cell, Dtype, Identity, Shape, autograd, cuda},
+    cell::{Cell, Dtype, Identity, Shape},
     check::Verified,
+    gpu,
     report::{ClockKind, Record},
     timing::{
         Clock, Control, Progress, Sampling, Stopwatch, UNQUEUEABLE, WallClock, Workload, can_time, clock_of, measure,
     },
+    torch,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -47,7 +49,7 @@ impl<'a> CellWorkload<'a> {
 
 impl Workload for CellWorkload<'_> {
     fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
-        self.leaves[1..3].iter_mut().for_each(autograd::clear_grad);
+        self.leaves[1..3].iter_mut().for_each(torch::clear_grad);
         let (inputs, [grad_h, grad_cell]) = (self.leaves.each_ref(), &self.incoming);
         if let Some(direct) = self.cell.direct(None).filter(|_| self.mode == Mode::Direct) {
             let forward = watch.time("forward", || direct.forward(inputs, true))?;
@@ -57,7 +59,7 @@ impl Workload for CellWorkload<'_> {
         let (new_h, new_cell) = watch.time("forward", || self.cell.forward(inputs))?;
         if self.mode == Mode::Direct {
             let outputs = [(&new_h, grad_h), (&new_cell, grad_cell)];
-            return watch.time("backward", || autograd::grad(&outputs, &inputs, false)).map(drop);
+            return watch.time("backward", || torch::grad(&outputs, &inputs, false)).map(drop);
         }
         watch.time("backward", || Ok(new_h.f_sum(None::<Kind>)?.f_add(&new_cell.f_sum(None::<Kind>)?)?.f_backward()?))
     }
@@ -72,7 +74,7 @@ pub fn describe(cell: &Cell, shape: Shape, dtype: Dtype, mode: Mode) -> Record {
         shape: shape.label(),
         steps: shape.steps,
         dtype: dtype.to_string(),
-        device: cuda::device_name(cell.device()),
+        device: gpu::device_name(cell.device()),
         threads: tch::get_num_threads() as usize,
         mode: mode.name().into(),
         emulated,
@@ -98,10 +100,10 @@ pub fn costs(shape: Shape, dtype: Dtype) -> [(f64, f64); 2] {
 }
 
 /// Where a cell's work is queued; nowhere for one that runs on the CPU itself.
-pub fn target_of(cell: &Cell) -> Option<cuda::Target> {
+pub fn target_of(cell: &Cell) -> Option<gpu::Target> {
     match cell.device() {
-        Device::Cuda(index) => Some(cuda::Target::Gpu(index)),
-        _ => cell.identity().emulated.then(|| cuda::Target::emulator(false)),
+        Device::Cuda(index) => Some(gpu::Target::Gpu(index)),
+        _ => cell.identity().emulated.then(|| gpu::Target::emulator(false)),
     }
 }
 
@@ -141,9 +143,9 @@ pub fn time(
     if clock.kind() == ClockKind::Wall || !first.cell().identity().emulated {
         workloads.push(&mut control);
     }
-    let (throttle, mut throttled) = (target_of(first.cell()).and_then(cuda::Throttle::of), false);
+    let (throttle, mut throttled) = (target_of(first.cell()).and_then(gpu::Throttle::of), false);
     let mut measured = measure(&mut workloads, clock, sampling, &mut |done| {
-        throttled = throttled || throttle.as_ref().is_some_and(cuda::Throttle::is_active);
+        throttled = throttled || throttle.as_ref().is_some_and(gpu::Throttle::is_active);
         progress(done);
     })?;
     let control = measured.drain(verified.len()..).flatten().next();

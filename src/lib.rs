@@ -36,6 +36,7 @@ mod check;
 mod cli;
 mod error;
 mod files;
+mod gpu;
 mod host;
 mod interrupt;
 mod layer;
@@ -44,6 +45,7 @@ mod models;
 mod report;
 mod tensors;
 mod timing;
+mod torch;
 mod tune;
 
 pub use error::{Error, Result};
@@ -55,5 +57,5 @@ pub mod unstable {
     macro_rules! expose {
         ($($name:ident),*) => { $(pub mod $name { pub use crate::$name::*; })* };
     }
-    expose!(bench, cell, check, cli, files, interrupt, memory, models, report, tensors, timing, tune);
+    expose!(bench, cell, check, cli, files, gpu, interrupt, memory, models, report, tensors, timing, torch, tune);
 }

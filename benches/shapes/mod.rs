@@ -1,6 +1,9 @@
 //! The shapes and flags that the benchmarks share.
 
-use lltm::unstable::cell::{Dtype, Shape, cuda};
+use lltm::unstable::{
+    cell::{Dtype, Shape},
+    gpu,
+};
 use tch::Device;
 
 pub type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
@@ -28,7 +31,7 @@ pub struct Args {
 impl Args {
     pub fn apply(&self) -> Outcome<(Device, Dtype)> {
         tch::set_num_threads(self.threads);
-        Ok((if self.cuda { cuda::gpu(0)? } else { Device::Cpu }, if self.double { Dtype::F64 } else { Dtype::F32 }))
+        Ok((if self.cuda { gpu::device(0)? } else { Device::Cpu }, if self.double { Dtype::F64 } else { Dtype::F32 }))
     }
 
     pub fn shapes(&self) -> Vec<Shape> {

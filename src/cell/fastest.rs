@@ -7,11 +7,8 @@ use std::{
 
 use tch::Device;
 
-use super::{
-    Cell, Settings,
-    cuda::{Source, Target},
-};
-use crate::{Error, Result};
+use super::{Cell, Settings, cuda::Source};
+use crate::{Error, Result, gpu::Target};
 
 static ON_CPU: LazyLock<Result<Cell>> = LazyLock::new(|| Cell::fused(Device::Cpu, &Settings::default()));
 static ON_GPUS: Mutex<BTreeMap<usize, &'static Cell>> = Mutex::new(BTreeMap::new());

@@ -4,11 +4,11 @@ use std::ops::Deref;
 
 use tch::Tensor;
 
-use super::{
-    Dtype, GRADIENT_NAMES, Gradients, Inputs, Problem,
-    autograd::{self, View},
+use super::{Dtype, GRADIENT_NAMES, Gradients, Inputs, Problem};
+use crate::{
+    Error, Result,
+    torch::{self, View},
 };
-use crate::{Error, Result};
 
 /// An explicit forward and backward. Tensors fit the call's problem, the batch is not empty, and
 /// all but the incoming gradients are contiguous.
@@ -57,7 +57,7 @@ impl Call<'_> {
     pub fn empty(&self, name: &'static str, sizes: &[usize]) -> Result<Tensor> {
         match self.allocator {
             Some(allocator) => allocator.empty(name, sizes, &self.problem),
-            None => autograd::empty(sizes, self.problem.dtype, self.problem.device),
+            None => torch::empty(sizes, self.problem.dtype.bytes(), self.problem.device),
         }
     }
 
@@ -132,7 +132,10 @@ impl<'a> Dense<'a> {
     fn holding(tensor: &'a Tensor, elements: usize, dtype: Dtype, device: tch::Device) -> Result<Self> {
         let view = View::of(tensor)?;
         view.require_usable("a saved tensor", tensor)?;
-        if view.sizes().iter().product::<usize>() != elements || view.dtype() != dtype || view.device() != device {
+        if view.sizes().iter().product::<usize>() != elements
+            || Dtype::of_view(&view) != dtype
+            || view.device() != device
+        {
             return Err(Error::Invalid("an input's size, dtype or device changed between forward and backward".into()));
         }
         Self::viewed(tensor, &view)

@@ -1,6 +1,6 @@
 //! The LLTM cell: its equations, and its three implementations behind one type.
 
-pub mod autograd;
+mod autograd;
 pub mod cpu;
 pub mod cuda;
 mod fastest;
@@ -19,7 +19,7 @@ pub use settings::{Parameter, Settings};
 pub use shape::{Dtype, GRADIENT_NAMES, Gradients, INPUT_NAMES, Inputs, Problem, Shape};
 use tch::{Device, Tensor};
 
-use crate::{Error, Result};
+use crate::{Error, Result, gpu::Target, torch};
 
 /// One implementation, ready to run on one device.
 #[derive(Clone)]
@@ -67,7 +67,7 @@ impl Cell {
     }
 
     /// `cuda`: the built-in kernels or the user's, compiled if they need to be.
-    pub fn cuda(target: cuda::Target, source: &cuda::Source, settings: &Settings) -> Result<Self> {
+    pub fn cuda(target: Target, source: &cuda::Source, settings: &Settings) -> Result<Self> {
         let kernels = cuda::Kernels::load(target, source, settings)?;
         let identity = Identity {
             name: source.name(),
@@ -93,7 +93,7 @@ impl Cell {
         let problem = self.problem(inputs)?;
         match &self.fused {
             None => naive::forward(inputs),
-            Some(fused) if problem.differentiable && autograd::grad_is_enabled() => {
+            Some(fused) if problem.differentiable && torch::grad_is_enabled() => {
                 autograd::apply(fused.clone(), problem, inputs)
             }
             Some(fused) => {

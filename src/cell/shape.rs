@@ -4,8 +4,7 @@ use std::fmt;
 
 use tch::{Device, Kind, Tensor};
 
-use super::autograd::View;
-use crate::{Error, Result};
+use crate::{Error, Result, torch::View};
 
 pub const INPUT_NAMES: [&str; 5] = ["input", "weights", "bias", "old_h", "old_cell"];
 pub const GRADIENT_NAMES: [&str; 5] = ["d_input", "d_weights", "d_bias", "d_old_h", "d_old_cell"];
@@ -79,6 +78,10 @@ pub enum Dtype {
 }
 
 impl Dtype {
+    pub(super) fn of_view(view: &View) -> Self {
+        if view.element_bytes() == Self::F32.bytes() { Self::F32 } else { Self::F64 }
+    }
+
     pub fn kind(self) -> Kind {
         if self == Self::F32 { Kind::Float } else { Kind::Double }
     }
@@ -140,7 +143,7 @@ impl Problem {
         }
         let problem = Self {
             shape: Shape { batch, features, state, steps },
-            dtype: views[0].dtype(),
+            dtype: Dtype::of_view(&views[0]),
             device: views[0].device(),
             bias_is_row: bias.len() == 2,
             differentiable: views.iter().any(View::requires_grad),
@@ -165,7 +168,7 @@ impl Problem {
     }
 
     fn require_alike(&self, name: &str, view: &View) -> Result<()> {
-        let (dtype, device) = (view.dtype(), view.device());
+        let (dtype, device) = (Dtype::of_view(view), view.device());
         if dtype != self.dtype {
             return Err(Error::Invalid(format!("`{name}` is {dtype}; expected {}, like `input`", self.dtype)));
         }

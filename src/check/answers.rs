@@ -4,7 +4,8 @@ use tch::Tensor;
 
 use crate::{
     Result,
-    cell::{Cell, Gradients, Inputs, autograd},
+    cell::{Cell, Gradients, Inputs},
+    torch,
 };
 
 pub const NAMES: [&str; 7] = ["new_h", "new_cell", "d_input", "d_weights", "d_bias", "d_old_h", "d_old_cell"];
@@ -28,7 +29,7 @@ impl Answers {
         let wanted: Vec<usize> = (0..5).filter(|&index| inputs[index].requires_grad()).collect();
         let mut gradients = Gradients::default();
         if !used.is_empty() && !wanted.is_empty() {
-            let found = autograd::grad(&used, &wanted.iter().map(|&index| inputs[index]).collect::<Vec<_>>(), false)?;
+            let found = torch::grad(&used, &wanted.iter().map(|&index| inputs[index]).collect::<Vec<_>>(), false)?;
             wanted.into_iter().zip(found).for_each(|(index, gradient)| gradients[index] = gradient);
         }
         Ok(Self::new(new_h.f_detach()?, new_cell.f_detach()?, gradients))

@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     Error, Result,
-    cell::{Cell, GRADIENT_NAMES, INPUT_NAMES, Shape, autograd},
-    interrupt,
+    cell::{Cell, GRADIENT_NAMES, INPUT_NAMES, Shape},
+    interrupt, torch,
 };
 
 const STEP: f64 = 1e-6;
@@ -52,7 +52,7 @@ impl<'a> Function<'a> {
     }
 
     fn gradients(&self, incoming: &Tensor) -> Result<Vec<Tensor>> {
-        let found = autograd::grad(&[(&self.outputs, incoming)], &self.leaves.each_ref(), true)?;
+        let found = torch::grad(&[(&self.outputs, incoming)], &self.leaves.each_ref(), true)?;
         let present =
             |(found, name): (Option<Tensor>, _)| found.ok_or_else(|| Error::Failed(format!("`{name}` is missing")));
         found.into_iter().zip(GRADIENT_NAMES).map(present).collect()

@@ -12,8 +12,9 @@ use crate::{
     Error, Result,
     cell::{
         Cell, Dtype, Settings, Shape, cpu,
-        cuda::{self, Source, Target},
+        cuda::{self, Source},
     },
+    gpu::{self, Target},
 };
 
 #[derive(clap::ValueEnum, Debug, Clone, Copy, PartialEq)]
@@ -156,8 +157,8 @@ impl CellArgs {
         if self.emulate {
             return Err(Error::Unavailable(format!("there is no GPU {index}. Devices: 0 (the emulator)")));
         }
-        let hint = if cuda::gpu_count() == 0 { ". To run the kernels on the CPU instead, add --emulate" } else { "" };
-        cuda::gpu(index).map(|_| Target::Gpu(index)).map_err(|cause| Error::Unavailable(format!("{cause}{hint}")))
+        let hint = if gpu::device_count() == 0 { ". To run the kernels on the CPU instead, add --emulate" } else { "" };
+        gpu::device(index).map(|_| Target::Gpu(index)).map_err(|cause| Error::Unavailable(format!("{cause}{hint}")))
     }
 
     fn emulator(&self, checked: bool) -> Target {
@@ -188,7 +189,7 @@ impl CellArgs {
     pub fn every(&self, checked: bool) -> Result<[Cell; 3]> {
         self.machine.apply_threads()?;
         let source = self.source()?;
-        let target = if !self.emulate && !self.machine.wants_gpu() && cuda::gpu_count() == 0 {
+        let target = if !self.emulate && !self.machine.wants_gpu() && gpu::device_count() == 0 {
             output::note("note: there is no GPU, so the CUDA kernels are verified on the emulator");
             self.emulator(checked)
         } else {

@@ -8,15 +8,14 @@ use super::{
 };
 use crate::{
     Error, Result,
-    cell::{
-        Cell, Dtype,
-        cuda::{
-            Target,
-            compile::{self, Compiler},
-        },
-    },
+    cell::{Cell, Dtype},
     check::{Agreement, Case, Passes, Random, Recipe, Rigour, Trial, shrink, suite},
-    files, tensors,
+    files,
+    gpu::{
+        Target,
+        compile::{self, Compiler},
+    },
+    tensors,
 };
 
 /// The architecture that a user's file must also compile for, when only the emulator runs it.

@@ -6,17 +6,19 @@ use super::output;
 use crate::{
     Result,
     cell::{
-        Cell, Dtype, Settings, Shape, autograd, cpu,
-        cuda::{self, Source, Target, compile::Compiler},
+        Cell, Dtype, Settings, Shape, cpu,
+        cuda::{self, Source},
     },
     check::{Passes, Recipe, Rigour},
     files,
+    gpu::{self, Target, compile::Compiler},
+    torch,
 };
 
 pub fn run() -> Result<()> {
     let cuda_half = if tch::utils::has_cudart() { "its CUDA half is loaded" } else { "CPU only" };
     let gpus: Vec<_> =
-        (0..cuda::gpu_count()).map(|index| format!("{index}: {}", cuda::device_name(Device::Cuda(index)))).collect();
+        (0..gpu::device_count()).map(|index| format!("{index}: {}", gpu::device_name(Device::Cuda(index)))).collect();
     let target = if gpus.is_empty() { Target::emulator(true) } else { Target::Gpu(0) };
     let found = |present: bool, text: String, remedy: &str| if present { text } else { format!("missing: {remedy}") };
     let compiler = |compiler: Result<Compiler>, purpose: &str| match compiler {
@@ -25,10 +27,10 @@ pub fn run() -> Result<()> {
     };
     let rows = [
         ("lltm-bench", env!("CARGO_PKG_VERSION").into()),
-        ("libtorch", format!("{}, {cuda_half}", autograd::libtorch_version())),
+        ("libtorch", format!("{}, {cuda_half}", torch::libtorch_version())),
         ("CPU", format!("{} threads; {}", tch::get_num_threads(), cpu::instruction_sets().join(", "))),
-        ("driver", cuda::installed_driver().map_or_else(|cause| format!("missing: {cause}"), |_| "installed".into())),
-        ("GPU", found(!gpus.is_empty(), gpus.join(", "), &format!("{}. --emulate needs no GPU", cuda::why_no_gpu()))),
+        ("driver", gpu::installed_driver().map_or_else(|cause| format!("missing: {cause}"), |_| "installed".into())),
+        ("GPU", found(!gpus.is_empty(), gpus.join(", "), &format!("{}. --emulate needs no GPU", gpu::why_no_gpu()))),
         (
             "GPU binary",
             found(

@@ -2,7 +2,7 @@
 
 use tch::Device;
 
-pub use crate::cell::cuda::{device_name, gpu};
+pub use crate::gpu::{device as gpu, device_name};
 use crate::{Error, Result};
 
 const MOST_THREADS: usize = 1024;

@@ -13,8 +13,9 @@ use super::{
 use crate::{
     Error, Result,
     bench::{self, Mode},
-    cell::{Cell, Shape, cuda::Throttle},
+    cell::{Cell, Shape},
     check::{Passes, Recipe, Rigour, Verified},
+    gpu::Throttle,
     memory,
     report::{ClockKind, Record},
     timing::{Runs, Sampling, measure_ceiling},

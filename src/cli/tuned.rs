@@ -5,7 +5,8 @@ use tch::Device;
 use super::{cells::CellArgs, output};
 use crate::{
     Result,
-    cell::{Cell, Dtype, Shape, cuda::Target},
+    cell::{Cell, Dtype, Shape},
+    gpu::Target,
     report::text::printable,
     tune::{Subject, winners},
 };

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::output;
-use crate::{Result, cell::cuda::Target, interrupt};
+use crate::{Result, gpu::Target, interrupt};
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -22,7 +22,7 @@ pub fn start(index: usize, time_limit: f64) -> Result<()> {
             thread::sleep(POLL);
             if interrupt::checks() != last_sign.0 {
                 last_sign = (interrupt::checks(), Instant::now());
-            } else if last_sign.1.elapsed().as_secs_f64() > time_limit / 2.0 && !crate::cell::cuda::is_busy(&stream) {
+            } else if last_sign.1.elapsed().as_secs_f64() > time_limit / 2.0 && !crate::gpu::is_busy(&stream) {
                 last_sign.1 = Instant::now();
             } else if last_sign.1.elapsed().as_secs_f64() > time_limit {
                 output::note(format!(

@@ -5,8 +5,8 @@ use tch::{Device, Tensor};
 use super::{Clock, Runs, Sampling, Stopwatch, WallClock, Workload, measure};
 use crate::{
     Result,
-    cell::{Dtype, cpu, cuda},
-    memory,
+    cell::{Dtype, cpu},
+    gpu, memory,
     report::Ceiling,
 };
 
@@ -20,7 +20,7 @@ const SAMPLING: Sampling =
 /// With libtorch's present thread count. It leaves libtorch's generator as it was.
 pub fn measure_ceiling(device: Device, dtype: Dtype) -> Result<Ceiling> {
     Ok(Ceiling {
-        device: cuda::device_name(device),
+        device: gpu::device_name(device),
         dtype: dtype.to_string(),
         threads: (device == Device::Cpu).then(|| tch::get_num_threads() as usize),
         flops_per_second: Some(arithmetic(device, dtype)?),

@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::{Clock, Stopwatch, WallClock, Workload};
 use crate::{
     Result,
-    cell::cuda::{Method, Target, Timer},
+    gpu::{Method, Target, Timer},
     report::ClockKind,
 };
 

@@ -10,10 +10,11 @@ use crate::{
     Error, Result,
     cell::{
         Cell, Dtype, Parameter, Settings, Shape, cpu,
-        cuda::{
-            self, Source, Target,
-            compile::{self, Compiler},
-        },
+        cuda::{self, Source},
+    },
+    gpu::{
+        self, Target,
+        compile::{self, Compiler},
     },
     host,
     report::ClockKind,
@@ -116,10 +117,7 @@ impl Subject {
     /// 90 for sm_90. Absent where there are no resources to report.
     pub fn architecture(&self) -> Result<Option<u32>> {
         Ok(match self {
-            Self::Cuda { target: target @ Target::Gpu(_), .. } => {
-                let (major, minor) = target.context()?.compute_capability()?;
-                Some((major * 10 + minor) as u32)
-            }
+            Self::Cuda { target: target @ Target::Gpu(_), .. } => Some(target.architecture()?),
             Self::Cuda { .. } => Compiler::nvcc().ok().map(|_| EMULATED_ARCHITECTURE),
             Self::Cpu => None,
         })
@@ -184,7 +182,7 @@ impl Subject {
                 let kind = if *checked { "checked" } else { "unchecked" };
                 (source.name(), format!("the {kind} emulator, with resources for sm_{EMULATED_ARCHITECTURE}"))
             }
-            Self::Cuda { target, source, .. } => (source.name(), cuda::device_name(target.device())),
+            Self::Cuda { target, source, .. } => (source.name(), gpu::device_name(target.device())),
         };
         Key {
             device,

@@ -2,13 +2,13 @@
 
 use std::{io::Write, path::PathBuf, process::Command, sync::LazyLock};
 
-use lltm::unstable::cell::cuda::{self, Target};
+use lltm::unstable::gpu::{self, Target};
 
 /// Whether the CUDA tests run on a GPU. With `LLTM_REQUIRE_GPU=1`, having none is a failure.
 pub fn has_gpu() -> bool {
-    let found = cuda::gpu_count() > 0;
+    let found = gpu::device_count() > 0;
     let required = std::env::var("LLTM_REQUIRE_GPU").is_ok_and(|value| value == "1");
-    assert!(found || !required, "LLTM_REQUIRE_GPU is set, but {}", cuda::why_no_gpu());
+    assert!(found || !required, "LLTM_REQUIRE_GPU is set, but {}", gpu::why_no_gpu());
     found
 }
 

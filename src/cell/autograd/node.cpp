@@ -1,6 +1,4 @@
 // Makes a fused operation one node of libtorch's autograd graph. There is no maths here.
-#include <torch/csrc/autograd/autograd.h>
-
 #include "boundary.h"
 #include "graph.h"
 
@@ -43,19 +41,5 @@ bool lltm_apply(LltmOperation callbacks, const LltmTensor* const* inputs, LltmTe
     record(std::move(operation), kept, new_h, new_cell, input, weights, borrow(inputs[2]), old_h, borrow(inputs[4]));
     outputs[0] = give(std::move(new_h));
     outputs[1] = give(std::move(new_cell));
-  });
-}
-
-bool lltm_grad(const LltmTensor* const* outputs, const LltmTensor* const* incoming, int output_count,
-               const LltmTensor* const* inputs, int input_count, bool keep_graph, LltmTensor** gradients) {
-  const auto list = [](const LltmTensor* const* tensors, int count) {
-    variable_list found;
-    for (int index = 0; index < count; ++index) found.push_back(borrow(tensors[index]));
-    return found;
-  };
-  return without_exceptions([&] {
-    variable_list found = torch::autograd::grad(list(outputs, output_count), list(inputs, input_count),
-                                                list(incoming, output_count), keep_graph, false, true);
-    for (int index = 0; index < input_count; ++index) gradients[index] = give(std::move(found[index]));
   });
 }

@@ -1,13 +1,13 @@
-//! A [`Fused`] operation as an autograd node, and calls into the autograd engine.
+//! A [`Fused`] operation as an autograd node.
 
 use std::{ffi::c_void, ptr, sync::Arc};
 
 use tch::Tensor;
 
-use super::{borrow, ffi, give, last_error, lend, report, require, take};
 use crate::{
     Result,
     cell::{Backward, Call, Fused, Inputs, Problem},
+    torch::{borrow, ffi, give, last_error, lend, report, require, take},
 };
 
 struct State {
@@ -72,27 +72,4 @@ unsafe extern "C" fn backward(
 unsafe extern "C" fn release(state: *mut c_void) {
     // SAFETY: this is the box that `apply` leaked, and the bridge releases it once.
     drop(unsafe { Box::from_raw(state.cast::<State>()) });
-}
-
-/// The gradients of `inputs`, given each output with its incoming gradient. An unused input gets none.
-pub fn grad(outputs: &[(&Tensor, &Tensor)], inputs: &[&Tensor], keep_graph: bool) -> Result<Vec<Option<Tensor>>> {
-    let (outputs, incoming): (Vec<_>, Vec<_>) = outputs.iter().map(|pair| (lend(pair.0), lend(pair.1))).unzip();
-    let inputs: Vec<_> = inputs.iter().copied().map(lend).collect();
-    let mut found = vec![ptr::null_mut(); inputs.len()];
-    let (output_count, input_count) = (outputs.len() as i32, inputs.len() as i32);
-    let (outputs, incoming, inputs) = (outputs.as_ptr(), incoming.as_ptr(), inputs.as_ptr());
-    // SAFETY: each array is as long as its count, and the tensors are borrowed for the call.
-    require(unsafe {
-        ffi::lltm_grad(outputs, incoming, output_count, inputs, input_count, keep_graph, found.as_mut_ptr())
-    })?;
-    // SAFETY: the bridge has handed each over.
-    Ok(found.into_iter().map(|tensor| unsafe { take(tensor) }).collect())
-}
-
-/// Drops a leaf's accumulated gradient. tch can only fill it with zeros.
-pub fn clear_grad(tensor: &mut Tensor) {
-    if tensor.defined() {
-        // SAFETY: the tensor is defined, and borrowed for the call.
-        unsafe { ffi::lltm_clear_grad(lend(tensor)) }
-    }
 }

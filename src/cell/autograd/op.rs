@@ -2,10 +2,10 @@
 
 use tch::Tensor;
 
-use super::{View, borrow, ffi, give, report};
 use crate::{
     Error, Result,
     cell::{Backward, Call, Cell, Fused, Gradients, Inputs, Problem},
+    torch::{View, borrow, ffi, give, report},
 };
 
 /// `torch.ops.load_library` calls nothing but a library's constructors. This one is in Rust because

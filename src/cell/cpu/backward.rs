@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{
     Result,
-    cell::{Backward, Call, Gradients, Shape, autograd::parallel},
+    cell::{Backward, Call, Gradients, Shape},
+    torch::parallel,
 };
 
 /// Partial sums of this many elements are added up by all threads.

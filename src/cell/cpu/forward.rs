@@ -13,7 +13,8 @@ use super::{
 };
 use crate::{
     Result,
-    cell::{Call, Forward, Inputs, Shape, autograd::parallel},
+    cell::{Call, Forward, Inputs, Shape},
+    torch::parallel,
 };
 
 /// Rows of input that meet every panel before the next ones do, so that they stay in cache.

@@ -43,10 +43,9 @@ use tch::Tensor;
 
 use super::{
     Backward, Call, Dtype, Forward, Fused, Gradients, Inputs, Parameter, Settings,
-    autograd::View,
     stepwise::{self, WithLibrary},
 };
-use crate::Result;
+use crate::{Result, torch::View};
 
 /// Each variant holds the proof that this CPU has it.
 #[derive(Clone, Copy)]

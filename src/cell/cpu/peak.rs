@@ -5,15 +5,15 @@ use std::hint::black_box;
 use fearless_simd::prelude::*;
 
 use super::simd::{Real, lanes, spilled, splat, vectorized};
-use crate::cell::autograd;
+use crate::torch;
 
 /// Enough independent sums to hide the latency of two units, and few enough for 16 registers.
 const CHAINS: usize = 12;
 const ROUNDS: usize = 400_000;
 
 pub fn run<T: Real, S: Simd>(simd: S) -> f64 {
-    let threads = autograd::threads();
-    autograd::parallel(threads, |_| {
+    let threads = torch::threads();
+    torch::parallel(threads, |_| {
         vectorized!(simd, {
             let half = black_box(splat::<T, S>(simd, 0.5));
             let mut sums = [(); CHAINS].map(|()| black_box(half));

@@ -10,7 +10,8 @@ use super::{
 };
 use crate::{
     Result,
-    cell::{Parameter, Settings, Shape, autograd},
+    cell::{Parameter, Settings, Shape},
+    torch,
 };
 
 /// Multiply-adds that make a thread worth waking.
@@ -59,7 +60,7 @@ const AXES: [(&str, Option<Axis>); 3] = [("auto", None), ("rows", Some(Axis::Row
 
 /// What `tune cpp` searches.
 pub fn parameters() -> Vec<Parameter> {
-    let most = autograd::threads();
+    let most = torch::threads();
     let threads = || ["auto".into()].into_iter().chain((0..=most.ilog2()).map(|power| (1 << power).to_string()));
     let axes = AXES.map(|axis| axis.0);
     vec![
@@ -122,7 +123,7 @@ impl Planner {
     pub fn split(&self, shape: Shape, lanes: usize) -> Split {
         let weights = 3 * shape.state * shape.depth();
         let threads =
-            self.threads.unwrap_or_else(|| (shape.batch * weights / WORK_PER_THREAD).clamp(1, autograd::threads()));
+            self.threads.unwrap_or_else(|| (shape.batch * weights / WORK_PER_THREAD).clamp(1, torch::threads()));
         let vectors = shape.state.div_ceil(lanes);
         let rows_suit_a_sequence = shape.step_count() > 1 && weights <= SHARED_WEIGHTS && shape.batch >= 4 * threads;
         let by_rows = threads == 1
@@ -165,8 +166,8 @@ impl Split {
     /// Calls `step(time, part)`, with threads meeting between steps only if they share rows.
     pub fn through_time(self, times: impl Iterator<Item = usize> + Clone + Sync, step: impl Fn(usize, usize) + Sync) {
         match self.axis {
-            Axis::Rows => autograd::parallel(self.parts, |part| times.clone().for_each(|time| step(time, part))),
-            Axis::Columns => times.for_each(|time| autograd::parallel(self.parts, |part| step(time, part))),
+            Axis::Rows => torch::parallel(self.parts, |part| times.clone().for_each(|time| step(time, part))),
+            Axis::Columns => times.for_each(|time| torch::parallel(self.parts, |part| step(time, part))),
         }
     }
 }

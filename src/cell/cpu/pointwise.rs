@@ -15,9 +15,9 @@ use crate::{
     Result,
     cell::{
         Call,
-        autograd::parallel,
         stepwise::{Step, StepBackward, StepForward},
     },
+    torch::parallel,
 };
 
 /// `T` is the call's dtype.

@@ -1,11 +1,10 @@
 //! Turns a declared launch into sizes for one shape, within what a GPU accepts.
 
-use cudarc::driver::LaunchConfig;
-
 use super::expression::Expression;
 use crate::{
     Error, Result,
     cell::{Dtype, Shape},
+    gpu::LaunchConfig,
 };
 
 pub const SHAPE_VARIABLES: [&str; 8] =

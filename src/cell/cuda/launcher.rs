@@ -5,27 +5,25 @@ use std::{
     ffi::{CStr, c_void},
     path::PathBuf,
     ptr,
-    sync::Arc,
 };
 
-use cudarc::{
-    driver::{CudaContext, CudaFunction, DeviceRepr, PushKernelArg, sys::CUfunction_attribute},
-    nvrtc::Ptx,
-};
 use tch::Tensor;
 
 use super::{
-    Source, Target, compile, driver,
-    emulator::{LltmExtent, embedded_file},
+    Source,
     geometry::{Launch, variables},
 };
 use crate::{
     Error, Result,
     cell::{
         Call, Dtype, Shape,
-        autograd::View,
         stepwise::{Step, StepBackward, StepForward},
     },
+    gpu::{
+        self, Function, Image, Module, Target, compile,
+        emulator::{LltmExtent, embedded_file},
+    },
+    torch::View,
 };
 
 #[allow(dead_code, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
@@ -34,15 +32,8 @@ mod contract {
 }
 use contract::{LltmBackward, LltmForward, LltmGradient};
 
-// SAFETY: bindgen lays these out from the header that the kernels are compiled with.
-unsafe impl DeviceRepr for LltmForward<u8> {}
-// SAFETY: as above.
-unsafe impl DeviceRepr for LltmBackward<u8> {}
-
 /// Kernels count the columns of a row in 32 bits.
 const MOST_SIZE: usize = 1 << 28;
-/// More needs the function's consent.
-const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 /// The emulator's time for one multiply-add, with a wide margin for checks and for wasteful kernels.
 const EMULATED_SECONDS_PER_PRODUCT: f64 = 1e-6;
 /// However short its sum, a gate may be given a whole warp.
@@ -51,12 +42,11 @@ const EMULATED_SECONDS_PER_GATE: f64 = 1e-4;
 struct Kernel {
     launch: Launch,
     /// In f32 and in f64.
-    functions: [CudaFunction; 2],
+    functions: [Function; 2],
 }
 
 pub struct Launcher {
     target: Target,
-    context: Arc<CudaContext>,
     /// The emulator's library, in which faults are looked up.
     library: PathBuf,
     parameters: Vec<i64>,
@@ -66,45 +56,37 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn load(target: Target, source: &Source) -> Result<Self> {
-        let context = target.context()?;
         let mut library = PathBuf::new();
-        let image = match (target, source.prebuilt) {
-            (Target::Gpu(_), Some(prebuilt)) if !prebuilt.fatbin.is_empty() => Ptx::from_binary(prebuilt.fatbin.into()),
+        let module = match (target, source.prebuilt) {
+            (Target::Gpu(_), Some(prebuilt)) if !prebuilt.fatbin.is_empty() => {
+                Module::load(target, Image::Bytes(prebuilt.fatbin))?
+            }
             (Target::Gpu(_), _) => {
-                let (major, minor) = context.compute_capability()?;
-                let path = compile::cubin(source, (major * 10 + minor) as u32)?.path;
-                Ptx::from_binary(std::fs::read(&path).map_err(|cause| Error::file(&path, cause))?)
+                let path = compile::cubin(source, target.architecture()?)?.path;
+                Module::load(target, Image::Bytes(&std::fs::read(&path).map_err(|cause| Error::file(&path, cause))?))?
             }
             (Target::Emulator { checked, .. }, prebuilt) => {
                 library = match prebuilt {
                     Some(prebuilt) => embedded_file(if checked { prebuilt.checked } else { prebuilt.unchecked })?,
                     None => compile::emulated(source, checked)?,
                 };
-                Ptx::from_file(library.to_str().ok_or_else(|| Error::file(&library, "the path is not UTF-8"))?)
+                Module::load(target, Image::File(&library))?
             }
         };
-        let module = context.load_module(image)?;
         let kernel = |launch: &Launch| {
             let [single, double] = [Dtype::F32, Dtype::F64].map(|dtype| {
-                let entry = launch.entry(dtype);
-                let missing = |cause| format!("{}: the entry point {entry} is missing ({cause:?})", source.name());
-                module.load_function(&entry).map_err(|cause| Error::Invalid(missing(cause.0)))
+                let function = module.function(&launch.entry(dtype));
+                function.map_err(|cause| Error::Invalid(format!("{}: {cause}", source.name())))
             });
             Ok(Kernel { launch: launch.clone(), functions: [single?, double?] })
         };
         let declared = &source.declarations;
         let forward = declared.forward.iter().map(kernel).collect::<Result<_>>()?;
         let backward = declared.backward.iter().map(kernel).collect::<Result<_>>()?;
-        Ok(Self { target, context, library, parameters: declared.defaults(), forward, backward })
+        Ok(Self { target, library, parameters: declared.defaults(), forward, backward })
     }
 
-    fn run(
-        &self,
-        kernels: &[Kernel],
-        tensors: Addresses,
-        wanted: [bool; 5],
-        arguments: &impl DeviceRepr,
-    ) -> Result<()> {
+    fn run(&self, kernels: &[Kernel], tensors: Addresses, wanted: [bool; 5], arguments: &impl Copy) -> Result<()> {
         let Addresses { shape, dtype, .. } = tensors;
         if shape.batch.max(shape.depth()) > MOST_SIZE {
             return Err(Error::Invalid(format!("{shape} is too large: B and S+F may be at most {MOST_SIZE} for CUDA")));
@@ -113,27 +95,19 @@ impl Launcher {
         if let Target::Emulator { time_limit, .. } = self.target {
             let gates = 3.0 * shape.batch as f64 * shape.state as f64;
             let allowance = gates * (EMULATED_SECONDS_PER_GATE + shape.depth() as f64 * EMULATED_SECONDS_PER_PRODUCT);
-            emulator.insert(driver::emulator()?).declare(&tensors.extents, time_limit + allowance);
+            emulator.insert(gpu::emulator()?).declare(&tensors.extents, time_limit + allowance);
         }
-        let stream = self.target.stream(&self.context)?;
         let variables = variables(shape, dtype, wanted, &self.parameters);
         for Kernel { launch, functions } in kernels {
             let (config, function) = (launch.config(&variables)?, &functions[usize::from(dtype == Dtype::F64)]);
             if <[u32; 3]>::from(config.grid_dim).contains(&0) {
                 continue;
             }
-            if config.shared_mem_bytes > DEFAULT_SHARED_BYTES / 2 {
-                self.context.bind_to_thread()?;
-                let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-                function.set_attribute(attribute, config.shared_mem_bytes as i32)?;
-            }
             // SAFETY: the one argument is the struct that the kernel was declared with. Its tensors are
             // alive, and libtorch reuses their memory only for later work on this same stream.
-            unsafe { stream.launch_builder(function).arg(arguments).launch(config) }.map_err(|cause| {
+            unsafe { function.launch(config, arguments) }.map_err(|cause| {
                 let fault = emulator.and_then(|emulator| emulator.fault(&self.library));
-                Error::Failed(
-                    fault.unwrap_or_else(|| format!("launching {}: {}", launch.entry(dtype), Error::from(cause))),
-                )
+                Error::Failed(fault.unwrap_or_else(|| format!("launching {}: {cause}", launch.entry(dtype))))
             })?;
         }
         Ok(())

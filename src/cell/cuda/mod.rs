@@ -1,37 +1,24 @@
-//! `cuda`: kernel files, their compilation, launch plans, and every cudarc call.
+//! `cuda`: kernel files, their launches, and the choice between launch plans.
 
-mod capture;
-pub mod compile;
 mod declarations;
-mod driver;
-mod emulator;
 mod expression;
-mod flags;
 mod geometry;
-mod hold;
 mod launcher;
-mod library;
 mod resources;
-mod source;
-mod subset;
-mod throttle;
-mod timer;
+pub(crate) mod source;
+pub(crate) mod subset;
 
-pub use driver::{Target, device_name, emulator, gpu, gpu_count, is_busy, why_no_gpu};
 pub use expression::Expression;
 pub use geometry::Launch;
 use launcher::Launcher;
-pub use library::{DRIVER_FUNCTIONS, bind_cudarc_to_driver, installed_driver};
 pub use resources::{KernelResources, Multiprocessor, resources};
 pub use source::Source;
-pub use throttle::Throttle;
-pub use timer::{Method, Timer};
 
 use super::{
     Backward, Call, Forward, Fused, Gradients, Inputs, Parameter, Settings, Shape,
     stepwise::{self, Step, WithLibrary},
 };
-use crate::Result;
+use crate::{Result, gpu::Target};
 
 /// The architectures in the embedded fatbin, separated by spaces; none if the build had no nvcc.
 pub const ARCHITECTURES: &str = env!("LLTM_ARCHITECTURES");

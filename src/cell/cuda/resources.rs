@@ -1,9 +1,10 @@
 //! What each kernel takes from a multiprocessor, and how many of its warps then fit. It needs nvcc and no GPU.
 
-use super::{Source, compile};
+use super::Source;
 use crate::{
     Error, Result,
     cell::{Dtype, Shape},
+    gpu::compile,
 };
 
 #[derive(Debug, Clone, PartialEq)]

@@ -5,7 +5,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use cudarc::driver::LaunchConfig;
 use sha2::{Digest, Sha256};
 
 use super::{
@@ -16,6 +15,7 @@ use crate::{
     Error, Result,
     cell::{Dtype, Parameter, Settings, Shape},
     files,
+    gpu::LaunchConfig,
 };
 
 const MOST_SOURCE_BYTES: u64 = 1 << 20;
@@ -48,7 +48,7 @@ macro_rules! built_in {
 pub struct Source {
     /// Absent for the built-in kernels.
     pub(super) path: Option<PathBuf>,
-    pub(super) text: String,
+    pub(crate) text: String,
     /// The text of the user's own headers, which only the hash needs.
     included: String,
     pub(super) declarations: Declarations,

@@ -3,8 +3,9 @@
 use std::thread;
 
 use lltm::unstable::{
-    cell::{Gradients, autograd},
+    cell::Gradients,
     check::{check_jacobian, check_projections},
+    torch,
 };
 
 use super::*;
@@ -83,7 +84,7 @@ fn five_chained_steps_that_share_weights_match_autograd() {
         }
         let (new_h, [grad_h, grad_cell]) =
             (Tensor::stack(&outputs[1..], 0), incoming(&reference.case, cell.device()).map(Option::unwrap));
-        let gradients = autograd::grad(&[(&new_h, &grad_h), (&state, &grad_cell)], &inputs.each_ref(), false).unwrap();
+        let gradients = torch::grad(&[(&new_h, &grad_h), (&state, &grad_cell)], &inputs.each_ref(), false).unwrap();
         assert_right(cell, &reference, &Answers::new(new_h, state, Gradients::try_from(gradients).unwrap()), [true; 7]);
     }
 }
@@ -124,7 +125,7 @@ fn backward_repeats_exactly_on_a_kept_graph() {
         let inputs = case.leaves(cell.device()).unwrap();
         let (new_h, _) = cell.forward(inputs.each_ref()).unwrap();
         let grad_h = incoming(&case, cell.device())[0].take().unwrap();
-        let [first, second] = [0, 1].map(|_| autograd::grad(&[(&new_h, &grad_h)], &inputs.each_ref(), true).unwrap());
+        let [first, second] = [0, 1].map(|_| torch::grad(&[(&new_h, &grad_h)], &inputs.each_ref(), true).unwrap());
         assert!(first.iter().flatten().zip(second.iter().flatten()).all(|(first, second)| first.equal(second)));
     });
 }

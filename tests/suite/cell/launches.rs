@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use lltm::unstable::cell::cuda::emulator;
+use lltm::unstable::gpu::emulator;
 
 use super::*;
 use crate::support::{bench, expect, skip};

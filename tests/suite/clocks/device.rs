@@ -6,11 +6,9 @@ use lltm::{
     Result,
     unstable::{
         bench::{self, Mode},
-        cell::{
-            Cell, Dtype, Settings, Shape,
-            cuda::{self, Method, Source, Target, Timer},
-        },
+        cell::{Cell, Dtype, Settings, Shape, cuda::Source},
         check::{Passes, Recipe, Rigour, Verified},
+        gpu::{self, Method, Target, Timer},
         report::ClockKind,
         timing::{Runs, Sampling, Stopwatch, Workload, can_time, clock_of, measure},
     },
@@ -42,13 +40,13 @@ fn neither_the_hosts_time_nor_the_flush_is_counted() {
     let Some(target) = emulator(60.0) else { return };
     for method in METHODS {
         let mut timer = Timer::new(target, method).unwrap();
-        let filled = cuda::emulator().unwrap().filled_bytes();
+        let filled = gpu::emulator().unwrap().filled_bytes();
         timer.start(false).unwrap();
         sleep(Duration::from_millis(30));
         let seconds = timer.stop().unwrap().unwrap();
         // A graph's short hold may run out on a busy machine.
         assert!(seconds == 0.0 || method == Method::Graph, "{method:?}: {seconds}");
-        let flushed = cuda::emulator().unwrap().filled_bytes() - filled;
+        let flushed = gpu::emulator().unwrap().filled_bytes() - filled;
         assert_eq!(flushed, if method == Method::Flushed { 2 << 20 } else { 0 });
     }
 }
@@ -114,7 +112,7 @@ fn a_dropped_timer_lets_its_stream_go() {
     for method in METHODS {
         let mut timer = Timer::new(target, method).unwrap();
         timer.start(false).unwrap();
-        assert_eq!(cuda::is_busy(&context.default_stream()), method != Method::Graph);
+        assert_eq!(gpu::is_busy(&context.default_stream()), method != Method::Graph);
         drop(timer);
         target.stream(&context).unwrap().synchronize().unwrap();
     }

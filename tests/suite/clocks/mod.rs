@@ -4,7 +4,7 @@ mod commands;
 mod device;
 mod rules;
 
-use lltm::unstable::cell::cuda::Target;
+use lltm::unstable::gpu::Target;
 
 use crate::support;
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use cudarc::driver::{result, sys::CUresult};
-use lltm::unstable::cell::cuda::{DRIVER_FUNCTIONS, bind_cudarc_to_driver};
+use lltm::unstable::gpu::{DRIVER_FUNCTIONS, bind_cudarc_to_driver};
 
 use crate::support::{bench, expect, program, skip, succeed, this_test};
 

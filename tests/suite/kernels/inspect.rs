@@ -2,13 +2,12 @@
 
 use std::{fmt::Write, fs, path::PathBuf, process::Command};
 
-use lltm::unstable::cell::{
-    Shape,
-    cuda::{
-        Multiprocessor, Source,
-        compile::{self, Compiler},
-        resources,
+use lltm::unstable::{
+    cell::{
+        Shape,
+        cuda::{Multiprocessor, Source, resources},
     },
+    gpu::compile::{self, Compiler},
 };
 
 use super::{Kernel, nvcc};

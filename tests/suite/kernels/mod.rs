@@ -8,7 +8,7 @@ mod wrong;
 
 use std::{fs, path::PathBuf};
 
-use lltm::unstable::cell::cuda::compile::Compiler;
+use lltm::unstable::gpu::compile::Compiler;
 
 use crate::support::{Outcome, bench, expect, program, skip};
 

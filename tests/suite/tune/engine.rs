@@ -1,10 +1,8 @@
 //! Spaces, the strategy and the final's verdict, without a clock.
 
 use lltm::unstable::{
-    cell::{
-        Dtype, Parameter, Settings, Shape,
-        cuda::{Source, Target},
-    },
+    cell::{Dtype, Parameter, Settings, Shape, cuda::Source},
+    gpu::Target,
     tune::{Pass, Request, Space, Strategy, Subject, judge},
 };
 use rand::{RngExt, SeedableRng};

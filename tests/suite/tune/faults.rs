@@ -9,7 +9,7 @@ use std::{
 };
 
 use lltm::unstable::{
-    cell::cuda::compile::Compiler,
+    gpu::compile::Compiler,
     tune::{Fault, Outcome},
 };
 

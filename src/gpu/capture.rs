@@ -9,7 +9,7 @@ use cudarc::driver::{
 };
 
 use super::{Target, driver::EMULATED_STREAM};
-use crate::{Error, Result, cell::autograd::TorchStream};
+use crate::{Error, Result, torch::TorchStream};
 
 /// A stream that can be captured, which the null stream cannot.
 pub struct SideStream {

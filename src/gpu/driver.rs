@@ -13,7 +13,7 @@ use super::{
     emulator::Emulator,
     library::{bind_cudarc_to_driver, installed_driver},
 };
-use crate::{Error, Result, cell::autograd};
+use crate::{Error, Result, torch};
 
 /// cudarc keeps the first driver that it finds, so a process has the real one or the emulator, never both.
 static EMULATOR: OnceLock<Option<Result<Emulator>>> = OnceLock::new();
@@ -52,7 +52,7 @@ impl Target {
             emulator()?;
             return Ok(CudaContext::new(0)?);
         };
-        gpu(index)?;
+        device(index)?;
         if EMULATOR.get_or_init(|| None).is_some() {
             return Err(Error::Invalid("this process already runs the emulator, and cannot use a GPU too".into()));
         }
@@ -60,10 +60,16 @@ impl Target {
         Ok(CudaContext::new(index)?)
     }
 
+    /// 90 for sm_90.
+    pub fn architecture(self) -> Result<u32> {
+        let (major, minor) = self.context()?.compute_capability()?;
+        Ok((major * 10 + minor) as u32)
+    }
+
     /// libtorch's current stream, so that launches are ordered with its own work.
     pub fn stream(self, context: &Arc<CudaContext>) -> Result<Arc<CudaStream>> {
         let stream =
-            if let Self::Gpu(index) = self { autograd::current_stream(index)?.cast() } else { EMULATED_STREAM.get() };
+            if let Self::Gpu(index) = self { torch::current_stream(index)?.cast() } else { EMULATED_STREAM.get() };
         // SAFETY: libtorch's streams belong to the primary context, and it never destroys them. The emulator's
         // is null, or is kept alive by the capture that made it current.
         Ok(unsafe { context.wrap_borrowed_stream(stream) })
@@ -77,7 +83,7 @@ pub fn emulator() -> Result<&'static Emulator> {
     }
 }
 
-pub fn gpu_count() -> usize {
+pub fn device_count() -> usize {
     if installed_driver().is_ok() { Cuda::device_count() as usize } else { 0 }
 }
 
@@ -93,8 +99,8 @@ pub fn why_no_gpu() -> String {
 }
 
 /// The device, or an error that lists those there are.
-pub fn gpu(index: usize) -> Result<Device> {
-    let count = gpu_count();
+pub fn device(index: usize) -> Result<Device> {
+    let count = device_count();
     if index < count {
         return Ok(Device::Cuda(index));
     }

@@ -8,7 +8,7 @@ use std::{
 use tch::{Device, Tensor};
 
 use super::{ffi, last_error, lend, require, take};
-use crate::{Error, Result, cell::Dtype};
+use crate::{Error, Result};
 
 /// A tensor's layout at one moment.
 #[derive(Clone, Copy, Default)]
@@ -64,8 +64,8 @@ impl View {
         last.map_or(0, |last| (last + 1) * self.raw.element_bytes as usize)
     }
 
-    pub fn dtype(&self) -> Dtype {
-        if self.raw.element_bytes == 4 { Dtype::F32 } else { Dtype::F64 }
+    pub fn element_bytes(&self) -> usize {
+        self.raw.element_bytes as usize
     }
 
     pub fn device(&self) -> Device {
@@ -81,11 +81,12 @@ impl View {
     }
 }
 
-pub fn empty(sizes: &[usize], dtype: Dtype, device: Device) -> Result<Tensor> {
+/// Of f32 or f64, as `element_bytes` says.
+pub fn empty(sizes: &[usize], element_bytes: usize, device: Device) -> Result<Tensor> {
     let device = if let Device::Cuda(index) = device { index as i32 } else { -1 };
     const { assert!(size_of::<usize>() == size_of::<i64>()) };
     // SAFETY: the sizes are read as i64, which is as wide, and the bridge hands the tensor over.
-    let tensor = unsafe { take(ffi::lltm_empty(sizes.as_ptr().cast(), sizes.len() as _, dtype.bytes() as _, device)) };
+    let tensor = unsafe { take(ffi::lltm_empty(sizes.as_ptr().cast(), sizes.len() as _, element_bytes as _, device)) };
     tensor.ok_or_else(last_error)
 }
 

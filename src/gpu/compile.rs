@@ -12,18 +12,22 @@ use std::{
 
 use wait_timeout::ChildExt;
 
-use super::{
-    Source, emulator, flags,
-    source::{HEADER, hash},
-    subset,
+use super::{emulator, flags};
+use crate::{
+    Error, Result,
+    cell::cuda::{
+        Source,
+        source::{HEADER, hash},
+        subset,
+    },
+    files,
 };
-use crate::{Error, Result, files};
 
 const TIME_LIMIT: Duration = Duration::from_secs(300);
 const MOST_ERROR_LINES: usize = 40;
 
 macro_rules! shim {
-    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../kernels/emulator/shim/", $name)))),*] };
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../kernels/emulator/shim/", $name)))),*] };
 }
 const SHIM: [(&str, &str); 6] = shim!("cuda_runtime.h", "atomics.h", "maths.h", "runtime.h", "vectors.h", "warp.h");
 /// Headers that kernels include by habit. The shim has what they would declare.

@@ -33,7 +33,7 @@ impl Emulator {
     }
 
     /// Says what this thread's next launches may touch. The names must be static.
-    pub(super) fn declare(&self, extents: &[LltmExtent], seconds: f64) {
+    pub(crate) fn declare(&self, extents: &[LltmExtent], seconds: f64) {
         // SAFETY: the driver copies that many extents.
         unsafe { self.0.lltm_emulator_declare(extents.as_ptr(), extents.len() as _, seconds) }
     }
@@ -51,7 +51,7 @@ impl Emulator {
     }
 
     /// Why this thread's last launch failed, with the source lines of `module`.
-    pub(super) fn fault(&self, module: &Path) -> Option<String> {
+    pub(crate) fn fault(&self, module: &Path) -> Option<String> {
         // SAFETY: the string is this thread's own, and lives until its next launch.
         let raw = unsafe { CStr::from_ptr(self.0.lltm_emulator_fault()) }.to_string_lossy();
         let mut pieces = raw.split("@{");

@@ -1,0 +1,79 @@
+//! Loaded device code, and launches of its kernels.
+#![allow(unsafe_code)]
+
+use std::{path::Path, sync::Arc};
+
+use cudarc::{
+    driver::{
+        CudaContext, CudaFunction, CudaModule, DeviceRepr, LaunchConfig, PushKernelArg, sys::CUfunction_attribute,
+    },
+    nvrtc::Ptx,
+};
+
+use super::Target;
+use crate::{Error, Result};
+
+/// A kernel may have 48 KiB without asking, static and dynamic together. Half of that is left for the static part.
+const SHARED_BYTES_WITHOUT_OPT_IN: u32 = 24 << 10;
+
+pub enum Image<'a> {
+    /// A fatbin, a cubin, or PTX that ends with a zero.
+    Bytes(&'a [u8]),
+    File(&'a Path),
+}
+
+pub struct Module {
+    target: Target,
+    context: Arc<CudaContext>,
+    module: Arc<CudaModule>,
+}
+
+impl Module {
+    pub fn load(target: Target, image: Image) -> Result<Self> {
+        let image = match image {
+            Image::Bytes(bytes) => Ptx::from_binary(bytes.into()),
+            Image::File(path) => {
+                Ptx::from_file(path.to_str().ok_or_else(|| Error::file(path, "the path is not UTF-8"))?)
+            }
+        };
+        let context = target.context()?;
+        Ok(Self { target, module: context.load_module(image)?, context })
+    }
+
+    pub fn function(&self, entry: &str) -> Result<Function> {
+        let missing = |cause| Error::Invalid(format!("the entry point {entry} is missing ({cause:?})"));
+        let function = self.module.load_function(entry).map_err(|cause| missing(cause.0))?;
+        Ok(Function { target: self.target, context: self.context.clone(), function })
+    }
+}
+
+/// One kernel. It keeps its module loaded.
+pub struct Function {
+    target: Target,
+    context: Arc<CudaContext>,
+    function: CudaFunction,
+}
+
+#[repr(transparent)]
+struct Argument<T>(T);
+
+// SAFETY: only `Function::launch` makes one, and its caller vouches for the layout.
+unsafe impl<T: Copy> DeviceRepr for Argument<T> {}
+
+impl Function {
+    /// Queues the kernel on libtorch's current stream.
+    ///
+    /// # Safety
+    /// The kernel takes one parameter, laid out as `T`. What it points to stays valid until the kernel has run.
+    pub unsafe fn launch<T: Copy>(&self, config: LaunchConfig, argument: &T) -> Result<()> {
+        if config.shared_mem_bytes > SHARED_BYTES_WITHOUT_OPT_IN {
+            self.context.bind_to_thread()?;
+            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            self.function.set_attribute(attribute, config.shared_mem_bytes as i32)?;
+        }
+        let stream = self.target.stream(&self.context)?;
+        // SAFETY: the caller vouches for the argument.
+        unsafe { stream.launch_builder(&self.function).arg(&Argument(*argument)).launch(config) }?;
+        Ok(())
+    }
+}
