@@ -36,6 +36,11 @@ def over_time(cell: Cell) -> Cell:
     return sequence
 
 
+def graphed(cell: Cell, inputs: list[Tensor]) -> Any:
+    """A call copies each argument that is not at the address it had in the capture, so these share their memory."""
+    return torch.cuda.make_graphed_callables(cell, tuple(tensor.detach().requires_grad_() for tensor in inputs))
+
+
 class Contest:
     """The peers at one shape."""
 
@@ -69,8 +74,7 @@ class Contest:
             "op": lambda: load_op(request["library"]),
         }
         if self.on_gpu:
-            samples = tuple(tensor.detach().clone().requires_grad_() for tensor in tensors)
-            makers["CUDA graphs"] = lambda: torch.cuda.make_graphed_callables(whole(step), samples)
+            makers["CUDA graphs"] = lambda: graphed(whole(step), self.inputs)
         expected = self.answers(whole(step))
         for name, make in makers.items():
             try:
@@ -120,6 +124,7 @@ def load_op(library: str) -> Any:
 
 def main() -> None:
     warnings.simplefilter("ignore")
+    torch.set_float32_matmul_precision("highest")
     # Compilers print to stdout, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
