@@ -13,7 +13,7 @@ use std::{
 
 use clap::Parser;
 use lltm::unstable::{
-    bench::{CellWorkload, Mode, costs},
+    bench::{CellWorkload, Mode, costs, describe_device},
     cell::{Cell, Dtype, Settings, Shape, cpu, cuda},
     check::{Passes, Recipe, Rigour, Verified},
     gpu,
@@ -77,12 +77,14 @@ fn main() -> Outcome<()> {
     };
     let peak = (device == Device::Cpu).then(|| arithmetic_peak(dtype));
     let peak_text = peak.map(|peak| format!(", FMA peak {:.0} GFLOP/s", peak / 1e9)).unwrap_or_default();
-    println!("{}, {dtype}, {} threads, wall clock{peak_text}\n", gpu::device_name(device), tch::get_num_threads());
+    let place = describe_device(device);
+    println!("{}, {dtype}, {} threads, wall clock{peak_text}{}\n", place.device, place.threads, place.caveat());
 
     let mut python = Python::start()?;
     for shape in common.shapes() {
         let results = contest(&mut python, &cell, shape, dtype, rounds)?;
-        println!("{shape}\n\n{}\n", table(&results, peak, costs(shape, dtype).iter().map(|cost| cost.0).sum()));
+        let operations = costs(shape, dtype).iter().map(|cost| cost.0).sum();
+        println!("{shape}{}\n\n{}\n", place.caveat(), table(&results, peak, operations, !place.emulated));
     }
     python.0.wait()?;
     Ok(())
@@ -144,16 +146,16 @@ fn contest(
     Ok(results)
 }
 
-fn table(results: &[(String, Vec<Turn>)], peak: Option<f64>, operations: f64) -> String {
+fn table(results: &[(String, Vec<Turn>)], peak: Option<f64>, operations: f64, is_ranked: bool) -> String {
     let typical = |turns: &[Turn], phase: usize| median(&turns.iter().map(|turn| turn[phase]).collect::<Vec<_>>());
-    let peers = results.iter().filter(|result| PEERS.contains(&result.0.as_str()));
+    let peers = results.iter().filter(|result| is_ranked && PEERS.contains(&result.0.as_str()));
     let fastest = peers.min_by(|a, b| typical(&a.1, 2).total_cmp(&typical(&b.1, 2)));
     let against = format!("against {}", fastest.map_or("no peer", |peer| &peer.0));
     let mut table = Table::new(["", "forward", "backward", "both", &against, "of FMA peak"]);
     for (name, turns) in results {
         // Ratios are taken round by round, so that the machine's drift cancels.
         let ratios = fastest.iter().flat_map(|peer| peer.1.iter().zip(turns)).map(|(peer, turn)| peer[2] / turn[2]);
-        let ratio = format!("{:.2}x", median(&ratios.collect::<Vec<_>>()));
+        let ratio = if is_ranked { format!("{:.2}x", median(&ratios.collect::<Vec<_>>())) } else { String::new() };
         let share =
             peak.map(|peak| format!("{:.0}%", 100.0 * operations / typical(turns, 2) / peak)).unwrap_or_default();
         let times = [0, 1, 2].map(|phase| duration(typical(turns, phase)));

@@ -3,13 +3,14 @@
 use tch::{Device, Kind, Tensor};
 
 use crate::{
-    Result,
+    Error, Result,
     cell::{Cell, Dtype, Identity, Shape},
-    check::Verified,
+    check::{Verified, when},
     gpu,
-    report::{ClockKind, Record},
+    report::{ClockKind, Phase, Record},
     timing::{
-        Clock, Control, Progress, Sampling, Stopwatch, UNQUEUEABLE, WallClock, Workload, can_time, clock_of, measure,
+        Clock, Control, EmptyLaunch, Progress, Sampling, Stopwatch, UNQUEUEABLE, WallClock, Workload, can_time,
+        clock_of, measure,
     },
     torch,
 };
@@ -34,34 +35,66 @@ pub struct CellWorkload<'a> {
     mode: Mode,
     leaves: [Tensor; 5],
     incoming: [Tensor; 2],
+    has_failed: bool,
 }
 
 impl<'a> CellWorkload<'a> {
     pub fn new(verified: &Verified<'a>, mode: Mode) -> Result<Self> {
         let (cell, case) = (verified.cell(), verified.case());
         let [grad_h, grad_cell] = case.incoming.each_ref().map(|gradient| {
-            let missing = || crate::Error::Invalid("a timed case needs both incoming gradients".into());
-            Ok::<_, crate::Error>(gradient.as_ref().ok_or_else(missing)?.f_to_device(cell.device())?)
+            let missing = || Error::Invalid("a timed case needs both incoming gradients".into());
+            Ok::<_, Error>(gradient.as_ref().ok_or_else(missing)?.f_to_device(cell.device())?)
         });
-        Ok(Self { cell, mode, leaves: case.leaves(cell.device())?, incoming: [grad_h?, grad_cell?] })
+        Ok(Self { cell, mode, leaves: case.leaves(cell.device())?, incoming: [grad_h?, grad_cell?], has_failed: false })
+    }
+}
+
+impl CellWorkload<'_> {
+    fn run_passes(&mut self, watch: &mut Stopwatch) -> Result<()> {
+        self.leaves[1..3].iter_mut().for_each(torch::clear_grad);
+        let (inputs, [grad_h, grad_cell]) = (self.leaves.each_ref(), &self.incoming);
+        if let Some(direct) = self.cell.direct(None).filter(|_| self.mode == Mode::Direct) {
+            let forwards = watch.time_passes("forward", |_| direct.forward(inputs, true))?;
+            let incoming = [Some(grad_h), Some(grad_cell)];
+            let backward = |pass: usize| direct.backward(inputs, &forwards[pass], incoming, [true; 5]);
+            return watch.time_passes("backward", backward).map(drop);
+        }
+        let outputs = watch.time_passes("forward", |_| self.cell.forward(inputs))?;
+        if self.mode == Mode::Direct {
+            let backward = |pass: usize| {
+                let (new_h, new_cell) = &outputs[pass];
+                torch::grad(&[(new_h, grad_h), (new_cell, grad_cell)], &inputs, false)
+            };
+            return watch.time_passes("backward", backward).map(drop);
+        }
+        let backward = |pass: usize| {
+            if pass > 0 {
+                // Only a GPU's events time several passes, and they do not see this work of the host.
+                self.leaves[1..3].iter_mut().for_each(torch::clear_grad);
+            }
+            let (new_h, new_cell) = &outputs[pass];
+            Ok(new_h.f_sum(None::<Kind>)?.f_add(&new_cell.f_sum(None::<Kind>)?)?.f_backward()?)
+        };
+        watch.time_passes("backward", backward).map(drop)
     }
 }
 
 impl Workload for CellWorkload<'_> {
     fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
-        self.leaves[1..3].iter_mut().for_each(torch::clear_grad);
-        let (inputs, [grad_h, grad_cell]) = (self.leaves.each_ref(), &self.incoming);
-        if let Some(direct) = self.cell.direct(None).filter(|_| self.mode == Mode::Direct) {
-            let forward = watch.time("forward", || direct.forward(inputs, true))?;
-            let incoming = [Some(grad_h), Some(grad_cell)];
-            return watch.time("backward", || direct.backward(inputs, &forward, incoming, [true; 5])).map(drop);
-        }
-        let (new_h, new_cell) = watch.time("forward", || self.cell.forward(inputs))?;
-        if self.mode == Mode::Direct {
-            let outputs = [(&new_h, grad_h), (&new_cell, grad_cell)];
-            return watch.time("backward", || torch::grad(&outputs, &inputs, false)).map(drop);
-        }
-        watch.time("backward", || Ok(new_h.f_sum(None::<Kind>)?.f_add(&new_cell.f_sum(None::<Kind>)?)?.f_backward()?))
+        let outcome = self.run_passes(watch).map_err(|error| gpu::blame_fault(self.cell.device(), error));
+        self.has_failed |= outcome.is_err();
+        outcome.map_err(when("during timing"))
+    }
+}
+
+/// What every record says about where it ran.
+pub fn describe_device(device: Device) -> Record {
+    Record {
+        device: gpu::device_name(device),
+        threads: tch::get_num_threads() as usize,
+        emulated: gpu::is_emulated(device),
+        tf32: device.is_cuda().then(torch::allows_tf32),
+        ..Record::default()
     }
 }
 
@@ -74,14 +107,12 @@ pub fn describe(cell: &Cell, shape: Shape, dtype: Dtype, mode: Mode) -> Record {
         shape: shape.label(),
         steps: shape.steps,
         dtype: dtype.to_string(),
-        device: gpu::device_name(cell.device()),
-        threads: tch::get_num_threads() as usize,
         mode: mode.name().into(),
         emulated,
         instruction_set: instruction_set.map(String::from),
         kernel_hash,
         configuration: Some(settings.to_string()).filter(|text| !text.is_empty()),
-        ..Record::default()
+        ..describe_device(cell.device())
     }
 }
 
@@ -112,7 +143,7 @@ pub fn clock_for(cell: &Cell, kind: ClockKind) -> Result<Box<dyn Clock>> {
     match target_of(cell) {
         Some(target) => clock_of(kind, target),
         None if kind == ClockKind::Wall => Ok(Box::new(WallClock::new(Device::Cpu))),
-        None => Err(crate::Error::Invalid(format!(
+        None => Err(Error::Invalid(format!(
             "--clock {} reads a GPU's events, and `{}` would run on the CPU; add --cuda, or run `cuda --emulate`",
             kind.name(),
             cell.identity().name
@@ -126,8 +157,13 @@ pub fn obstacle(verified: &Verified, mode: Mode, clock: &mut dyn Clock) -> Resul
     Ok((!is_fine).then_some(UNQUEUEABLE))
 }
 
-/// One record for each, timed in turns with a control on the same device. One that fails its
-/// check afterwards has that as its `failed`, and no times.
+/// Why nothing more can run on the cell's device, if a fault has made it unusable.
+pub fn lost_device(cell: &Cell) -> Option<String> {
+    gpu::known_fault(cell.device()).map(|fault| format!("the GPU cannot be used, since {fault}"))
+}
+
+/// One record for each, timed in turns with a control on the same device. One that fails while it is timed, or fails
+/// its check afterwards, has that as its `failed`, and no times. Those that its failure cut short are `skipped`.
 pub fn time(
     verified: &[Verified],
     mode: Mode,
@@ -136,32 +172,55 @@ pub fn time(
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Vec<Record>> {
     let Some(first) = verified.first() else { return Ok(Vec::new()) };
+    let (target, kind) = (target_of(first.cell()), clock.kind());
+    let untimed = |verified: &Verified| {
+        let case = verified.case();
+        Record { clock: kind, ..describe(verified.cell(), case.shape, case.dtype, mode) }
+    };
     let mut cells = verified.iter().map(|verified| CellWorkload::new(verified, mode)).collect::<Result<Vec<_>>>()?;
-    let mut control = Control::new(first.cell().device())?;
+    // The emulator has no device tensors, so its events do not see libtorch's operations.
+    let events_on_gpu = target.filter(|target| kind != ClockKind::Wall && target.device().is_cuda());
+    let has_control = kind == ClockKind::Wall || events_on_gpu.is_some();
+    let mut control = has_control.then(|| Control::new(first.cell().device())).transpose()?;
+    let mut empty_launch = events_on_gpu.map(EmptyLaunch::new).transpose()?;
     let mut workloads: Vec<&mut dyn Workload> = cells.iter_mut().map(|cell| cell as _).collect();
-    // The emulator's events do not see libtorch's operations.
-    if clock.kind() == ClockKind::Wall || !first.cell().identity().emulated {
-        workloads.push(&mut control);
-    }
-    let (throttle, mut throttled) = (target_of(first.cell()).and_then(gpu::Throttle::of), false);
-    let mut measured = measure(&mut workloads, clock, sampling, &mut |done| {
-        throttled = throttled || throttle.as_ref().is_some_and(gpu::Throttle::is_active);
+    workloads.extend(control.as_mut().map(|control| control as &mut dyn Workload));
+    workloads.extend(empty_launch.as_mut().map(|launch| launch as &mut dyn Workload));
+    let mut throttle = target.and_then(gpu::Throttle::of);
+    let measured = measure(&mut workloads, clock, sampling, &mut |done| {
+        throttle.iter_mut().for_each(gpu::Throttle::take_reading);
         progress(done);
-    })?;
-    let control = measured.drain(verified.len()..).flatten().next();
+    });
+    let mut measured = match (measured, cells.iter().position(|cell| cell.has_failed)) {
+        (Err(Error::Failed(cause)), Some(culprit)) => {
+            let cut_short = format!("{} failed while they were timed in turns", cells[culprit].cell.identity().name);
+            let record = |(place, verified)| match place == culprit {
+                true => Record { failed: Some(cause.clone()), ..untimed(verified) },
+                false => Record { skipped: Some(cut_short.clone()), ..untimed(verified) },
+            };
+            return Ok(verified.iter().enumerate().map(record).collect());
+        }
+        (other, _) => other?,
+    };
     drop(cells);
+    let mut beside = measured.split_off(verified.len()).into_iter().flatten();
+    let (control, empty_kernel) = (beside.next(), beside.next());
+    let throttled = throttle.is_some_and(|throttle| throttle.clock_dropped());
 
-    let record = |(verified, mut phases): (&Verified, Vec<crate::report::Phase>)| {
-        let (shape, dtype) = (verified.case().shape, verified.case().dtype);
-        let record = Record { clock: clock.kind(), ..describe(verified.cell(), shape, dtype, mode) };
+    let record = |(verified, mut phases): (&Verified, Vec<Phase>)| {
+        let record = untimed(verified);
+        if let Some(reason) = lost_device(verified.cell()) {
+            return Ok(Record { skipped: Some(reason), ..record });
+        }
         match verified.check_again() {
-            Err(crate::Error::Failed(cause)) => return Ok(Record { failed: Some(cause), ..record }),
+            Err(Error::Failed(cause)) => return Ok(Record { failed: Some(cause), ..record }),
             other => other?,
         }
-        for (phase, (flops, bytes)) in phases.iter_mut().zip(costs(shape, dtype)) {
+        for (phase, (flops, bytes)) in phases.iter_mut().zip(costs(verified.case().shape, verified.case().dtype)) {
             (phase.flops, phase.bytes) = (Some(flops), Some(bytes));
         }
-        Ok(Record { numerical_error: Some(verified.error()), phases, control: control.clone(), throttled, ..record })
+        let (control, empty_kernel) = (control.clone(), empty_kernel.clone());
+        Ok(Record { numerical_error: Some(verified.error()), phases, control, empty_kernel, throttled, ..record })
     };
     verified.iter().zip(measured).map(record).collect()
 }

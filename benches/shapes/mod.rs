@@ -2,7 +2,7 @@
 
 use lltm::unstable::{
     cell::{Dtype, Shape},
-    gpu,
+    gpu, torch,
 };
 use tch::Device;
 
@@ -31,6 +31,7 @@ pub struct Args {
 impl Args {
     pub fn apply(&self) -> Outcome<(Device, Dtype)> {
         tch::set_num_threads(self.threads);
+        torch::forbid_tf32()?;
         Ok((if self.cuda { gpu::device(0)? } else { Device::Cpu }, if self.double { Dtype::F64 } else { Dtype::F32 }))
     }
 

@@ -19,7 +19,11 @@ pub use settings::{Parameter, Settings};
 pub use shape::{Dtype, GRADIENT_NAMES, Gradients, INPUT_NAMES, Inputs, Problem, Shape};
 use tch::{Device, Tensor};
 
-use crate::{Error, Result, gpu::Target, torch};
+use crate::{
+    Error, Result,
+    gpu::{self, Target},
+    torch,
+};
 
 /// One implementation, ready to run on one device.
 #[derive(Clone)]
@@ -35,16 +39,23 @@ pub struct Cell {
 pub struct Identity {
     /// `py`, `cpp`, `cuda`, or the name of the user's kernel file.
     pub name: String,
+    /// It runs on the emulator or on the virtual GPU.
     pub emulated: bool,
     pub instruction_set: Option<&'static str>,
     pub kernel_hash: Option<String>,
     pub settings: Settings,
 }
 
+impl Identity {
+    fn on(device: Device, name: &str) -> Self {
+        Self { name: name.into(), emulated: gpu::is_emulated(device), ..Self::default() }
+    }
+}
+
 impl Cell {
     /// `py`.
     pub fn naive(device: Device) -> Self {
-        Self { fused: None, device, identity: Identity { name: "py".into(), ..Identity::default() } }
+        Self { fused: None, device, identity: Identity::on(device, "py") }
     }
 
     /// `cpp`: SIMD kernels on the CPU, and tensor ops on a GPU.
@@ -62,7 +73,7 @@ impl Cell {
 
     /// What `cpp` is on a GPU, on any device.
     pub fn tensor_ops(device: Device) -> Self {
-        let identity = Identity { name: "cpp".into(), ..Identity::default() };
+        let identity = Identity::on(device, "cpp");
         Self { fused: Some(Arc::new(tensor_ops::TensorOps)), device, identity }
     }
 
@@ -71,7 +82,7 @@ impl Cell {
         let kernels = cuda::Kernels::load(target, source, settings)?;
         let identity = Identity {
             name: source.name(),
-            emulated: target.device() == Device::Cpu,
+            emulated: target.device() == Device::Cpu || gpu::is_emulated(target.device()),
             instruction_set: None,
             kernel_hash: Some(source.hash()),
             settings: settings.clone(),

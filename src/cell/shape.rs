@@ -47,6 +47,11 @@ impl Shape {
         self.state + self.features
     }
 
+    /// The multiply-adds in the matrix products of forward and backward together.
+    pub fn products(self) -> f64 {
+        9.0 * self.rows() as f64 * self.state as f64 * self.depth() as f64
+    }
+
     /// The sizes of a tensor with `width` values for each row of each step.
     pub fn per_step(self, width: usize) -> Vec<usize> {
         self.steps.into_iter().chain([self.batch, width]).collect()

@@ -11,7 +11,7 @@ use super::{
 use crate::{
     Error, Result,
     cell::{Cell, Gradients, INPUT_NAMES},
-    interrupt,
+    gpu, interrupt,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
@@ -147,12 +147,24 @@ impl<'a> Stage<'a> {
 
     fn call(&self, reference: &Reference, wanted: [bool; 5], route: Route) -> Result<Vec<Agreement>> {
         interrupt::check()?;
+        let (outputs, device) = (Guards::new(self.misaligned), self.cell.device());
+        let answers = self.answer(&outputs, wanted, route).map_err(|error| gpu::blame_fault(device, error))?;
+        gpu::synchronize(device)?;
+        self.guards.inspect().and_then(|()| outputs.inspect())?;
+        reference.judge(
+            &answers,
+            std::array::from_fn(|index| if index < 2 { self.passes != Passes::Backward } else { wanted[index - 2] }),
+        )
+    }
+
+    fn answer(&self, outputs: &Guards, wanted: [bool; 5], route: Route) -> Result<Answers> {
         let (inputs, incoming) = (self.case.inputs.each_ref(), self.case.incoming.each_ref().map(Option::as_ref));
-        let outputs = Guards::new(self.misaligned);
-        let answers = match self.cell.direct(Some(&outputs)).filter(|_| route == Route::Direct) {
+        Ok(match self.cell.direct(Some(outputs)).filter(|_| route == Route::Direct) {
             Some(direct) => {
                 let backward = wanted.contains(&true);
                 let forward = direct.forward(inputs, backward)?;
+                // A fault is then known to be one pass's.
+                gpu::synchronize(self.cell.device())?;
                 let gradients =
                     if backward { direct.backward(inputs, &forward, incoming, wanted)? } else { Gradients::default() };
                 Answers::new(forward.new_h, forward.new_cell, gradients)
@@ -162,13 +174,6 @@ impl<'a> Stage<'a> {
                     std::array::from_fn(|index| inputs[index].detach().set_requires_grad(wanted[index]));
                 Answers::through_autograd(self.cell, leaves.each_ref(), incoming)?
             }
-        };
-        // A GPU reports a kernel's fault at the next call that waits for it, which is this one.
-        let fault = |error| if let Error::Torch(text) = error { Error::Failed(text) } else { error };
-        self.guards.inspect().and_then(|()| outputs.inspect()).map_err(fault)?;
-        reference.judge(
-            &answers,
-            std::array::from_fn(|index| if index < 2 { self.passes != Passes::Backward } else { wanted[index - 2] }),
-        )
+        })
     }
 }

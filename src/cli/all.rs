@@ -7,7 +7,7 @@ use super::{
     timed::{TimingArgs, require_right},
     tuned::TunedArgs,
 };
-use crate::{Result, report::summary};
+use crate::{Result, bench, cell::Cell, report::summary};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,11 +27,17 @@ pub fn run(args: Args) -> Result<()> {
     let seed = args.cells.machine.seed;
     let mut saver = Saver::new(args.timing.save.clone(), seed)?;
     let shapes = args.shapes.shapes()?;
-    let cells = args.cells.every(false)?;
+    let [py, cpp, cuda] = args.cells.every(false)?;
+    // A speed-up is over `py` on the same device.
+    let py_on_gpu = (cuda.device() != py.device()).then(|| Cell::naive(cuda.device()));
+    let cells: Vec<Cell> = [py, cpp].into_iter().chain(py_on_gpu).chain([cuda]).collect();
     let swept = shapes.into_iter().try_for_each(|shape| {
-        let cells = args.tuned.apply(&cells, &args.cells, shape, args.timing.dtype.dtype());
+        let cells = args.tuned.apply(&cells, &args.cells, shape, args.timing.dtype.dtype(), args.timing.clock);
         saver.add(args.timing.check_and_time(&cells, shape, seed, false)?)?;
-        args.timing.add_ceilings(&cells, &mut saver)
+        args.timing.add_ceilings(&cells, &mut saver)?;
+        // After a fault on a GPU, no later shape could run.
+        let is_lost = cells.iter().any(|cell| bench::lost_device(cell).is_some());
+        if is_lost { require_right(saver.records()) } else { Ok(()) }
     });
     if !saver.records().is_empty() {
         args.table.print(&summary::table(saver.results()))?;

@@ -12,7 +12,7 @@ use crate::{
     check::{Agreement, Case, Passes, Random, Recipe, Rigour, Trial, shrink, suite},
     files,
     gpu::{
-        Target,
+        self, Target,
         compile::{self, Compiler},
     },
     tensors,
@@ -143,10 +143,17 @@ impl Args {
                     entrant.failed = true;
                     output::line(format!("{name}: FAILED at {label}: {cause}"))?;
                     // A hang would cost its time limit again at each smaller shape.
-                    let replay = self.save_replay(trial, &entrant.cell, !cause.contains("time limit"));
+                    let replay = self.save_replay(
+                        trial,
+                        &entrant.cell,
+                        !cause.contains("time limit") && gpu::known_fault(entrant.cell.device()).is_none(),
+                    );
                     output::line(
                         replay.unwrap_or_else(|cause| format!("  the failing inputs were not saved: {cause}")),
                     )?;
+                    if gpu::known_fault(entrant.cell.device()).is_some() {
+                        return Err(Error::Failed(format!("{name} failed the check, and its fault stopped the rest")));
+                    }
                     continue;
                 }
                 other => other?,

@@ -25,6 +25,7 @@ pub fn run() -> Result<()> {
         Ok(Compiler { program, version }) => format!("{version} ({})", program.display()),
         Err(cause) => format!("missing: {cause}. It is needed for {purpose}"),
     };
+    let kernels = try_kernels(target);
     let rows = [
         ("lltm-bench", env!("CARGO_PKG_VERSION").into()),
         ("libtorch", format!("{}, {cuda_half}", torch::libtorch_version())),
@@ -39,7 +40,7 @@ pub fn run() -> Result<()> {
                 "this build had no nvcc; rebuild with scripts/cargo, or with NVCC set",
             ),
         ),
-        ("kernels", try_kernels(target).unwrap_or_else(|cause| format!("broken: {cause}"))),
+        ("kernels", kernels.clone().unwrap_or_else(|cause| format!("broken: {cause}"))),
         ("nvcc", compiler(Compiler::nvcc(), "`inspect`, and for --kernel and `tune` on a GPU")),
         ("g++", compiler(Compiler::host(), "--kernel and `tune cuda`")),
         (
@@ -48,11 +49,12 @@ pub fn run() -> Result<()> {
                 .map_or_else(|cause| format!("missing: {cause}"), |path| path.display().to_string()),
         ),
     ];
-    rows.into_iter().try_for_each(|(name, state)| output::line(format!("{name:<11} {state}")))
+    rows.into_iter().try_for_each(|(name, state)| output::line(format!("{name:<11} {state}")))?;
+    kernels.map(drop)
 }
 
 fn try_kernels(target: Target) -> Result<String> {
     let cell = Cell::cuda(target, &Source::built_in(), &Settings::default())?;
     Recipe::new(Shape::new(3, 17, 5), Dtype::F32, Rigour::Once).trial(0, Passes::Both)?.run(&cell)?;
-    Ok(format!("right at one shape on {}", if cell.identity().emulated { "the emulator" } else { "GPU 0" }))
+    Ok(format!("right at one shape on {}", if target.device().is_cuda() { "GPU 0" } else { "the emulator" }))
 }

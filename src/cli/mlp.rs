@@ -4,12 +4,12 @@ use clap::ArgAction;
 use tch::Device;
 
 use super::{
-    options::{self, MachineArgs, whole},
+    options::{MachineArgs, whole},
     output,
     save::{SaveArgs, Saver},
 };
 use crate::{
-    Result, memory,
+    Result, bench, gpu, memory,
     models::{BACKWARD, FORWARD, MlpWorkload},
     report::{
         Record, statistics,
@@ -50,7 +50,7 @@ struct Shape {
 pub fn run(args: Args) -> Result<()> {
     let shapes = args.shapes()?;
     // A GPU is used if there is one; --cuda makes its absence an error.
-    let gpu = Some(args.machine.apply()?).filter(|device| device.is_cuda()).or_else(|| options::gpu(0).ok());
+    let gpu = Some(args.machine.apply()?).filter(|device| device.is_cuda()).or_else(|| gpu::device(0).ok());
     let mut saver = Saver::new(args.save.clone(), args.machine.seed)?;
     for device in [Device::Cpu].into_iter().chain(gpu) {
         for &shape in &shapes {
@@ -62,7 +62,8 @@ pub fn run(args: Args) -> Result<()> {
     for phase in [FORWARD, BACKWARD] {
         let title = phase.to_uppercase();
         let total = |records: &[Record]| {
-            format!("{:.4} s.", records.iter().flat_map(|record| record.samples(phase)).sum::<f64>())
+            let seconds: f64 = records.iter().flat_map(|record| record.samples(phase)).sum();
+            format!("{seconds:.4} s.{}", records.first().map(Record::caveat).unwrap_or_default())
         };
         let gpu_total = if gpu.is_some() { total(on_gpu) } else { "skipped (no GPU)".into() };
         output::line(format!("---------- {title} ----------"))?;
@@ -94,7 +95,7 @@ impl Args {
 fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Record> {
     tch::manual_seed(args.machine.seed as i64);
     let mut workload = MlpWorkload::new(width as i64, batch as i64, device)?;
-    let device_name = options::device_name(device);
+    let device_name = gpu::device_name(device);
     let bar = output::progress_bar(args.runs, format!("width {width}, batch {batch} on {device_name}"));
     let sampling = Sampling::new(Runs::Exactly(args.runs));
     let mut phases = timing::measure(&mut [&mut workload], &mut WallClock::new(device), &sampling, &mut |progress| {
@@ -109,11 +110,9 @@ fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Re
         name: "mlp".into(),
         shape: format!("{batch}x{width}"),
         dtype: "f32".into(),
-        device: device_name,
-        threads: tch::get_num_threads() as usize,
         mode: "autograd".into(),
         phases,
-        ..Default::default()
+        ..bench::describe_device(device)
     })
 }
 

@@ -27,7 +27,7 @@ use std::{ffi::OsString, process::ExitCode};
 use cells::Implementation;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::Result;
+use crate::{Result, gpu, torch};
 
 /// Checks implementations of the LLTM cell, then times them.
 #[derive(Parser)]
@@ -77,7 +77,8 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match run(parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit()).command) {
+    let command = parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit()).command;
+    match run(command).map_err(gpu::blame_unseen_fault) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format!("error: {error}"));
@@ -103,6 +104,7 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
 }
 
 fn run(command: Command) -> Result<()> {
+    torch::forbid_tf32()?;
     match command {
         Command::Py(args) => time::run(Implementation::Py, args),
         Command::Cpp(args) => time::run(Implementation::Cpp, args),

@@ -2,8 +2,7 @@
 
 use tch::Device;
 
-pub use crate::gpu::{device as gpu, device_name};
-use crate::{Error, Result};
+use crate::{Error, Result, gpu};
 
 const MOST_THREADS: usize = 1024;
 
@@ -27,7 +26,10 @@ impl MachineArgs {
     /// Sets the thread count and returns the device that was asked for.
     pub fn apply(&self) -> Result<Device> {
         self.apply_threads()?;
-        if self.wants_gpu() { gpu(self.device.unwrap_or(0)) } else { Ok(Device::Cpu) }
+        if !self.wants_gpu() {
+            return Ok(Device::Cpu);
+        }
+        gpu::device(self.device.unwrap_or(0)).inspect(|_| gpu::preload_nvrtc())
     }
 
     pub fn wants_gpu(&self) -> bool {

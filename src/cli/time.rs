@@ -12,6 +12,7 @@ use crate::{
     report::{
         ClockKind,
         statistics::{mean, minimum},
+        summary,
     },
 };
 
@@ -41,7 +42,13 @@ pub fn run(implementation: Implementation, args: Args) -> Result<()> {
     let seed = args.cells.machine.seed;
     let mut saver = Saver::new(args.timing.save.clone(), seed)?;
     let shape = args.shape.or(DEFAULT_SHAPE);
-    let cells = args.tuned.apply(&[args.cells.one(implementation)?], &args.cells, shape, args.timing.dtype.dtype());
+    let cells = args.tuned.apply(
+        &[args.cells.one(implementation)?],
+        &args.cells,
+        shape,
+        args.timing.dtype.dtype(),
+        args.timing.clock,
+    );
     let records = args.timing.check_and_time(&cells, shape, seed, true)?;
     let (unit, per_second) = match args.scale {
         Scale::S => ("s", 1.0),
@@ -55,12 +62,12 @@ pub fn run(implementation: Implementation, args: Args) -> Result<()> {
         if records[0].clock != ClockKind::Wall {
             output::note(format!("note: timed by the {} clock", records[0].clock.name()));
         }
+        summary::empty_kernel_remark(&records[0]).into_iter().for_each(output::note);
         let [forward, backward] = ["forward", "backward"].map(|phase| {
             let samples = records[0].samples(phase);
             format!("{:.3}/{:.3} {unit}", minimum(samples) * per_second, mean(samples) * per_second)
         });
-        let caveat = if records[0].emulated { " (emulated on CPU, not GPU time)" } else { "" };
-        output::line(format!("Forward: {forward} | Backward {backward}{caveat}"))
+        output::line(format!("Forward: {forward} | Backward {backward}{}", records[0].caveat()))
     });
     saver.add(records)?;
     if args.timing.save.json.is_some() {

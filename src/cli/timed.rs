@@ -15,7 +15,7 @@ use crate::{
     bench::{self, Mode},
     cell::{Cell, Shape},
     check::{Passes, Recipe, Rigour, Verified},
-    gpu::Throttle,
+    gpu::{self, Target, Throttle},
     memory,
     report::{ClockKind, Record},
     timing::{Runs, Sampling, measure_ceiling},
@@ -43,7 +43,7 @@ pub struct TimingArgs {
     direct: bool,
     /// What times the runs. All but `wall` read a GPU's events, and leave out the cost of launching
     #[arg(long, default_value = "wall", value_parser = clock_kind())]
-    clock: ClockKind,
+    pub clock: ClockKind,
     #[command(flatten)]
     pub save: SaveArgs,
 }
@@ -63,12 +63,12 @@ impl TimingArgs {
         })))
     }
 
-    /// One record for each cell, in order. One that is wrong has no times, and an emulated one has them only on request.
+    /// One record for each cell, in order. One that is wrong has no times, and one on the emulator has them only on request.
     pub fn check_and_time(&self, cells: &[Cell], shape: Shape, seed: u64, time_emulated: bool) -> Result<Vec<Record>> {
         let (sampling, dtype) = (self.sampling()?, self.dtype.dtype());
         let mode = if self.direct { Mode::Direct } else { Mode::Autograd };
         // Each device has its own clock and its own control.
-        let is_timed = |cell: &Cell| time_emulated || !cell.identity().emulated;
+        let is_timed = |cell: &Cell| time_emulated || !matches!(bench::target_of(cell), Some(Target::Emulator { .. }));
         let mut clocks = Vec::new();
         for cell in cells.iter().filter(|cell| is_timed(cell)) {
             if clocks.iter().all(|(device, _)| *device != cell.device()) {
@@ -81,27 +81,31 @@ impl TimingArgs {
         let mut records: Vec<Record> = cells.iter().map(describe).collect();
         let mut passed = Vec::new();
         for (cell, record) in cells.iter().zip(&mut records) {
-            let verified = match Verified::new(cell, &trial) {
-                Err(Error::Failed(cause)) => {
-                    record.failed = Some(cause);
-                    continue;
+            if let Some(reason) = bench::lost_device(cell) {
+                record.skipped = Some(reason);
+                continue;
+            }
+            let clock = clocks.iter_mut().find(|(device, _)| is_timed(cell) && *device == cell.device());
+            let admitted = Verified::new(cell, &trial).and_then(|verified| match clock {
+                Some((_, clock)) => Ok((bench::obstacle(&verified, mode, &mut **clock)?, verified)),
+                None => Ok((Some("verified on the emulator, which gives no GPU time"), verified)),
+            });
+            match admitted {
+                Ok((None, verified)) => passed.push((verified, record)),
+                Ok((Some(obstacle), verified)) => {
+                    (record.numerical_error, record.skipped) = (Some(verified.error()), Some(obstacle.into()))
                 }
-                other => other?,
-            };
-            let obstacle = match clocks.iter_mut().find(|(device, _)| is_timed(cell) && *device == cell.device()) {
-                Some((_, clock)) => bench::obstacle(&verified, mode, &mut **clock)?,
-                None => Some("verified on the emulator, which gives no GPU time"),
-            };
-            match obstacle {
-                Some(reason) => {
-                    (record.numerical_error, record.skipped) = (Some(verified.error()), Some(reason.into()))
-                }
-                None => passed.push((verified, record)),
+                Err(Error::Failed(cause)) => record.failed = Some(cause),
+                Err(other) => return Err(other),
             }
         }
         for (device, mut clock) in clocks {
             let (group, places): (Vec<_>, Vec<_>) =
                 passed.extract_if(.., |(found, _)| found.cell().device() == device).unzip();
+            if let Some(reason) = group.first().and_then(|first| bench::lost_device(first.cell())) {
+                places.into_iter().for_each(|record| record.skipped = Some(reason.clone()));
+                continue;
+            }
             let bar = output::progress_bar(self.runs, shape.to_string());
             let timed = bench::time(&group, mode, &mut *clock, &sampling, &mut |progress| {
                 bar.set_length(progress.runs_planned as u64);
@@ -114,10 +118,10 @@ impl TimingArgs {
 
     /// Measures and saves the ceilings of the cells' devices, where there are times and no ceiling yet.
     pub fn add_ceilings(&self, cells: &[Cell], saver: &mut Saver) -> Result<()> {
-        for cell in cells.iter().filter(|cell| !cell.identity().emulated) {
-            let results = saver.results();
+        for cell in cells.iter().filter(|cell| !cell.identity().emulated && bench::lost_device(cell).is_none()) {
+            let (results, device) = (saver.results(), gpu::device_name(cell.device()));
             let lacks_ceiling = |record: &Record| {
-                record.name == cell.identity().name && record.is_timed() && results.ceiling(record).is_none()
+                record.device == device && !record.emulated && record.is_timed() && results.ceiling(record).is_none()
             };
             if !results.records.iter().any(lacks_ceiling) {
                 continue;

@@ -170,14 +170,14 @@ impl Args {
     }
 
     /// Prints and stores one shape's result. Returns false if all that was tried failed.
-    fn conclude(&self, Tuned { standings, winner }: &Tuned, stores: bool) -> Result<bool> {
+    fn conclude(&self, Tuned { standings, winner, other_clocks }: &Tuned, stores: bool) -> Result<bool> {
         standings.iter().try_for_each(|(standing, size)| self.print(standing, Some(*size)))?;
         if let (Some(winner), Some((Standing { key, .. }, _))) = (winner, standings.first()) {
             let steps = key.steps.map(|steps| format!(" over {steps} steps")).unwrap_or_default();
             let settings = printable(summary::name(&winner.to_string()));
             output::line(format!("Winner at {}{steps}: {settings}\n", key.shape))?;
             if stores {
-                winners::store(key, winner)?;
+                winners::store(key, winner, other_clocks)?;
                 output::note("note: stored; later runs at this shape use it, unless they have --no-tuned");
             }
         }

@@ -7,7 +7,7 @@ use crate::{
     Result,
     cell::{Cell, Dtype, Shape},
     gpu::Target,
-    report::text::printable,
+    report::{ClockKind, text::printable},
     tune::{Subject, winners},
 };
 
@@ -20,13 +20,13 @@ pub struct TunedArgs {
 
 impl TunedArgs {
     /// The cells, each with the winner for this shape if it has one. Settings given by hand come first.
-    pub fn apply(self, cells: &[Cell], args: &CellArgs, shape: Shape, dtype: Dtype) -> Vec<Cell> {
+    pub fn apply(self, cells: &[Cell], args: &CellArgs, shape: Shape, dtype: Dtype, clock: ClockKind) -> Vec<Cell> {
         if self.no_tuned || args.config.is_some() || args.plan.is_some() {
             return cells.to_vec();
         }
         let choose = |cell: &Cell| {
             let name = &cell.identity().name;
-            let (note, cell) = match tuned(cell, args, shape, dtype) {
+            let (note, cell) = match tuned(cell, args, shape, dtype, clock) {
                 Ok(None) => return cell.clone(),
                 Ok(Some(tuned)) => {
                     let settings = &tuned.identity().settings;
@@ -47,12 +47,12 @@ impl TunedArgs {
     }
 }
 
-fn tuned(cell: &Cell, args: &CellArgs, shape: Shape, dtype: Dtype) -> Result<Option<Cell>> {
+fn tuned(cell: &Cell, args: &CellArgs, shape: Shape, dtype: Dtype, clock: ClockKind) -> Result<Option<Cell>> {
     let identity = cell.identity();
     let subject = match cell.device() {
         Device::Cpu if identity.instruction_set.is_some() => Subject::Cpu,
         Device::Cuda(index) if identity.kernel_hash.is_some() => {
-            Subject::Cuda { target: Target::Gpu(index), source: Box::new(args.source()?), clock: None }
+            Subject::Cuda { target: Target::Gpu(index), source: Box::new(args.source()?), clock: Some(clock) }
         }
         _ => return Ok(None),
     };

@@ -3,10 +3,15 @@
 
 use std::{
     cell::Cell,
-    sync::{Arc, OnceLock},
+    collections::{BTreeMap, btree_map::Entry},
+    ffi::CStr,
+    sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
-use cudarc::driver::{CudaContext, CudaStream, DriverError, sys::CUstream};
+use cudarc::driver::{
+    CudaContext, CudaStream, DriverError, result,
+    sys::{self, CUdevice, CUstream},
+};
 use tch::{Cuda, Device};
 
 use super::{
@@ -17,6 +22,9 @@ use crate::{Error, Result, torch};
 
 /// cudarc keeps the first driver that it finds, so a process has the real one or the emulator, never both.
 static EMULATOR: OnceLock<Option<Result<Emulator>>> = OnceLock::new();
+
+/// By the GPU's index. The emulator has none.
+static CONTEXTS: Mutex<BTreeMap<Option<usize>, Arc<CudaContext>>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
     /// Stands in for libtorch's current stream on the emulator.
@@ -46,24 +54,49 @@ impl Target {
         if let Self::Gpu(index) = self { Device::Cuda(index) } else { Device::Cpu }
     }
 
-    /// The device's primary context, which libtorch shares.
+    /// The device's primary context, which libtorch shares. It is kept for the life of the process, since making one
+    /// takes a large part of a second.
     pub fn context(self) -> Result<Arc<CudaContext>> {
-        let Self::Gpu(index) = self else {
-            emulator()?;
-            return Ok(CudaContext::new(0)?);
-        };
-        device(index)?;
+        let mut contexts = CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+        Ok(match contexts.entry(self.gpu_index()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(unknown) => unknown.insert(CudaContext::new(self.load_driver()?)?).clone(),
+        })
+    }
+
+    pub(super) fn gpu_index(self) -> Option<usize> {
+        if let Self::Gpu(index) = self { Some(index) } else { None }
+    }
+
+    /// Returns the device's ordinal in that driver.
+    fn load_driver(self) -> Result<usize> {
+        let Self::Gpu(index) = self else { return emulator().map(|_| 0) };
+        if index >= device_count() {
+            return Err(no_such_device(index));
+        }
         if EMULATOR.get_or_init(|| None).is_some() {
             return Err(Error::Invalid("this process already runs the emulator, and cannot use a GPU too".into()));
         }
-        bind_cudarc_to_driver()?;
-        Ok(CudaContext::new(index)?)
+        bind_cudarc_to_driver().map(|()| index)
+    }
+
+    /// For questions about the device, which need no context.
+    fn handle(self) -> Result<CUdevice> {
+        let ordinal = self.load_driver()?;
+        Ok(result::init().and_then(|()| result::device::get(ordinal as i32))?)
     }
 
     /// 90 for sm_90.
     pub fn architecture(self) -> Result<u32> {
         let (major, minor) = self.context()?.compute_capability()?;
         Ok((major * 10 + minor) as u32)
+    }
+
+    pub(super) fn bus_id(self) -> Result<String> {
+        let (handle, mut id) = (self.handle()?, [0_u8; 32]);
+        // SAFETY: the buffer is longer than is said, so the text ends with a zero.
+        unsafe { sys::cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), id.len() as i32 - 1, handle) }.result()?;
+        Ok(CStr::from_bytes_until_nul(&id).unwrap_or_default().to_string_lossy().into_owned())
     }
 
     /// libtorch's current stream, so that launches are ordered with its own work.
@@ -100,20 +133,38 @@ pub fn why_no_gpu() -> String {
 
 /// The device, or an error that lists those there are.
 pub fn device(index: usize) -> Result<Device> {
+    if index < device_count() { Ok(Device::Cuda(index)) } else { Err(no_such_device(index)) }
+}
+
+fn no_such_device(index: usize) -> Error {
     let count = device_count();
-    if index < count {
-        return Ok(Device::Cuda(index));
-    }
     let devices: Vec<String> =
         (0..count).map(|index| format!("{index} ({})", device_name(Device::Cuda(index)))).collect();
     let devices = if count == 0 { format!("none, as {}", why_no_gpu()) } else { devices.join(", ") };
-    Err(Error::Unavailable(format!("there is no GPU {index}. Devices: {devices}")))
+    Error::Unavailable(format!("there is no GPU {index}. Devices: {devices}"))
 }
 
 /// What records call a device: `cpu`, or the GPU's name.
 pub fn device_name(device: Device) -> String {
     let Device::Cuda(index) = device else { return "cpu".into() };
-    Target::Gpu(index).context().and_then(|context| Ok(context.name()?)).unwrap_or_else(|_| format!("GPU {index}"))
+    // After a fault the driver may refuse every call, and records still need the name.
+    static NAMES: Mutex<BTreeMap<usize, String>> = Mutex::new(BTreeMap::new());
+    let names = || NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(known) = names().get(&index) {
+        return known.clone();
+    }
+    let found = Target::Gpu(index).handle().and_then(|handle| Ok(result::device::get_name(handle)?));
+    found.map_or_else(|_| format!("GPU {index}"), |name| names().entry(index).or_insert(name).clone())
+}
+
+/// Whether this is the virtual GPU of `lltm-bench emulate`, whose times are not a GPU's.
+pub fn is_emulated(device: Device) -> bool {
+    device_name(device).contains("emulated")
+}
+
+/// The GPUs on which this crate has a context.
+pub(super) fn open_devices() -> Vec<Device> {
+    CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner).keys().flatten().copied().map(Device::Cuda).collect()
 }
 
 impl From<DriverError> for Error {
@@ -132,7 +183,6 @@ impl From<DriverError> for Error {
 
 /// Whether work on the stream is unfinished. It does not wait.
 pub fn is_busy(stream: &CudaStream) -> bool {
-    use cudarc::driver::sys;
     // SAFETY: the wrapper keeps the stream valid, and its context has just been made current.
     let query = || unsafe { sys::cuStreamQuery(stream.cu_stream()) };
     stream.context().bind_to_thread().is_ok() && query() == sys::CUresult::CUDA_ERROR_NOT_READY

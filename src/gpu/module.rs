@@ -1,7 +1,7 @@
 //! Loaded device code, and launches of its kernels.
 #![allow(unsafe_code)]
 
-use std::{path::Path, sync::Arc};
+use std::{ffi::CStr, path::Path, sync::Arc};
 
 use cudarc::{
     driver::{
@@ -10,7 +10,7 @@ use cudarc::{
     nvrtc::Ptx,
 };
 
-use super::Target;
+use super::{Target, fault};
 use crate::{Error, Result};
 
 /// A kernel may have 48 KiB without asking, static and dynamic together. Half of that is left for the static part.
@@ -43,7 +43,7 @@ impl Module {
     pub fn function(&self, entry: &str) -> Result<Function> {
         let missing = |cause| Error::Invalid(format!("the entry point {entry} is missing ({cause:?})"));
         let function = self.module.load_function(entry).map_err(|cause| missing(cause.0))?;
-        Ok(Function { target: self.target, context: self.context.clone(), function })
+        Ok(Function { target: self.target, context: self.context.clone(), entry: entry.into(), function })
     }
 }
 
@@ -51,6 +51,7 @@ impl Module {
 pub struct Function {
     target: Target,
     context: Arc<CudaContext>,
+    entry: Arc<str>,
     function: CudaFunction,
 }
 
@@ -72,8 +73,28 @@ impl Function {
             self.function.set_attribute(attribute, config.shared_mem_bytes as i32)?;
         }
         let stream = self.target.stream(&self.context)?;
-        // SAFETY: the caller vouches for the argument.
-        unsafe { stream.launch_builder(&self.function).arg(&Argument(*argument)).launch(config) }?;
-        Ok(())
+        fault::noting_launch(self.target, Some(&self.entry), || {
+            // SAFETY: the caller vouches for the argument.
+            Ok(unsafe { stream.launch_builder(&self.function).arg(&Argument(*argument)).launch(config) }.map(drop)?)
+        })
+    }
+}
+
+/// One warp that does nothing.
+pub struct EmptyKernel(Function);
+
+impl EmptyKernel {
+    /// PTX this old is taken by every driver and every card.
+    const PTX: &CStr = c".version 6.3\n.target sm_50\n.address_size 64\n\
+        .visible .entry empty(.param .u32 unused)\n{\n  ret;\n}\n";
+
+    pub fn load(target: Target) -> Result<Self> {
+        Module::load(target, Image::Bytes(Self::PTX.to_bytes_with_nul()))?.function("empty").map(Self)
+    }
+
+    pub fn launch(&self) -> Result<()> {
+        let config = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (32, 1, 1), shared_mem_bytes: 0 };
+        // SAFETY: its one parameter is a u32, and it touches no memory.
+        unsafe { self.0.launch(config, &0_u32) }
     }
 }

@@ -1,63 +1,101 @@
-//! Asks NVML, which comes with the driver, whether power or heat is holding a GPU's clock down.
-#![allow(unsafe_code)]
+//! Asks NVML, which comes with the driver, whether power or heat has lowered a GPU's clock.
 
-use std::{
-    ffi::{c_char, c_int, c_void},
-    mem::ManuallyDrop,
-    ptr,
-};
+use std::sync::OnceLock;
 
-use cudarc::driver::sys;
-use libloading::Library;
+use nvml_wrapper::{Device, Nvml, bitmasks::device::ThrottleReasons, enum_wrappers::device::Clock};
 
 use super::Target;
 
-/// The power cap, the hardware's slowdown, software's and hardware's thermal limits, and the power brake.
-/// The other reasons, such as an idle GPU or clocks that the user fixed, do not spoil a timing.
-const HARMFUL_REASONS: u64 = 0x4 | 0x8 | 0x20 | 0x40 | 0x80;
+/// Each of these at least halves the clock.
+const HARDWARE_SLOWDOWNS: ThrottleReasons = ThrottleReasons::HW_SLOWDOWN
+    .union(ThrottleReasons::HW_THERMAL_SLOWDOWN)
+    .union(ThrottleReasons::HW_POWER_BRAKE_SLOWDOWN);
+/// A busy consumer card is at one of these most of the time, with its clock moving by a step or two. The remaining
+/// reasons, such as an idle GPU or clocks that the user fixed, do not spoil a timing.
+const SOFTWARE_CAPS: ThrottleReasons = ThrottleReasons::SW_POWER_CAP.union(ThrottleReasons::SW_THERMAL_SLOWDOWN);
+/// A capped clock has dropped if it is below this share of the highest one read,
+const SHARE_OF_HIGHEST_READ: f64 = 0.95;
+/// or below this share of the card's maximum, which catches a card that was slow from the start.
+const SHARE_OF_MAXIMUM: f64 = 0.65;
+/// A drop in fewer of the readings than this does not move a median.
+const SHARE_OF_READINGS: f64 = 0.1;
 
-type Initialise = unsafe extern "C" fn() -> c_int;
-type FindDevice = unsafe extern "C" fn(*const c_char, *mut *mut c_void) -> c_int;
-type ReadReasons = unsafe extern "C" fn(*mut c_void, *mut u64) -> c_int;
+struct Reading {
+    reasons: ThrottleReasons,
+    /// Of the multiprocessors. Absent if NVML cannot tell.
+    megahertz: Option<u32>,
+}
 
+/// Readings of one GPU's clock during one timing.
 pub struct Throttle {
-    device: *mut c_void,
-    read_reasons: ReadReasons,
+    device: Device<'static>,
+    readings: Vec<Reading>,
 }
 
 impl Throttle {
     /// None where NVML is missing or cannot tell.
     pub fn of(target: Target) -> Option<Self> {
-        let context = target.context().ok()?;
+        static NVML: OnceLock<Option<Nvml>> = OnceLock::new();
         // NVML numbers devices in its own way, and ignores CUDA_VISIBLE_DEVICES.
-        let mut bus_id = [0 as c_char; 32];
-        // SAFETY: the buffer is as long as is said.
-        unsafe { sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr(), bus_id.len() as _, context.cu_device()) }
-            .result()
-            .ok()?;
-        let name = if let Target::Gpu(_) = target { "libnvidia-ml.so.1" } else { "libcuda.so" };
-        // SAFETY: the library is NVIDIA's or our stand-in, and is never unloaded. The types are those of nvml.h.
-        let (initialise, find_device, read_reasons) = unsafe {
-            let library = ManuallyDrop::new(Library::new(name).ok()?);
-            (
-                *library.get::<Initialise>("nvmlInit_v2").ok()?,
-                *library.get::<FindDevice>("nvmlDeviceGetHandleByPciBusId_v2").ok()?,
-                *library.get::<ReadReasons>("nvmlDeviceGetCurrentClocksThrottleReasons").ok()?,
-            )
-        };
-        let mut device = ptr::null_mut();
-        // SAFETY: NVML may be initialised any number of times, and the driver ended the id with a zero.
-        let found = unsafe { initialise() == 0 && find_device(bus_id.as_ptr(), &mut device) == 0 };
-        found.then_some(Self { device, read_reasons }).filter(|throttle| throttle.reasons().is_some())
+        let bus_id = target.bus_id().ok()?;
+        let library = if let Target::Gpu(_) = target { "libnvidia-ml.so.1" } else { "libcuda.so" };
+        let nvml = NVML.get_or_init(|| Nvml::builder().lib_path(library.as_ref()).init().ok()).as_ref()?;
+        let device = nvml.device_by_pci_bus_id(bus_id).ok()?;
+        device.current_throttle_reasons().ok().map(|_| Self { device, readings: Vec::new() })
     }
 
-    pub fn is_active(&self) -> bool {
-        self.reasons().is_some_and(|reasons| reasons & HARMFUL_REASONS != 0)
+    pub fn take_reading(&mut self) {
+        let megahertz = self.device.clock_info(Clock::SM).ok();
+        self.readings.extend(self.device.current_throttle_reasons().map(|reasons| Reading { reasons, megahertz }));
     }
 
-    fn reasons(&self) -> Option<u64> {
-        let mut reasons = 0;
-        // SAFETY: the handle came from NVML, which is never shut down.
-        (unsafe { (self.read_reasons)(self.device, &mut reasons) } == 0).then_some(reasons)
+    pub fn clock_dropped(&self) -> bool {
+        clock_dropped(&self.readings, self.device.max_clock_info(Clock::SM).ok())
+    }
+}
+
+fn clock_dropped(readings: &[Reading], maximum_megahertz: Option<u32>) -> bool {
+    let highest = readings.iter().filter_map(|reading| reading.megahertz).max();
+    let share_of = |megahertz: Option<u32>, share: f64| share * f64::from(megahertz.unwrap_or(0));
+    let floor = share_of(highest, SHARE_OF_HIGHEST_READ).max(share_of(maximum_megahertz, SHARE_OF_MAXIMUM));
+    let is_low = |reading: &&Reading| {
+        let may_be_low = reading.megahertz.is_none_or(|megahertz| f64::from(megahertz) < floor);
+        reading.reasons.intersects(HARDWARE_SLOWDOWNS) || (reading.reasons.intersects(SOFTWARE_CAPS) && may_be_low)
+    };
+    let low = readings.iter().filter(is_low).count();
+    low > 0 && low as f64 >= SHARE_OF_READINGS * readings.len() as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Reading, ThrottleReasons, clock_dropped};
+
+    const FREE: ThrottleReasons = ThrottleReasons::empty();
+    const CAPPED: ThrottleReasons = ThrottleReasons::SW_POWER_CAP;
+
+    /// Each stretch is a count, its reasons and its clock, on a card whose maximum is 2,100 MHz.
+    fn dropped(stretches: &[(usize, ThrottleReasons, u32)]) -> bool {
+        let expand =
+            |&(count, reasons, clock)| (0..count).map(move |_: usize| Reading { reasons, megahertz: Some(clock) });
+        clock_dropped(&stretches.iter().flat_map(expand).collect::<Vec<_>>(), Some(2100))
+    }
+
+    #[test]
+    fn a_power_cap_that_leaves_the_clock_alone_is_not_flagged() {
+        assert!(!dropped(&[]));
+        assert!(!dropped(&[(10, FREE, 1905), (40, CAPPED, 1875)]));
+        assert!(!dropped(&[(49, FREE, 1905), (1, CAPPED, 1500)]), "one reading does not move a median");
+        assert!(!dropped(&[(10, ThrottleReasons::GPU_IDLE, 210), (10, FREE, 1905)]));
+    }
+
+    #[test]
+    fn a_real_drop_is_flagged() {
+        assert!(dropped(&[(30, FREE, 1905), (20, CAPPED, 1700)]));
+        assert!(dropped(&[(50, CAPPED, 1100)]), "it was slow from the start");
+        assert!(dropped(&[(40, FREE, 1905), (10, ThrottleReasons::HW_THERMAL_SLOWDOWN, 1905)]));
+        assert!(
+            clock_dropped(&[Reading { reasons: CAPPED, megahertz: None }], None),
+            "an unknown clock is not trusted"
+        );
     }
 }

@@ -12,6 +12,7 @@ use tch::{Kind, Tensor};
 use super::{
     Target,
     capture::{Diversion, SideStream},
+    fault::{noting_launch, synchronize},
     hold::Hold,
 };
 use crate::{Error, Result};
@@ -33,6 +34,7 @@ pub enum Method {
 pub struct Timer {
     /// Before the events and the buffer, so that a held stream is let go before they are dropped.
     running: Option<Running>,
+    target: Target,
     /// libtorch's current one.
     stream: Arc<CudaStream>,
     events: [CudaEvent; 2],
@@ -56,6 +58,7 @@ impl Timer {
         };
         Ok(Self {
             running: None,
+            target,
             stream: target.stream(&context)?,
             events: [event()?, event()?],
             hold_limit: match target {
@@ -72,6 +75,7 @@ impl Timer {
     /// or making a cuBLAS handle may wait for the device.
     pub fn start(&mut self, rehearsal: bool) -> Result<()> {
         self.running = None;
+        synchronize(self.target.device())?;
         self.stream.synchronize()?;
         if let Some(buffer) = &self.flush_buffer {
             // SAFETY: the buffer is that many bytes on this device, and nothing else uses it.
@@ -101,7 +105,7 @@ impl Timer {
                 let Some(graph) = diversion.end()? else { return Ok(None) };
                 let hold = Hold::new(&self.stream, GRAPH_HOLD)?;
                 start.record(&self.stream)?;
-                graph.launch(&self.stream)?;
+                noting_launch(self.target, None, || graph.launch(&self.stream))?;
                 end.record(&self.stream)?;
                 drop(hold);
                 (true, Some(graph))

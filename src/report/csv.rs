@@ -40,6 +40,7 @@ fn columns(record: &Record, phase: &Phase) -> impl Iterator<Item = (&'static str
         ("configuration", optional(&record.configuration)),
         ("skipped", optional(&record.skipped)),
         ("failed", optional(&record.failed)),
+        ("tf32", record.tf32.map(|allowed| allowed.to_string()).unwrap_or_default()),
     ]
     .into_iter()
 }

@@ -87,7 +87,7 @@ fn validate(record: &Record) -> Result<(), String> {
         return Err(format!("two phases are named `{}`", repeat.name));
     }
     not_negative("numerical_error", record.numerical_error)?;
-    record.phases.iter().chain(&record.control).try_for_each(validate_phase)
+    record.phases.iter().chain(&record.control).chain(&record.empty_kernel).try_for_each(validate_phase)
 }
 
 fn validate_phase(phase: &Phase) -> Result<(), String> {

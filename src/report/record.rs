@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::statistics::median;
 
+/// The label on every time from the emulator or the virtual GPU.
+pub const EMULATED: &str = "emulated on CPU, not GPU time";
+
 /// One thing measured at one shape, or the reason why it was not.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -28,12 +31,15 @@ pub struct Record {
     pub mode: String,
     #[serde(default)]
     pub clock: ClockKind,
-    /// The times are those of CUDA kernels run on the CPU.
+    /// The times are those of GPU work run on the CPU.
     #[serde(default)]
     pub emulated: bool,
     /// The GPU lowered its clock while the samples were taken.
     #[serde(default)]
     pub throttled: bool,
+    /// Whether f32 products were allowed to use TF32. Absent on the CPU, and in files that do not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tf32: Option<bool>,
     pub instruction_set: Option<String>,
     pub kernel_hash: Option<String>,
     /// Settings that differ from the defaults, as `NAME=VALUE,...`.
@@ -49,6 +55,9 @@ pub struct Record {
     pub phases: Vec<Phase>,
     /// Fixed work, timed in turns with the phases. Its name says which work.
     pub control: Option<Phase>,
+    /// A kernel that does nothing, timed in turns with the phases by a GPU's events. No pass can read less.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub empty_kernel: Option<Phase>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -84,6 +93,9 @@ pub struct Phase {
     pub name: String,
     /// Seconds, in the order taken.
     pub samples: Vec<f64>,
+    /// Each sample is the mean of this many passes. Absent for a clock that never needs more than one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub passes: Option<usize>,
     /// Floating-point operations in one run.
     pub flops: Option<f64>,
     /// The fewest bytes that one run must read and write.
@@ -123,9 +135,14 @@ impl Record {
     pub fn condition_list(&self) -> Vec<String> {
         let threads = format!("{} thread{}", self.threads, if self.threads == 1 { "" } else { "s" });
         let clock = format!("{} clock", self.clock.name());
-        let emulated = if self.emulated { "emulated on CPU, not GPU time" } else { "" };
+        let emulated = if self.emulated { EMULATED } else { "" };
         let parts = [self.dtype.as_str(), &self.device, &threads, &self.mode, &clock, emulated];
         parts.into_iter().filter(|part| !part.is_empty()).map(String::from).collect()
+    }
+
+    /// What must follow a printed time: nothing, or [`EMULATED`] in brackets.
+    pub fn caveat(&self) -> String {
+        if self.emulated { format!(" ({EMULATED})") } else { String::new() }
     }
 
     /// Enough to tell it from any other record.

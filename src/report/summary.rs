@@ -70,6 +70,7 @@ pub fn table(results: &Results) -> Table {
         let error = record.numerical_error.map(|error| format!("{error:.1e}")).unwrap_or_default();
         let baseline = records.iter().find(|other| is_baseline_of(other, record));
         let ceiling = results.ceiling(record);
+        let rate = |reached: Option<f64>, ceiling| rate(reached.filter(|_| !record.emulated), ceiling);
         if !record.is_timed() {
             table.row(subject.iter().cloned().chain(vec![String::new(); 7]).chain([error.clone(), note(record, &[])]));
         }
@@ -102,6 +103,7 @@ pub fn remarks(results: &Results) -> Vec<String> {
         let rates = rates.collect::<Vec<_>>().join(", ");
         remarks.push(format!("ceilings (100%) of {} in {}: {rates}", ceiling.device, ceiling.dtype));
     }
+    remarks.extend(results.records.iter().find_map(empty_kernel_remark));
     for record in &results.records {
         let failed =
             record.failed.as_ref().map(|cause| format!("{} {} failed: {cause}", record.variant(), record.size()));
@@ -113,6 +115,13 @@ pub fn remarks(results: &Results) -> Vec<String> {
         }
     }
     remarks
+}
+
+/// The least that the record's clock can read.
+pub fn empty_kernel_remark(record: &Record) -> Option<String> {
+    let samples = Some(&record.empty_kernel.as_ref()?.samples).filter(|samples| !samples.is_empty())?;
+    let (seconds, clock) = (duration(Estimate::of_median(samples).value), record.clock.name());
+    Some(format!("baseline: an empty kernel takes {seconds} by the {clock} clock{}", record.caveat()))
 }
 
 /// Those of every record that has times.
@@ -132,6 +141,7 @@ pub fn with_both_passes(record: &Record) -> Record {
         record.phases.push(Phase {
             name: BOTH.into(),
             samples: forward.samples.iter().zip(&backward.samples).map(|(first, second)| first + second).collect(),
+            passes: forward.passes,
             flops: sum(forward.flops, backward.flops),
             bytes: sum(forward.bytes, backward.bytes),
         });

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use tch::{Cuda, Device};
+use tch::Device;
 
 use super::Workload;
 use crate::{
-    Result,
+    Result, gpu,
     report::{ClockKind, Phase},
 };
 
@@ -21,8 +21,18 @@ pub trait Clock {
         ClockKind::Wall
     }
 
+    /// Seconds between two readings that it can tell apart, if a pass can be so short that this matters.
+    fn resolution(&self) -> Option<f64> {
+        None
+    }
+
+    /// Whether [`start`](Self::start) prepares the device for one pass only, so that each needs its own reading.
+    fn prepares_each_pass(&self) -> bool {
+        false
+    }
+
     /// Gets first calls out of the way, for a clock that cannot time them.
-    fn rehearse(&mut self, _workload: &mut dyn Workload) -> Result<()> {
+    fn rehearse(&mut self, _workload: &mut dyn Workload, _passes: usize) -> Result<()> {
         Ok(())
     }
 
@@ -43,23 +53,17 @@ impl WallClock {
     pub fn new(device: Device) -> Self {
         Self { device, origin: Instant::now(), started: Instant::now() }
     }
-
-    fn synchronize(&self) {
-        if let Device::Cuda(index) = self.device {
-            Cuda::synchronize(index as i64);
-        }
-    }
 }
 
 impl Clock for WallClock {
     fn start(&mut self) -> Result<()> {
-        self.synchronize();
+        gpu::synchronize(self.device)?;
         self.started = Instant::now();
         Ok(())
     }
 
     fn stop(&mut self) -> Result<f64> {
-        self.synchronize();
+        gpu::synchronize(self.device)?;
         Ok(self.started.elapsed().as_secs_f64())
     }
 
@@ -73,20 +77,43 @@ pub struct Stopwatch<'a> {
     pub(super) clock: &'a mut dyn Clock,
     /// Absent during warm-up.
     pub(super) phases: Option<&'a mut Vec<Phase>>,
+    /// How many passes [`time_passes`](Self::time_passes) makes.
+    pub(super) passes: usize,
 }
 
 impl Stopwatch<'_> {
+    /// One sample, of one call.
     pub fn time<T>(&mut self, phase: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (value, seconds) = self.read(work)?;
+        self.file(phase, seconds, None);
+        Ok(value)
+    }
+
+    /// One sample: the mean of as many passes as the clock needs. `pass` gets each one's number, and every phase of a
+    /// run gets the same numbers.
+    pub fn time_passes<T>(&mut self, phase: &str, mut pass: impl FnMut(usize) -> Result<T>) -> Result<Vec<T>> {
+        let (mut values, mut seconds) = (Vec::with_capacity(self.passes), 0.0);
+        let together = if self.clock.prepares_each_pass() { 1 } else { self.passes };
+        for first in (0..self.passes).step_by(together) {
+            let work = || (first..first + together).try_for_each(|number| pass(number).map(|value| values.push(value)));
+            seconds += self.read(work)?.1;
+        }
+        self.file(phase, seconds / self.passes as f64, self.clock.resolution().map(|_| self.passes));
+        Ok(values)
+    }
+
+    fn read<T>(&mut self, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
         self.clock.start()?;
         let value = work();
         let seconds = self.clock.stop();
-        let (value, seconds) = (value?, seconds?);
-        if let Some(phases) = &mut self.phases {
-            match phases.iter_mut().find(|found| found.name == phase) {
-                Some(found) => found.samples.push(seconds),
-                None => phases.push(Phase { name: phase.into(), samples: vec![seconds], ..Phase::default() }),
-            }
+        Ok((value?, seconds?))
+    }
+
+    fn file(&mut self, phase: &str, seconds: f64, passes: Option<usize>) {
+        let Some(phases) = &mut self.phases else { return };
+        match phases.iter_mut().find(|found| found.name == phase) {
+            Some(found) => found.samples.push(seconds),
+            None => phases.push(Phase { name: phase.into(), samples: vec![seconds], passes, ..Phase::default() }),
         }
-        Ok(value)
     }
 }

@@ -36,6 +36,6 @@ impl Workload for Control {
     fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
         // Untimed, so that the reading does not depend on what its neighbours left in the caches.
         self.layer()?;
-        watch.time(NAME, || self.layer())
+        watch.time_passes(NAME, |_| self.layer()).map(drop)
     }
 }

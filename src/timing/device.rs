@@ -11,6 +11,8 @@ use crate::{
 
 /// The second run adds to gradients that the first only stored, which takes other kernels.
 const REHEARSALS: usize = 2;
+/// As the CUDA driver API documents it for `cuEventElapsedTime`.
+const EVENT_RESOLUTION_SECONDS: f64 = 0.5e-6;
 
 pub fn clock_of(kind: ClockKind, target: Target) -> Result<Box<dyn Clock>> {
     let method = match kind {
@@ -50,9 +52,19 @@ impl Clock for DeviceClock {
         self.kind
     }
 
-    fn rehearse(&mut self, workload: &mut dyn Workload) -> Result<()> {
+    fn resolution(&self) -> Option<f64> {
+        Some(EVENT_RESOLUTION_SECONDS)
+    }
+
+    /// A second pass behind one flush would find the cache warm.
+    fn prepares_each_pass(&self) -> bool {
+        self.kind == ClockKind::DeviceFlushed
+    }
+
+    fn rehearse(&mut self, workload: &mut dyn Workload, passes: usize) -> Result<()> {
         self.rehearsing = true;
-        let outcome = (0..REHEARSALS).try_for_each(|_| workload.run(&mut Stopwatch { clock: self, phases: None }));
+        let outcome =
+            (0..REHEARSALS).try_for_each(|_| workload.run(&mut Stopwatch { clock: self, phases: None, passes }));
         (self.rehearsing, self.spoiled) = (false, false);
         outcome
     }

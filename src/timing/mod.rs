@@ -4,10 +4,12 @@ mod ceiling;
 mod clock;
 mod control;
 mod device;
+mod empty;
 mod sampler;
 
 pub use ceiling::measure_ceiling;
 pub use clock::{Clock, Stopwatch, WallClock};
 pub use control::Control;
 pub use device::clock_of;
+pub use empty::EmptyLaunch;
 pub use sampler::{Progress, Runs, Sampling, UNQUEUEABLE, Workload, can_time, measure};

@@ -13,13 +13,19 @@ const TURN_SECONDS: f64 = 0.02;
 const LEAST_RUNS_TO_JUDGE: usize = 30;
 /// One spoiled run can be bad luck, such as an allocation that waited for the device.
 const ATTEMPTS: usize = 3;
+/// A reading should last this many steps of its clock, which makes the rounding 0.5%.
+const WANTED_CLOCK_STEPS: f64 = 200.0;
+/// A launch lasts two steps of a GPU's clock or more, so a reading of this many fits the queue of 1,024 launches.
+const MOST_CLOCK_STEPS: f64 = 1000.0;
+/// The results of all passes are kept for the next phase, and should stay in the cache.
+const MOST_PASSES: usize = 32;
 
 /// Why [`can_time`] says no.
 pub const UNQUEUEABLE: &str = "the work cannot all be queued before it starts: it has too many launches, or waits for \
                                the device; use --clock graph-replay or wall";
 
 pub trait Workload {
-    /// One run, each phase of it inside [`Stopwatch::time`].
+    /// One run, each phase of it inside [`Stopwatch::time`] or [`Stopwatch::time_passes`].
     fn run(&mut self, watch: &mut Stopwatch) -> Result<()>;
 }
 
@@ -67,10 +73,9 @@ pub fn measure(
     sampling: &Sampling,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Vec<Vec<Phase>>> {
-    let mut round_seconds = 0.0;
-    for workload in workloads.iter_mut() {
-        round_seconds += warm_up(*workload, clock, sampling.warm_up_seconds)?;
-    }
+    let warm_up = |workload: &mut &mut dyn Workload| warm_up(*workload, clock, sampling.warm_up_seconds);
+    let paces = workloads.iter_mut().map(warm_up).collect::<Result<Vec<_>>>()?;
+    let round_seconds: f64 = paces.iter().map(|pace| pace.run_seconds).sum();
     let runs_planned = match sampling.runs {
         Runs::Exactly(runs) => runs,
         Runs::Budget { seconds, least, most } => ((seconds / round_seconds) as usize).clamp(least, most.max(least)),
@@ -88,10 +93,10 @@ pub fn measure(
             interrupt::check()?;
             if order.len() > 1 && turn > 1 {
                 // The workload before has pushed this one out of the caches.
-                run(workloads[index], clock, None)?;
+                run(workloads[index], clock, paces[index].passes, None)?;
             }
             for _ in 0..runs {
-                run(workloads[index], clock, Some(&mut results[index]))?;
+                run(workloads[index], clock, paces[index].passes, Some(&mut results[index]))?;
             }
         }
         order.reverse();
@@ -119,18 +124,28 @@ pub fn measure(
 
 /// Whether the clock gets a true reading of this work.
 pub fn can_time(workload: &mut dyn Workload, clock: &mut dyn Clock) -> Result<bool> {
-    clock.rehearse(workload)?;
-    try_to_run(workload, clock, None)
+    clock.rehearse(workload, 1)?;
+    try_to_run(workload, clock, 1, None)
 }
 
-fn run(workload: &mut dyn Workload, clock: &mut dyn Clock, phases: Option<&mut Vec<Phase>>) -> Result<()> {
-    if try_to_run(workload, clock, phases)? { Ok(()) } else { Err(Error::Invalid(UNQUEUEABLE.into())) }
+fn run(
+    workload: &mut dyn Workload,
+    clock: &mut dyn Clock,
+    passes: usize,
+    phases: Option<&mut Vec<Phase>>,
+) -> Result<()> {
+    if try_to_run(workload, clock, passes, phases)? { Ok(()) } else { Err(Error::Invalid(UNQUEUEABLE.into())) }
 }
 
 /// A run with a spoiled reading is taken back whole, so that the phases keep in step, and is tried again.
-fn try_to_run(workload: &mut dyn Workload, clock: &mut dyn Clock, mut phases: Option<&mut Vec<Phase>>) -> Result<bool> {
+fn try_to_run(
+    workload: &mut dyn Workload,
+    clock: &mut dyn Clock,
+    passes: usize,
+    mut phases: Option<&mut Vec<Phase>>,
+) -> Result<bool> {
     for _ in 0..ATTEMPTS {
-        workload.run(&mut Stopwatch { clock, phases: phases.as_deref_mut() })?;
+        workload.run(&mut Stopwatch { clock, phases: phases.as_deref_mut(), passes })?;
         if !clock.take_spoiled() {
             return Ok(true);
         }
@@ -146,16 +161,37 @@ fn is_tight(phase: &Phase, precision: f64) -> bool {
     Estimate::of_median(&phase.samples).relative_margin() <= precision
 }
 
-/// Returns the seconds that the last run took.
-fn warm_up(workload: &mut dyn Workload, clock: &mut dyn Clock, seconds: f64) -> Result<f64> {
-    clock.rehearse(workload)?;
-    let began = clock.elapsed();
+/// What warm-up has learned of a workload.
+struct Pace {
+    /// For each sample.
+    passes: usize,
+    run_seconds: f64,
+}
+
+fn warm_up(workload: &mut dyn Workload, clock: &mut dyn Clock, seconds: f64) -> Result<Pace> {
+    clock.rehearse(workload, 1)?;
+    let (began, mut passes) = (clock.elapsed(), 1);
+    // Only the first run is read, and only by a clock that may need more passes.
+    let mut resolution = clock.resolution();
     loop {
         interrupt::check()?;
-        let before = clock.elapsed();
-        run(workload, clock, None)?;
-        if clock.elapsed() - began >= seconds {
-            return Ok(clock.elapsed() - before);
+        let (before, mut phases) = (clock.elapsed(), Vec::new());
+        run(workload, clock, passes, resolution.map(|_| &mut phases))?;
+        if let Some(needed) = resolution.take().map(|step| passes_needed(&phases, step)).filter(|&needed| needed > 1) {
+            passes = needed;
+            // More passes hold more memory, and a first allocation may wait for the device.
+            clock.rehearse(workload, passes)?;
+        } else if clock.elapsed() - began >= seconds {
+            return Ok(Pace { passes, run_seconds: clock.elapsed() - before });
         }
     }
+}
+
+/// From one reading of one pass of each phase.
+fn passes_needed(phases: &[Phase], resolution: f64) -> usize {
+    let repeatable = phases.iter().filter(|phase| phase.passes.is_some());
+    let steps: Vec<f64> = repeatable.flat_map(|phase| &phase.samples).map(|seconds| seconds / resolution).collect();
+    let wanted = steps.iter().map(|steps| (WANTED_CLOCK_STEPS / steps).ceil() as usize).max();
+    let allowed = steps.iter().map(|steps| (MOST_CLOCK_STEPS / steps) as usize).min();
+    wanted.min(allowed).unwrap_or(1).clamp(1, MOST_PASSES)
 }

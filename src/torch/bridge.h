@@ -64,6 +64,10 @@ bool lltm_exchange_stream(int device, long long* stream);
 
 const char* lltm_libtorch_version();
 
+// For the whole process: whether cuBLAS or cuDNN may round f32 operands to TF32, and turning that off.
+bool lltm_allows_tf32();
+bool lltm_forbid_tf32();
+
 // libtorch's thread count here: 1 inside a parallel region.
 int lltm_threads();
 

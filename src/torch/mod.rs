@@ -12,7 +12,10 @@ use std::{
 };
 
 pub use engine::{clear_grad, grad};
-pub use runtime::{TorchStream, View, current_stream, empty, grad_is_enabled, libtorch_version, parallel, threads};
+pub use runtime::{
+    TorchStream, View, allows_tf32, current_stream, empty, forbid_tf32, grad_is_enabled, library_folder,
+    libtorch_version, parallel, threads,
+};
 use tch::Tensor;
 
 use crate::{Error, Result};

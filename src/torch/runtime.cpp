@@ -1,4 +1,5 @@
 // Quick access to libtorch's tensors, threads and streams.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
@@ -6,6 +7,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/accumulate.h>
 #include <torch/version.h>
+
+#include <cstdlib>
 
 #include "boundary.h"
 #include "pool.h"
@@ -30,6 +33,26 @@ void lltm_set_error(const char* message, unsigned long length) { last_error.assi
 void lltm_clear_grad(const LltmTensor* tensor) { borrow(tensor).mutable_grad().reset(); }
 bool lltm_grad_is_enabled() { return at::GradMode::is_enabled(); }
 const char* lltm_libtorch_version() { return TORCH_VERSION; }
+
+// cuBLAS and cuDNN read this variable themselves, and it overrules what libtorch asks of them.
+static const char TF32_OVERRIDE[] = "NVIDIA_TF32_OVERRIDE";
+
+bool lltm_allows_tf32() {
+  if (const char* chosen = std::getenv(TF32_OVERRIDE)) return std::string(chosen) != "0";
+  for (const at::Float32Op op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN}) {
+    if (at::globalContext().float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32) return true;
+  }
+  return false;
+}
+
+bool lltm_forbid_tf32() {
+  return without_exceptions([] {
+    // Replacing a value does not move the environment, which other threads may be reading.
+    if (std::getenv(TF32_OVERRIDE)) setenv(TF32_OVERRIDE, "0", true);
+    at::globalContext().setAllowTF32CuBLAS(false);
+    at::globalContext().setAllowTF32CuDNN(false);
+  });
+}
 
 bool lltm_view(const LltmTensor* pointer, LltmView* view) {
   return without_exceptions([&] {

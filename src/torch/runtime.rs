@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, c_void},
+    path::{Path, PathBuf},
     ptr,
 };
 
@@ -128,6 +129,25 @@ pub fn grad_is_enabled() -> bool {
 pub fn libtorch_version() -> String {
     // SAFETY: it returns a string literal.
     unsafe { CStr::from_ptr(ffi::lltm_libtorch_version()) }.to_string_lossy().into_owned()
+}
+
+/// Of the libtorch that is loaded, which need not be the one that was built against.
+pub fn library_folder() -> Option<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
+    let line = maps.lines().find(|line| line.ends_with("/libtorch_cpu.so"))?;
+    Some(Path::new(&line[line.find('/')?..]).parent()?.into())
+}
+
+/// Whether a GPU's f32 products and convolutions may round their operands to 10 bits.
+pub fn allows_tf32() -> bool {
+    // SAFETY: it reads libtorch's settings.
+    unsafe { ffi::lltm_allows_tf32() }
+}
+
+/// For the whole process, whatever the environment says. It is for programs: the library leaves the choice to its user.
+pub fn forbid_tf32() -> Result<()> {
+    // SAFETY: it changes libtorch's settings.
+    require(unsafe { ffi::lltm_forbid_tf32() })
 }
 
 pub fn threads() -> usize {

@@ -18,7 +18,7 @@ pub struct Key {
     /// `BxFxS`.
     pub shape: String,
     pub steps: Option<usize>,
-    /// Absent on the emulator, where nothing is timed.
+    /// Absent on the emulator and on the virtual GPU, where no time is kept.
     pub clock: Option<String>,
 }
 
@@ -162,7 +162,22 @@ pub struct Finalist {
     pub chosen: bool,
 }
 
+impl Event {
+    /// What is left of it with no time and no rank.
+    pub fn without_times(&self) -> Option<Self> {
+        match self {
+            Self::Default(tried) => Some(Self::Default(tried.without_times())),
+            Self::Candidate(tried) => Some(Self::Candidate(tried.without_times())),
+            Self::Final { .. } => None,
+        }
+    }
+}
+
 impl Tried {
+    pub fn without_times(&self) -> Self {
+        if self.seconds().is_some() { Self { outcome: Outcome::Verified, ..self.clone() } } else { self.clone() }
+    }
+
     pub fn fault(&self) -> Option<(Fault, &str)> {
         if let Outcome::Failed { fault, cause } = &self.outcome { Some((*fault, cause)) } else { None }
     }

@@ -8,6 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, Key, Pass};
+use crate::report::ClockKind;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -22,6 +23,7 @@ pub struct Job {
     pub settings: Vec<String>,
     pub pass: Pass,
     pub effort: Effort,
+    pub clock: ClockKind,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::{collections::HashSet, process::Command, thread, time::Instant};
 use super::{
     Entry, Event, Fault, Key, Log, Outcome, Pass, Request, Space, Standing, Strategy, Subject, Tried, judge,
     protocol::{Effort, Job, Measured},
+    standing::loses,
     subject::Prepared,
     winners,
     worker::{Attempt, Worker},
@@ -13,7 +14,10 @@ use crate::{
     Error, Result,
     cell::{Dtype, Settings, Shape},
     interrupt,
-    report::statistics::{Estimate, median},
+    report::{
+        ClockKind,
+        statistics::{Estimate, median},
+    },
 };
 
 const FINALISTS: usize = 6;
@@ -24,8 +28,8 @@ const MOST_FINAL_SECONDS: f64 = 2.0;
 /// A candidate is given up when even its fastest run has less than this share of the best one's speed.
 const CLEAR_LOSS: f64 = 0.8;
 const MOST_COMPILERS: usize = 16;
-/// Seconds that a multiply-add may take beside the time limit, with a wide margin: on hardware, and emulated.
-const SECONDS_PER_PRODUCT: [f64; 2] = [1e-8, 3e-6];
+/// For timing the winner against the default by one more clock.
+const SECONDS_FOR_ANOTHER_CLOCK: f64 = 0.2;
 
 pub struct Options {
     pub request: Request,
@@ -58,6 +62,8 @@ pub struct Tuned {
     pub standings: Vec<(Standing, usize)>,
     /// The passes' choices together, checked once more as a whole. Absent if no final was held.
     pub winner: Option<Settings>,
+    /// The clocks, beside the search's own, by which the winner does not lose to the default.
+    pub other_clocks: Vec<ClockKind>,
 }
 
 pub struct Tuner<'a> {
@@ -111,7 +117,13 @@ impl<'a> Tuner<'a> {
             standings.push((standing, space.points.len()));
         }
         let winner = self.combine(&key, &standings, report)?;
-        Ok(Tuned { standings, winner })
+        let other_clocks = winner.as_ref().map_or(Ok(Vec::new()), |winner| self.try_other_clocks(winner))?;
+        if self.subject.is_emulated() {
+            // The virtual GPU has gone through all that a card does, and none of its times may leave here.
+            let standings = standings.into_iter().map(|(standing, size)| (standing.without_times(), size)).collect();
+            return Ok(Tuned { standings, winner: None, other_clocks: Vec::new() });
+        }
+        Ok(Tuned { standings, winner, other_clocks })
     }
 
     fn now(&self) -> f64 {
@@ -166,7 +178,7 @@ impl<'a> Tuner<'a> {
                 let tried = Tried { settings: (*settings).into(), outcome, resources };
                 let kind = if settings.is_empty() { Event::Default } else { Event::Candidate };
                 self.record(standing, kind(tried.clone()))?;
-                report(Progress::Tried { standing, tried: &tried });
+                self.announce(standing, &tried, report);
             }
         }
     }
@@ -191,7 +203,7 @@ impl<'a> Tuner<'a> {
     /// Checks one candidate, and times it in turns with the default.
     fn screen(&mut self, settings: &str, standing: &Standing) -> Result<Outcome> {
         let cutoff = standing.ranked().first().and_then(|best| best.speed_up()).map(|best| best * CLEAR_LOSS);
-        let effort = if self.subject.is_emulated() { Effort::CheckOnly } else { Effort::Screen { cutoff } };
+        let effort = if self.subject.is_on_emulator() { Effort::CheckOnly } else { Effort::Screen { cutoff } };
         let entrants: Vec<&str> = standing.default_is_timed().then_some("").into_iter().chain([settings]).collect();
         let Measured { samples, stopped_early } = match self.run(&entrants, standing.pass, effort)? {
             Ok(measured) => measured,
@@ -227,7 +239,7 @@ impl<'a> Tuner<'a> {
             };
             let kind = if culprit.settings.is_empty() { Event::Default } else { Event::Candidate };
             self.record(standing, kind(culprit.clone()))?;
-            report(Progress::Tried { standing, tried: &culprit });
+            self.announce(standing, &culprit, report);
         }
     }
 
@@ -270,19 +282,50 @@ impl<'a> Tuner<'a> {
         Ok(attempt.ok().map(|_| winner))
     }
 
+    /// Kernels that are faster by one clock can be slower by another: events, for one, leave out the cost of launching.
+    fn try_other_clocks(&mut self, winner: &Settings) -> Result<Vec<ClockKind>> {
+        let (own, settings) = (self.subject.clock_kind(self.shapes[self.open.0]), winner.to_string());
+        let has_others = self.subject.device().is_cuda() && !settings.is_empty();
+        let effort = Effort::Final { seconds: SECONDS_FOR_ANOTHER_CLOCK };
+        let mut held = Vec::new();
+        for clock in ClockKind::ALL.into_iter().filter(|&clock| has_others && clock != own) {
+            match self.run_by(clock, &["", &settings], Pass::Both, effort) {
+                Ok(Ok(Measured { samples, .. })) => held.extend((!loses(&samples[1], &samples[0])).then_some(clock)),
+                // The winner has passed its check, so it has nothing to lose to if it runs alone.
+                Ok(Err(_)) => {
+                    let alone = self.run_by(clock, &[&settings], Pass::Both, effort);
+                    held.extend(matches!(alone, Ok(Ok(_))).then_some(clock));
+                }
+                // This clock cannot time this shape.
+                Err(Error::Invalid(_)) => {}
+                Err(other) => return Err(other),
+            }
+        }
+        Ok(held)
+    }
+
     fn run(&mut self, entrants: &[&str], pass: Pass, effort: Effort) -> Result<Attempt<Measured>> {
-        let (shape, is_emulated) = (self.shapes[self.open.0], self.subject.is_emulated());
-        let products = 9.0 * shape.rows() as f64 * shape.state as f64 * shape.depth() as f64;
+        self.run_by(self.subject.clock_kind(self.shapes[self.open.0]), entrants, pass, effort)
+    }
+
+    fn run_by(&mut self, clock: ClockKind, entrants: &[&str], pass: Pass, effort: Effort) -> Result<Attempt<Measured>> {
         // The emulator has a limit of its own in CPU time, and names the line. It should get there first.
-        let limit = self.options.time_limit * if is_emulated { 4.0 } else { 1.0 };
-        let job = Job { settings: entrants.iter().map(|&settings| settings.into()).collect(), pass, effort };
-        self.worker.run(job, limit + products * SECONDS_PER_PRODUCT[usize::from(is_emulated)])
+        let limit = self.options.time_limit * if self.subject.is_on_emulator() { 4.0 } else { 1.0 };
+        let job = Job { settings: entrants.iter().map(|&settings| settings.into()).collect(), pass, effort, clock };
+        self.worker.run(job, limit + self.subject.allowance(self.shapes[self.open.0]))
     }
 
     fn record(&self, standing: &mut Standing, event: Event) -> Result<()> {
-        let entry = Entry { key: standing.key.clone(), pass: standing.pass, event };
-        self.log.iter().try_for_each(|log| log.append(&entry))?;
-        standing.add(entry.event);
+        let logged = if self.subject.is_emulated() { event.without_times() } else { Some(event.clone()) };
+        if let (Some(log), Some(event)) = (&self.log, logged) {
+            log.append(&Entry { key: standing.key.clone(), pass: standing.pass, event })?;
+        }
+        standing.add(event);
         Ok(())
+    }
+
+    fn announce(&self, standing: &Standing, tried: &Tried, report: Report) {
+        let tried = if self.subject.is_emulated() { &tried.without_times() } else { tried };
+        report(Progress::Tried { standing, tried });
     }
 }

@@ -25,7 +25,7 @@ use crate::{
     bench::{CellWorkload, Mode},
     cell::{Cell, Dtype, Shape},
     check::{Passes, Recipe, Rigour, Trial, Verified, when},
-    interrupt,
+    gpu, interrupt,
     report::{
         Phase,
         statistics::{median, minimum},
@@ -76,20 +76,23 @@ fn serve_shape(line: &Line, subject: &Subject, shape: Shape, dtype: Dtype, seed:
             Some(Order::Run(job)) => job,
             other => return Ok(other),
         };
-        let measured = bench.run(&job);
+        let measured = bench.run(&job).map_err(gpu::blame_unseen_fault);
         let has_run = line.is_running.swap(false, Ordering::Relaxed);
         line.reply(&match measured {
             Ok(measured) => Reply::Done(measured),
             Err(Error::Unavailable(cause)) => Reply::Unavailable(cause),
             Err(Error::Invalid(cause)) if cause == UNQUEUEABLE => Reply::Refused(cause),
-            Err(error) => Reply::Failed(if has_run { classify(&error) } else { Fault::Compile }, error.to_string()),
+            Err(error) => Reply::Failed(
+                if has_run { classify(&error, subject.device()) } else { Fault::Compile },
+                error.to_string(),
+            ),
         });
     }
 }
 
 /// The checker has one kind of error for all that a kernel can do wrong, so its words decide.
-fn classify(error: &Error) -> Fault {
-    let Error::Failed(cause) = error else { return Fault::Crash };
+fn classify(error: &Error, device: Device) -> Fault {
+    let (Error::Failed(cause), None) = (error, gpu::known_fault(device)) else { return Fault::Crash };
     if cause.contains("time limit:") {
         Fault::Hang
     } else if ["CUDA error", "CUDA_ERROR", "crash:"].iter().any(|sign| cause.contains(sign)) {
@@ -124,7 +127,7 @@ impl Bench<'_, '_> {
             .transpose()?;
         let others = cells.iter().map(|cell| Verified::new(cell, self.trial)).collect::<Result<Vec<_>>>()?;
         let verified: Vec<&Verified> = default.into_iter().chain(&others).collect();
-        let clock = || self.subject.clock(self.trial.first.case.shape);
+        let clock = || self.subject.clock(job.clock);
         match job.effort {
             Effort::CheckOnly => Ok(Measured::default()),
             Effort::Screen { cutoff } => screen(&verified, job.pass, &mut *clock()?, cutoff),
@@ -152,14 +155,13 @@ fn screen(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, cutoff: Opt
 
 /// Where tensors lie in memory changes a time by a few percent, so each round places them afresh in another order.
 fn final_rounds(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, seconds: f64) -> Result<Measured> {
-    let warm_up = Sampling { warm_up_seconds: 0.01, ..GLANCE };
-    let one_of_each: f64 =
-        sample(&mut workloads(verified)?, Pass::Both, clock, &warm_up)?.iter().map(|own| median(own)).sum();
-    let runs = ((seconds / FINAL_ROUNDS as f64 / one_of_each) as usize).clamp(2, MOST_RUNS_IN_A_ROUND);
-    let sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(runs) };
+    // A GPU's events leave out most of the time that a run takes, so the first round goes by a budget of real time.
+    let budget = Runs::Budget { seconds: seconds / FINAL_ROUNDS as f64, least: 2, most: MOST_RUNS_IN_A_ROUND };
+    let mut sampling = Sampling { warm_up_seconds: 0.01, runs: budget };
     let (mut order, mut samples) = (verified.to_vec(), vec![Vec::new(); verified.len()]);
     for round in 0..FINAL_ROUNDS {
         for (place, found) in sample(&mut workloads(&order)?, pass, clock, &sampling)?.into_iter().enumerate() {
+            sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(found.len()) };
             samples[(place + round) % verified.len()].extend(found);
         }
         order.rotate_left(1);

@@ -51,6 +51,15 @@ impl Standing {
         }
     }
 
+    pub fn without_times(self) -> Self {
+        Self {
+            default: self.default.as_ref().map(Tried::without_times),
+            candidates: self.candidates.iter().map(Tried::without_times).collect(),
+            finalists: Vec::new(),
+            ..self
+        }
+    }
+
     pub fn find(&self, settings: &str) -> Option<&Tried> {
         if settings.is_empty() { self.default.as_ref() } else { Some(&self.candidates[*self.places.get(settings)?]) }
     }
@@ -82,6 +91,11 @@ impl Standing {
     pub fn chosen(&self) -> Option<&Finalist> {
         self.finalists.iter().find(|finalist| finalist.chosen)
     }
+}
+
+/// Whether `own` is slower than `other` by more than counts as a gain. Their samples were taken in turns.
+pub fn loses(own: &[f64], other: &[f64]) -> bool {
+    Estimate::of_paired_ratio(own, other).value > LEAST_GAIN
 }
 
 /// Ranks settings by samples that were taken in turns. The default's settings are empty.

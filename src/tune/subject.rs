@@ -34,8 +34,23 @@ pub enum Subject {
 pub type Prepared = Result<Option<Resources>, Outcome>;
 
 impl Subject {
-    pub fn is_emulated(&self) -> bool {
+    /// Whether candidates are only checked.
+    pub fn is_on_emulator(&self) -> bool {
         matches!(self, Self::Cuda { target: Target::Emulator { .. }, .. })
+    }
+
+    /// Whether its times say nothing about a GPU, and so must not be ranked, shown or stored.
+    pub fn is_emulated(&self) -> bool {
+        self.is_on_emulator() || gpu::is_emulated(self.device())
+    }
+
+    /// Seconds that a call may take beside the time limit.
+    pub fn allowance(&self, shape: Shape) -> f64 {
+        shape.products()
+            * match self {
+                Self::Cpu => gpu::SECONDS_PER_PRODUCT_ON_HARDWARE,
+                Self::Cuda { target, .. } => target.seconds_per_product(),
+            }
     }
 
     pub fn device(&self) -> Device {
@@ -49,13 +64,13 @@ impl Subject {
         }
     }
 
-    pub fn clock(&self, shape: Shape) -> Result<Box<dyn Clock>> {
+    pub fn clock(&self, kind: ClockKind) -> Result<Box<dyn Clock>> {
         let Self::Cuda { target, .. } = self else { return Ok(Box::new(WallClock::new(Device::Cpu))) };
-        clock_of(self.clock_kind(shape), *target)
+        clock_of(kind, *target)
     }
 
     /// The host's overheads would hide what differs between short kernels. A sequence is bound by those overheads.
-    fn clock_kind(&self, shape: Shape) -> ClockKind {
+    pub fn clock_kind(&self, shape: Shape) -> ClockKind {
         match self {
             Self::Cuda { clock: Some(chosen), .. } => *chosen,
             Self::Cuda { .. } if shape.step_count() == 1 => ClockKind::DeviceWarm,

@@ -10,6 +10,7 @@ use crate::{
     Error, Result,
     cell::{Cell, Dtype, Settings, Shape},
     files,
+    report::ClockKind,
 };
 
 const VERSION: u32 = 1;
@@ -21,6 +22,9 @@ pub struct Winner {
     pub key: Key,
     /// Empty where the default won.
     pub settings: String,
+    /// Beside the key's own, the clocks by which these settings did not lose to the default.
+    #[serde(default)]
+    pub other_clocks: Vec<ClockKind>,
 }
 
 /// The compiler is left out, so that a winner from another one is found and called stale.
@@ -31,8 +35,13 @@ fn path(key: &Key) -> Result<PathBuf> {
     Ok(files::cache_directory("tuned")?.join(format!("{hash}.json")))
 }
 
-pub fn store(key: &Key, settings: &Settings) -> Result<()> {
-    let winner = Winner { version: VERSION, key: key.clone(), settings: settings.to_string() };
+pub fn store(key: &Key, settings: &Settings, other_clocks: &[ClockKind]) -> Result<()> {
+    let winner = Winner {
+        version: VERSION,
+        key: key.clone(),
+        settings: settings.to_string(),
+        other_clocks: other_clocks.into(),
+    };
     files::write_atomically(&path(key)?, |file| Ok(serde_json::to_writer_pretty(file, &winner)?))
 }
 
@@ -47,14 +56,20 @@ pub fn load(key: &Key) -> Result<Option<Winner>> {
     }
 }
 
-/// The cell with its stored settings, if they are not the defaults. An error says why they cannot be used.
+/// The cell with its stored settings, if they are not the defaults. An error says why they cannot be used
+/// by the subject's clock.
 pub fn tuned_cell(subject: &Subject, shape: Shape, dtype: Dtype) -> Result<Option<Cell>> {
     let stored = load(&subject.key_for_any_compiler(shape, dtype))?;
-    let Some(Winner { key, settings, .. }) = stored.filter(|winner| !winner.settings.is_empty()) else {
+    let Some(Winner { key, settings, other_clocks, .. }) = stored.filter(|winner| !winner.settings.is_empty()) else {
         return Ok(None);
     };
     if key.compiler != subject.key(shape, dtype)?.compiler {
         return Err(Error::Invalid(format!("they were found with {}", key.compiler)));
+    }
+    let (in_use, found_by) = (subject.clock_kind(shape), key.clock.unwrap_or_default());
+    if found_by != in_use.name() && !other_clocks.contains(&in_use) {
+        let in_use = in_use.name();
+        return Err(Error::Invalid(format!("they won by the {found_by} clock, and not by --clock {in_use}")));
     }
     subject.cell(&settings.parse()?).map(Some)
 }

@@ -12,6 +12,7 @@ DEVICE = os.environ.get("LLTM_TEST_DEVICE", "cpu")
 NAMES = ("input", "weights", "bias", "old_h", "old_cell")
 STEP_AND_SEQUENCE = (None, 4)
 
+torch.set_float32_matmul_precision("highest")
 torch.ops.load_library(LIBRARY)
 cell = torch.ops.lltm.cell
 

@@ -2,13 +2,17 @@
 
 use std::{io::Write, path::PathBuf, process::Command, sync::LazyLock};
 
-use lltm::unstable::gpu::{self, Target};
+use lltm::unstable::{
+    gpu::{self, Target},
+    torch,
+};
 
 /// Whether the CUDA tests run on a GPU. With `LLTM_REQUIRE_GPU=1`, having none is a failure.
 pub fn has_gpu() -> bool {
     let found = gpu::device_count() > 0;
     let required = std::env::var("LLTM_REQUIRE_GPU").is_ok_and(|value| value == "1");
     assert!(found || !required, "LLTM_REQUIRE_GPU is set, but {}", gpu::why_no_gpu());
+    torch::forbid_tf32().unwrap();
     found
 }
 

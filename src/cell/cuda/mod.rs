@@ -18,7 +18,10 @@ use super::{
     Backward, Call, Forward, Fused, Gradients, Inputs, Parameter, Settings, Shape,
     stepwise::{self, Step, WithLibrary},
 };
-use crate::{Result, gpu::Target};
+use crate::{
+    Result,
+    gpu::{self, Target},
+};
 
 /// The architectures in the embedded fatbin, separated by spaces; none if the build had no nvcc.
 pub const ARCHITECTURES: &str = env!("LLTM_ARCHITECTURES");
@@ -63,16 +66,21 @@ impl Kernels {
     }
 
     fn with_plan<R>(&self, plan: Plan, shape: Shape, run: impl FnOnce(&dyn Step) -> R) -> R {
-        // A sequence is bound by its launches, and the fused plan has half as many.
-        let is_large = shape.step_count() == 1
-            && (shape.batch > MOST_FUSED_BATCH || shape.batch * 3 * shape.state * shape.depth() > MOST_FUSED_PRODUCTS);
+        gpu::announce_work(shape.products());
         match &self.pointwise {
-            Some(pointwise) if plan == Plan::Library || (plan == Plan::Auto && is_large) => {
+            Some(pointwise) if plan == Plan::Library || (plan == Plan::Auto && has_large_steps(shape)) => {
                 run(&WithLibrary(pointwise))
             }
             _ => run(&self.fused),
         }
     }
+}
+
+/// Whether the library plan is the faster one.
+fn has_large_steps(shape: Shape) -> bool {
+    // A sequence projects its input beforehand and sums the weights' gradient afterwards, so its steps do neither.
+    let (depth, sums_batch) = if shape.steps.is_some() { (shape.state, false) } else { (shape.depth(), true) };
+    (sums_batch && shape.batch > MOST_FUSED_BATCH) || shape.batch * 3 * shape.state * depth > MOST_FUSED_PRODUCTS
 }
 
 impl Fused for Kernels {
@@ -82,5 +90,20 @@ impl Fused for Kernels {
 
     fn backward(&self, call: &Call, pass: Backward) -> Result<Gradients> {
         self.with_plan(self.plans[1], call.problem.shape, |step| stepwise::backward(step, call, pass))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Shape, has_large_steps};
+
+    #[test]
+    fn the_plan_of_a_sequence_follows_the_size_of_one_step() {
+        let [single, sequence] = [None, Some(128)].map(|steps| {
+            let shapes = [(16, 32, 128), (256, 1024, 1024), (16, 1 << 16, 128), (300, 2, 2)];
+            shapes.map(|(batch, features, state)| has_large_steps(Shape::new(batch, features, state).over(steps)))
+        });
+        assert_eq!(single, [false, true, true, true]);
+        assert_eq!(sequence, [false, true, false, false]);
     }
 }

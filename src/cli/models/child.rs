@@ -18,7 +18,7 @@ use signal_hook::{consts::SIGKILL, low_level};
 use tch::Device;
 
 use super::{Args, job::Job};
-use crate::{Error, Result, cli::output, interrupt, memory, models, report::Phase};
+use crate::{Error, Result, cli::output, gpu, interrupt, memory, models, report::Phase};
 
 /// Starts each message, since a user's module may print too.
 const MARK: &str = "\u{1e}lltm-bench ";
@@ -36,6 +36,7 @@ enum Message {
     Progress { runs_done: usize, runs_planned: usize },
     Done(Measured),
     Refused(String),
+    Faulted(String),
 }
 
 /// The child's side.
@@ -62,8 +63,9 @@ pub fn serve(job: &Job, args: &Args, device: Device) -> Result<()> {
         }
     });
     let peak_memory_bytes = memory::peak_resident().filter(|_| device == Device::Cpu);
-    send(&match outcome {
+    send(&match outcome.map_err(|error| gpu::blame_fault(device, error)) {
         Ok(phases) => Message::Done(Measured { phases, peak_memory_bytes }),
+        Err(Error::Failed(fault)) => Message::Faulted(fault),
         Err(cause) => Message::Refused(cause.to_string()),
     })
 }
@@ -109,6 +111,7 @@ fn await_answer(
         match messages.recv_timeout(POLL) {
             Ok(Message::Done(measured)) => return Some(Ok(measured)),
             Ok(Message::Refused(cause)) => return Some(Err(Error::Invalid(cause))),
+            Ok(Message::Faulted(fault)) => return Some(Err(Error::Failed(fault))),
             Ok(Message::Progress { runs_done, runs_planned }) => runs = Some((runs_done, runs_planned)),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return None,

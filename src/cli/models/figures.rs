@@ -17,7 +17,7 @@ pub fn block(job: &Job, record: &Record) -> String {
         ("Total", seconds(FORWARD) + seconds(BACKWARD)),
         ("Inference", seconds(INFERENCE)),
     ];
-    let lines = figures.map(|(name, seconds)| format!("{name} Time : {}ms", milliseconds(seconds)));
+    let lines = figures.map(|(name, seconds)| format!("{name} Time : {}ms{}", milliseconds(seconds), record.caveat()));
     format!("********** Model {} **********\n{}", job.title(), lines.join("\n"))
 }
 
@@ -41,7 +41,8 @@ fn csv(file: impl io::Write, jobs: &[Job], records: &[Option<Record>]) -> io::Re
     writer.write_record([String::new(), "model_names".into()].into_iter().chain(columns))?;
     for (row, (jobs, records)) in jobs.chunks(batches).zip(records.chunks(batches)).enumerate() {
         let cells = records.iter().flat_map(|record| PHASES.map(|phase| cell(record.as_ref(), phase)));
-        writer.write_record([row.to_string(), inert(jobs[0].subject.label())].into_iter().chain(cells))?;
+        let caveat = records.iter().flatten().next().map(Record::caveat).unwrap_or_default();
+        writer.write_record([row.to_string(), inert(jobs[0].subject.label()) + &caveat].into_iter().chain(cells))?;
     }
     writer.flush()
 }

@@ -6,9 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::Args;
 use crate::{
-    Result,
-    cli::options,
-    memory,
+    Result, bench, memory,
     models::{Architecture, Model, ModelWorkload, Script},
     report::{Phase, Record, text::printable},
     timing::{self, Progress, Sampling, WallClock},
@@ -102,10 +100,8 @@ impl Job {
             name: self.subject.name().into(),
             shape: self.shape.iter().map(i64::to_string).collect::<Vec<_>>().join("x"),
             dtype: "f32".into(),
-            device: options::device_name(device),
-            threads: tch::get_num_threads() as usize,
             mode: if args.channels_last { "channels-last" } else { "autograd" }.into(),
-            ..Default::default()
+            ..bench::describe_device(device)
         }
     }
 }

@@ -3,10 +3,12 @@
 use std::{
     env::{self, consts},
     fs::read_to_string,
-    path::Path,
 };
 
-use crate::report::{Machine, Results};
+use crate::{
+    report::{Machine, Results},
+    torch,
+};
 
 pub fn empty_results(seed: u64) -> Results {
     let arguments = env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned());
@@ -26,9 +28,8 @@ pub fn empty_results(seed: u64) -> Results {
 
 /// Of the libtorch that is loaded, which need not be the one that was built against.
 fn libtorch_version() -> Option<String> {
-    let maps = read_to_string("/proc/self/maps").ok()?;
-    let line = maps.lines().find(|line| line.ends_with("/libtorch_cpu.so"))?;
-    let root = Path::new(&line[line.find('/')?..]).parent()?.parent()?;
+    let libraries = torch::library_folder()?;
+    let root = libraries.parent()?;
     // The C++ distribution has the first file, and the Python package the second.
     if let Ok(version) = read_to_string(root.join("build-version")) {
         return Some(version.trim().into());

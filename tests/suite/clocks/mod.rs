@@ -2,6 +2,7 @@
 
 mod commands;
 mod device;
+mod passes;
 mod rules;
 
 use lltm::unstable::gpu::Target;

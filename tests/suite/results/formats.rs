@@ -27,7 +27,7 @@ pub fn any_record() -> impl Strategy<Value = Record> {
     let amount = || option::of(prop::num::f64::POSITIVE | prop::num::f64::ZERO);
     let samples = vec(prop_oneof![Just(0.0), 0.0..1e-3, 0.0..1e9], 0..12);
     let phase = ("forward|backward", samples, amount(), amount())
-        .prop_map(|(name, samples, flops, bytes)| Phase { name, samples, flops, bytes })
+        .prop_map(|(name, samples, flops, bytes)| Phase { name, samples, flops, bytes, passes: None })
         .boxed();
     let clocks = vec![ClockKind::Wall, ClockKind::DeviceWarm, ClockKind::DeviceFlushed, ClockKind::GraphReplay];
     let parts = (text(), "[1-3]x2", option::of(text()), amount(), prop::sample::select(clocks));

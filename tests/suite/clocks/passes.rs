@@ -1,0 +1,108 @@
+//! How many passes make one sample, on a scripted clock with a GPU's resolution.
+
+use std::{cell::Cell, rc::Rc};
+
+use lltm::{
+    Result,
+    unstable::{
+        report::Phase,
+        timing::{Clock, Runs, Sampling, Stopwatch, Workload, measure},
+    },
+};
+
+const MICROSECOND: f64 = 1e-6;
+const RESOLUTION: f64 = 0.5 * MICROSECOND;
+
+#[derive(Default)]
+struct Card {
+    now: Cell<f64>,
+    passes_since_start: Cell<usize>,
+    most_passes_in_a_reading: Cell<usize>,
+}
+
+/// It reads whole steps of its resolution.
+struct Events {
+    card: Rc<Card>,
+    flushes: bool,
+    started: f64,
+}
+
+impl Events {
+    fn read(&self) -> f64 {
+        (self.card.now.get() / RESOLUTION).floor() * RESOLUTION
+    }
+}
+
+impl Clock for Events {
+    fn start(&mut self) -> Result<()> {
+        self.card.passes_since_start.set(0);
+        self.started = self.read();
+        Ok(())
+    }
+
+    fn stop(&mut self) -> Result<f64> {
+        self.card.most_passes_in_a_reading.update(|most| most.max(self.card.passes_since_start.get()));
+        Ok(self.read() - self.started)
+    }
+
+    fn elapsed(&self) -> f64 {
+        self.card.now.get()
+    }
+
+    fn resolution(&self) -> Option<f64> {
+        Some(RESOLUTION)
+    }
+
+    fn prepares_each_pass(&self) -> bool {
+        self.flushes
+    }
+}
+
+struct Passes {
+    card: Rc<Card>,
+    microseconds: [f64; 2],
+}
+
+impl Workload for Passes {
+    fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
+        for (phase, microseconds) in ["forward", "backward"].into_iter().zip(self.microseconds) {
+            watch.time_passes(phase, |_| {
+                self.card.now.update(|now| now + microseconds * MICROSECOND);
+                self.card.passes_since_start.update(|count| count + 1);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// The two phases, and the most passes that one reading held.
+fn sample(microseconds: [f64; 2], flushes: bool) -> (Vec<Phase>, usize) {
+    let card = Rc::new(Card::default());
+    let mut clock = Events { card: card.clone(), flushes, started: 0.0 };
+    let sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(5) };
+    let phases = measure(&mut [&mut Passes { card: card.clone(), microseconds }], &mut clock, &sampling, &mut |_| {});
+    (phases.unwrap().remove(0), card.most_passes_in_a_reading.get())
+}
+
+#[test]
+fn a_short_pass_is_read_to_half_a_percent() {
+    let (phases, together) = sample([5.23, 9.87], false);
+    assert_eq!((phases[0].passes, together), (Some(20), 20));
+    for (phase, microseconds) in phases.iter().zip([5.23, 9.87]) {
+        let is_close = |seconds: &f64| (seconds / MICROSECOND / microseconds - 1.0).abs() < 0.005;
+        assert!(phase.samples.len() == 5 && phase.samples.iter().all(is_close), "{phase:?}");
+    }
+}
+
+#[test]
+fn behind_a_flush_each_pass_has_its_own_reading() {
+    let (phases, together) = sample([5.23, 9.87], true);
+    assert_eq!((phases[0].passes, together, phases[0].samples.len()), (Some(20), 1, 5));
+}
+
+#[test]
+fn long_passes_are_not_repeated_beyond_what_the_queue_holds() {
+    let passes = |microseconds| sample(microseconds, false).1;
+    assert_eq!([passes([150.0, 300.0]), passes([5.23, 120.0]), passes([0.0, 0.0])], [1, 4, 32]);
+}
