@@ -1,0 +1,66 @@
+//! The cards that can be emulated, and their limits.
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Card {
+    /// 90 for sm_90.
+    pub architecture: u32,
+    /// The card whose limits these are.
+    pub model: &'static str,
+    pub multiprocessors: u32,
+    pub threads_per_multiprocessor: u32,
+    pub blocks_per_multiprocessor: u32,
+    pub shared_bytes_per_multiprocessor: u32,
+}
+
+impl Card {
+    pub const T4: Self = Self::new(75, "T4", 40, 1024, 16, 64);
+    pub const A100: Self = Self::new(80, "A100", 108, 2048, 32, 164);
+    pub const H100: Self = Self::new(90, "H100", 132, 2048, 32, 228);
+    pub const ALL: [Self; 6] = [
+        Self::T4,
+        Self::A100,
+        Self::new(86, "RTX 3090", 82, 1536, 16, 100),
+        Self::new(87, "Jetson AGX Orin", 16, 1536, 16, 164),
+        Self::new(89, "RTX 4090", 128, 1536, 24, 100),
+        Self::H100,
+    ];
+
+    const fn new(
+        architecture: u32,
+        model: &'static str,
+        multiprocessors: u32,
+        threads_per_multiprocessor: u32,
+        blocks_per_multiprocessor: u32,
+        shared_kibibytes: u32,
+    ) -> Self {
+        Self {
+            architecture,
+            model,
+            multiprocessors,
+            threads_per_multiprocessor,
+            blocks_per_multiprocessor,
+            shared_bytes_per_multiprocessor: shared_kibibytes << 10,
+        }
+    }
+
+    pub fn of(architecture: u32) -> Option<Self> {
+        Self::ALL.into_iter().find(|card| card.architecture == architecture)
+    }
+
+    /// What the driver keeps of each block's shared memory.
+    pub fn reserved_shared_bytes(self) -> u32 {
+        if self.architecture >= 80 { 1024 } else { 0 }
+    }
+
+    /// Static and dynamic together, for a kernel that has asked for it.
+    pub fn most_shared_bytes_per_block(self) -> u32 {
+        self.shared_bytes_per_multiprocessor - self.reserved_shared_bytes()
+    }
+
+    /// Blocks that fit on one multiprocessor together. Registers are not counted, since PTX does not fix their number.
+    pub fn resident_blocks(self, threads: u32, shared_bytes: u32) -> u32 {
+        let by_threads = self.threads_per_multiprocessor / threads.max(1).next_multiple_of(32);
+        let footprint = shared_bytes.saturating_add(self.reserved_shared_bytes()).max(1);
+        by_threads.min(self.shared_bytes_per_multiprocessor / footprint).min(self.blocks_per_multiprocessor)
+    }
+}

@@ -1,0 +1,159 @@
+//! Which earlier accesses a thread is ordered after.
+//!
+//! A launch has one counter of time, which advances at each synchronisation. Barriers of whole blocks and warps are
+//! kept as plain times. Fences, atomics and partial barriers pass vector clocks. Those are kept for each warp, not
+//! each lane, which can hide a race within a warp but never makes one up.
+
+use std::rc::Rc;
+
+use crate::execute::{Scope, each_lane};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Who {
+    block: u32,
+    part: Part,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    Whole,
+    Warp(u16),
+    Thread(u16),
+}
+
+/// For some blocks, warps and threads, the time before which all their accesses are known. Sorted, and shared.
+#[derive(Debug, Clone, Default)]
+pub struct Clock(Option<Rc<Vec<(Who, u32)>>>);
+
+impl Clock {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    fn raise(&mut self, who: Who, time: u32) {
+        if time > self.time(who) {
+            let entries = Rc::make_mut(self.0.get_or_insert_default());
+            match entries.binary_search_by_key(&who, |entry| entry.0) {
+                Ok(index) => entries[index].1 = time,
+                Err(index) => entries.insert(index, (who, time)),
+            }
+        }
+    }
+
+    fn time(&self, who: Who) -> u32 {
+        let Some(entries) = &self.0 else { return 0 };
+        entries.binary_search_by_key(&who, |entry| entry.0).map_or(0, |index| entries[index].1)
+    }
+
+    pub fn join(&mut self, other: &Self) {
+        const FEW: usize = 48;
+        match (&self.0, &other.0) {
+            (_, None) => {}
+            (None, _) => self.clone_from(other),
+            (Some(own), Some(theirs)) if Rc::ptr_eq(own, theirs) => {}
+            (_, Some(theirs)) if theirs.len() <= FEW => theirs.iter().for_each(|&(who, time)| self.raise(who, time)),
+            (Some(own), Some(theirs)) => {
+                // The stable sort merges the two runs in one pass.
+                let mut merged = [&own[..], &theirs[..]].concat();
+                merged.sort_by_key(|&(who, time)| (who, std::cmp::Reverse(time)));
+                merged.dedup_by_key(|entry| entry.0);
+                let unchanged = [theirs, own].into_iter().find(|known| ***known == merged).cloned();
+                self.0 = Some(unchanged.unwrap_or_else(|| merged.into()));
+            }
+        }
+    }
+}
+
+/// What a barrier passes on besides its own ordering.
+#[derive(Debug, Clone, Default)]
+pub struct Knowledge {
+    pub acquired: Clock,
+    /// What fences have covered, and a later atomic or volatile write then releases: to the block, and to the device.
+    pub fenced_for_block: Clock,
+    pub fenced_for_device: Clock,
+}
+
+impl Knowledge {
+    pub fn join(&mut self, other: &Self) {
+        self.acquired.join(&other.acquired);
+        self.fenced_for_block.join(&other.fenced_for_block);
+        self.fenced_for_device.join(&other.fenced_for_device);
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct WarpOrder {
+    /// Blocks are numbered from 1, in the order in which they start.
+    pub block: u32,
+    pub warp: u16,
+    pub last_barrier: u32,
+    pub knowledge: Knowledge,
+    last_warp_barrier: u32,
+    /// When each lane last met each other one, at a `__syncwarp` of only some lanes.
+    meetings: Option<Box<[[u32; 32]; 32]>>,
+}
+
+impl WarpOrder {
+    pub fn new(block: u32, warp: u16) -> Self {
+        Self { block, warp, ..Self::default() }
+    }
+
+    pub fn thread(&self, lane: usize) -> u16 {
+        32 * self.warp + lane as u16
+    }
+
+    /// Whether an access by this block's thread at this time is ordered before what the lane does now.
+    #[inline(always)]
+    pub fn follows(&self, lane: usize, block: u32, thread: u16, time: u32) -> bool {
+        if block == self.block {
+            if time < self.last_barrier || thread == self.thread(lane) {
+                return true;
+            }
+            let met = |meetings: &[[u32; 32]; 32]| time < meetings[lane][usize::from(thread % 32)];
+            if thread / 32 == self.warp && (time < self.last_warp_barrier || self.meetings.as_deref().is_some_and(met))
+            {
+                return true;
+            }
+        }
+        !self.knowledge.acquired.is_empty() && self.has_acquired(block, thread, time)
+    }
+
+    fn has_acquired(&self, block: u32, thread: u16, time: u32) -> bool {
+        let parts = [Part::Whole, Part::Warp(thread / 32), Part::Thread(thread)];
+        parts.into_iter().any(|part| time < self.knowledge.acquired.time(Who { block, part }))
+    }
+
+    pub fn meet(&mut self, lanes: u32, alive: u32, now: u32) {
+        if lanes == alive {
+            self.last_warp_barrier = now;
+            return;
+        }
+        let meetings = self.meetings.get_or_insert_default();
+        let joined = std::array::from_fn(|other| match lanes >> other & 1 {
+            1 => now,
+            _ => each_lane(lanes).map(|lane| meetings[lane][other]).max().unwrap_or(0),
+        });
+        each_lane(lanes).for_each(|lane| meetings[lane] = joined);
+    }
+
+    /// All that these lanes have done, or are ordered after.
+    pub fn snapshot(&self, lanes: u32, alive: u32, now: u32) -> Clock {
+        let mut clock = self.knowledge.acquired.clone();
+        let mut raise = |part, time| clock.raise(Who { block: self.block, part }, time);
+        raise(Part::Whole, self.last_barrier);
+        raise(Part::Warp(self.warp), if lanes == alive { now } else { self.last_warp_barrier });
+        for lane in each_lane(lanes).filter(|_| lanes != alive) {
+            raise(Part::Thread(self.thread(lane)), now);
+            for (other, &met) in self.meetings.iter().flat_map(|meetings| meetings[lane].iter().enumerate()) {
+                raise(Part::Thread(self.thread(other)), met);
+            }
+        }
+        clock
+    }
+
+    pub fn fence(&mut self, lanes: u32, alive: u32, now: u32, scope: Scope) {
+        let covered = self.snapshot(lanes, alive, now);
+        let Knowledge { fenced_for_block, fenced_for_device, .. } = &mut self.knowledge;
+        if scope == Scope::Block { fenced_for_block } else { fenced_for_device }.join(&covered);
+    }
+}

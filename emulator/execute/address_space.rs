@@ -1,0 +1,274 @@
+//! Where each state space lies among generic addresses, and the regions of memory that a launch has touched.
+
+use std::{cell::Cell, sync::Arc};
+
+use super::program::{Access, SharedExtent, Site};
+use crate::{
+    Allocation, Contents, FaultKind, Kernel, Launch, Memory,
+    checks::{Provenance, Shadow},
+    ptx::Space,
+};
+
+/// These windows lie above every host address.
+pub const SHARED: u64 = 1 << 56;
+pub const LOCAL: u64 = 2 << 56;
+pub const ARGUMENTS: u64 = 3 << 56;
+const FUNCTIONS: u64 = 4 << 56;
+pub const WINDOW_BYTES: u64 = 1 << 32;
+
+/// Each shared array has this much of the window to itself, so that an overrun of one does not land in the next.
+const ARRAY_SPAN: u64 = 1 << 20;
+pub const MOST_SHARED_ARRAYS: usize = 127;
+pub const MOST_SHARED_BYTES: u64 = 256 << 10;
+/// A shared address of another block of the cluster has that block's rank, plus one, from this bit on.
+pub const RANK_SHIFT: u32 = 27;
+pub const RESERVED_SHARED_BYTES: u32 = 1024;
+/// Beside the frames of one call to each function. A card's default is 1 KiB.
+const RECURSION_BYTES: u32 = 8 << 10;
+/// An address further than this from every allocation is not blamed on one.
+const NEARBY_BYTES: u64 = 1 << 20;
+/// The widest access. Histories start at a multiple of it, so that no access straddles their pages.
+pub const WIDEST_ACCESS: u64 = 32;
+
+pub fn function_address(index: usize) -> u64 {
+    FUNCTIONS + 16 * index as u64
+}
+
+/// A static array keeps its real offset, which decides its banks.
+pub fn shared_address(index: usize, extent: SharedExtent) -> u64 {
+    let offset = if let SharedExtent::Static { offset, .. } = extent { offset.into() } else { 0 };
+    (index as u64 + 1) * ARRAY_SPAN + MOST_SHARED_BYTES + offset
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Class {
+    Global,
+    /// `host` is an offset into a block's shared memory: that of the block of this rank, or else the running one's.
+    Shared {
+        rank: Option<usize>,
+        is_checked: bool,
+    },
+    Local,
+    Arguments,
+}
+
+pub struct Region {
+    pub start: u64,
+    pub bytes: u64,
+    pub host: u64,
+    pub class: Class,
+    pub contents: Contents,
+    pub name: String,
+    pub allocation: Option<Arc<Allocation>>,
+    /// Of global memory that this launch may write, while races are looked for.
+    pub shadow: Option<Shadow>,
+    /// The parameters that point into it. A module's variable may be reached from any.
+    pointed_to_by: Provenance,
+}
+
+impl Region {
+    fn new(start: u64, bytes: u64, host: u64, class: Class, name: &str) -> Self {
+        let (contents, pointed_to_by) = (Contents::Initialised, Provenance(u64::MAX));
+        Self { start, bytes, host, class, contents, name: name.into(), allocation: None, shadow: None, pointed_to_by }
+    }
+
+    #[inline(always)]
+    pub fn holds(&self, address: u64, bytes: u32) -> bool {
+        address.wrapping_sub(self.start) < (self.bytes + 1).saturating_sub(bytes.into())
+    }
+}
+
+pub struct AddressSpace<'a> {
+    kernel: &'a Kernel,
+    launch: &'a Launch,
+    memory: &'a Memory,
+    pub regions: Vec<Region>,
+    /// For each site, the region that it touched last.
+    pub last_region: Vec<usize>,
+    /// The value of each word of the parameters that the kernel reads.
+    words: Vec<u64>,
+    /// Those that point into an allocation.
+    pointers: Provenance,
+    /// Where a cooperative grid synchronises: its size, and then the barrier.
+    workspace: Box<Cell<[u32; 2]>>,
+    /// What a sparse region's loads read, and where its stores go. Lanes that take no part use them too.
+    pub zeros: Box<[u128; 2]>,
+    pub discarded: Box<Cell<[u128; 2]>>,
+    pub shared_bytes: u32,
+    /// For each thread.
+    pub stack_bytes: u32,
+}
+
+impl<'a> AddressSpace<'a> {
+    pub fn new(kernel: &'a Kernel, launch: &'a Launch, memory: &'a Memory) -> Self {
+        let program = &kernel.program;
+        let word = |&offset: &usize| Some(u64::from_le_bytes(*launch.parameters.get(offset..)?.first_chunk()?));
+        let stack_bytes = match program.routines.len() {
+            1 => kernel.local_bytes(),
+            _ => (kernel.local_bytes() + RECURSION_BYTES).next_multiple_of(16),
+        };
+        let parameters = &launch.parameters;
+        let arguments = Region::new(
+            ARGUMENTS,
+            parameters.len() as u64,
+            parameters.as_ptr() as u64,
+            Class::Arguments,
+            "the parameters",
+        );
+        let mut space = Self {
+            kernel,
+            launch,
+            memory,
+            regions: vec![
+                // No site has touched anything yet.
+                Region::new(0, 0, 0, Class::Global, ""),
+                Region { contents: Contents::ReadOnly, ..arguments },
+                Region::new(LOCAL, stack_bytes.into(), 0, Class::Local, "the thread's local memory"),
+            ],
+            last_region: vec![0; program.sites.len()],
+            words: program.pointer_offsets.iter().map(|offset| word(offset).unwrap_or(0)).collect(),
+            pointers: Provenance::default(),
+            workspace: Box::new(Cell::new([8, 0])),
+            zeros: Box::default(),
+            discarded: Box::default(),
+            shared_bytes: kernel.static_shared_bytes().next_multiple_of(128)
+                + launch.dynamic_shared_bytes.next_multiple_of(128)
+                + RESERVED_SHARED_BYTES,
+            stack_bytes: stack_bytes.next_multiple_of(16),
+        };
+        space.pointers = space.words_where(|word| around(memory.live(), word).any(|found| points_to(word, found)));
+        space
+    }
+
+    /// Null unless the launch is cooperative.
+    pub fn workspace_address(&self) -> u64 {
+        if self.launch.cooperative { self.workspace.as_ptr() as u64 } else { 0 }
+    }
+
+    fn words_where(&self, test: impl Fn(u64) -> bool) -> Provenance {
+        Provenance(self.words.iter().enumerate().map(|(index, &word)| u64::from(test(word)) << index).sum())
+    }
+
+    fn may_reach(&self, site: &Site, pointed_to_by: Provenance) -> bool {
+        matches!(site.space, Space::Generic | Space::Global | Space::Constant)
+            && site.provenance.among(self.pointers).is_none_or(|sources| sources.meets(pointed_to_by))
+    }
+
+    /// The region that this access may use; none if it is out of bounds.
+    pub fn find(&mut self, address: u64, site: &Site) -> Option<usize> {
+        let index = self.region_holding(address, site.bytes)?;
+        let region = &self.regions[index];
+        let is_allowed = match region.class {
+            Class::Global => self.may_reach(site, region.pointed_to_by),
+            Class::Shared { .. } => matches!(site.space, Space::Generic | Space::Shared),
+            Class::Local => matches!(site.space, Space::Generic | Space::Local),
+            Class::Arguments => matches!(site.space, Space::Generic | Space::Parameter),
+        };
+        is_allowed.then_some(index)
+    }
+
+    pub fn region_holding(&mut self, address: u64, bytes: u32) -> Option<usize> {
+        self.regions.iter().position(|region| region.holds(address, bytes)).or_else(|| {
+            let found = if is_shared(address) { self.shared_region(address) } else { self.global_region(address) };
+            self.regions.push(found.filter(|region| region.holds(address, bytes))?);
+            Some(self.regions.len() - 1)
+        })
+    }
+
+    /// The array whose span the address is in.
+    fn shared_region(&self, address: u64) -> Option<Region> {
+        let (within, tag) = ((address - SHARED) % (1 << RANK_SHIFT), (address - SHARED) >> RANK_SHIFT);
+        let (index, rank) = ((within / ARRAY_SPAN).checked_sub(1)? as usize, (tag as usize).checked_sub(1));
+        let array = self.kernel.program.shared_arrays.get(index)?;
+        let (offset, bytes) = match array.extent {
+            SharedExtent::Static { offset, bytes } => (offset, bytes),
+            SharedExtent::Dynamic => {
+                (self.kernel.static_shared_bytes().next_multiple_of(128), self.launch.dynamic_shared_bytes)
+            }
+            SharedExtent::Reserved => (self.shared_bytes - RESERVED_SHARED_BYTES, RESERVED_SHARED_BYTES),
+        };
+        let start = SHARED + (tag << RANK_SHIFT) + shared_address(index, array.extent);
+        let class = Class::Shared { rank, is_checked: array.extent != SharedExtent::Reserved };
+        let is_in_cluster = tag <= self.launch.cluster.iter().product::<u32>().into();
+        is_in_cluster.then(|| Region::new(start, bytes.into(), offset.into(), class, &array.name))
+    }
+
+    fn global_region(&self, address: u64) -> Option<Region> {
+        let workspace = self.workspace_address();
+        if workspace != 0 && (workspace..workspace + 8).contains(&address) {
+            return Some(Region::new(workspace, 8, workspace, Class::Global, "the grid's barrier"));
+        }
+        let holding = |sorted| around(sorted, address).find(|found| (found.start..found.end()).contains(&address));
+        let (allocation, pointed_to_by) = match holding(self.memory.live()) {
+            Some(found) => (found, self.words_where(|word| points_to(word, found))),
+            None => (holding(&self.kernel.image.allocations)?, Provenance(u64::MAX)),
+        };
+        let Allocation { start, bytes, contents, .. } = **allocation;
+        let sites = || self.kernel.program.sites.iter().filter(|site| self.may_reach(site, pointed_to_by));
+        let can_race = self.launch.options.checked
+            && matches!(contents, Contents::Initialised | Contents::Uninitialised)
+            && sites().any(|site| site.access != Access::Read);
+        let narrowest = sites().map(|site| site.bytes).min().filter(|_| can_race);
+        Some(Region {
+            contents,
+            allocation: Some(allocation.clone()),
+            shadow: narrowest.map(|narrowest| Shadow::new(bytes + WIDEST_ACCESS, narrowest, false)),
+            pointed_to_by,
+            ..Region::new(start, bytes, start, Class::Global, &allocation.name)
+        })
+    }
+
+    pub fn shared_shadow(&self) -> Shadow {
+        let sites =
+            self.kernel.program.sites.iter().filter(|site| matches!(site.space, Space::Generic | Space::Shared));
+        Shadow::new(self.shared_bytes.into(), sites.map(|site| site.bytes).min().unwrap_or(4), true)
+    }
+
+    /// What is wrong with an access that [`find`](Self::find) refused.
+    pub fn explain(&self, address: u64, site: &Site) -> (FaultKind, String) {
+        let what = format!("{} of {} bytes", site.access.name(), site.bytes);
+        let sources = site.provenance.among(self.pointers);
+        if let Some(freed) = self.memory.freed_at(address).filter(|_| sources.is_none()) {
+            let place = format!("byte {} of {} ({} bytes)", address - freed.start, freed.name, freed.bytes);
+            return (FaultKind::IllegalAddress, format!("use after free: {what} at {place}, which has been freed"));
+        }
+        let is_source =
+            |found: &Allocation| sources.is_none_or(|set| set.meets(self.words_where(|word| points_to(word, found))));
+        let variables = self.kernel.image.allocations.iter().filter(|_| sources.is_none());
+        let globals = self.memory.live().iter().filter(|found| is_source(found)).chain(variables);
+        let shared = is_shared(address).then(|| self.shared_region(address)).flatten();
+        let others = self.regions.iter().filter(|region| region.class != Class::Global).chain(&shared);
+        let candidates = globals.map(|found| (found.start..found.end(), &found.name));
+        let candidates =
+            candidates.chain(others.map(|region| (region.start..region.start + region.bytes, &region.name)));
+        let end = address.saturating_add(site.bytes.into());
+        let distance =
+            |range: &std::ops::Range<u64>| range.start.saturating_sub(address).max(end.saturating_sub(range.end));
+        let nearest = candidates.min_by_key(|(range, _)| distance(range));
+        let place = match nearest.filter(|(range, _)| sources.is_some() || distance(range) <= NEARBY_BYTES) {
+            Some((range, name)) if distance(&range) == 0 => format!(" in {name}, which is in another state space"),
+            Some((range, name)) => {
+                let side = if address < range.start { "before the start of" } else { "past the end of" };
+                format!(", reaching {} bytes {side} {name} ({} bytes)", distance(&range), range.end - range.start)
+            }
+            None if is_shared(address) => " outside every shared array".into(),
+            None if address < NEARBY_BYTES => format!(" at a null pointer plus {address:#x}"),
+            None => format!(" at {address:#x}, which is not device memory"),
+        };
+        (FaultKind::IllegalAddress, format!("out-of-bounds {what}{place}"))
+    }
+}
+
+fn is_shared(address: u64) -> bool {
+    address.wrapping_sub(SHARED) < WINDOW_BYTES
+}
+
+/// A pointer may be one past the end.
+fn points_to(pointer: u64, allocation: &Allocation) -> bool {
+    (allocation.start..=allocation.end()).contains(&pointer)
+}
+
+/// The last two allocations that start at or before the address.
+fn around(sorted: &[Arc<Allocation>], address: u64) -> impl Iterator<Item = &Arc<Allocation>> {
+    sorted[..sorted.partition_point(|allocation| allocation.start <= address)].iter().rev().take(2)
+}

@@ -1,0 +1,243 @@
+//! The barriers of a block and of a cluster, and the end of a thread, which they must not wait for.
+
+use super::{
+    context::{Context, Step, Stop},
+    registers::{Slot, each_lane},
+};
+use crate::{
+    FaultKind,
+    checks::{Clock, Knowledge},
+};
+
+const BARRIERS: usize = 16;
+
+#[derive(Default)]
+pub struct BlockBarriers {
+    named: [Barrier; BARRIERS],
+    /// For each warp that a barrier has let go, and that has not gone on yet.
+    releases: [Option<Release>; 32],
+    pub live_warps: u32,
+    first_ended_thread: Option<u16>,
+}
+
+#[derive(Default)]
+struct Barrier {
+    first: Option<Arrival>,
+    arrived_warps: u32,
+    /// A mask of warps.
+    waiting: u32,
+    release: Release,
+}
+
+#[derive(Clone, Copy)]
+struct Arrival {
+    pc: usize,
+    thread: u16,
+    request: Request,
+}
+
+#[derive(Clone, Default)]
+struct Release {
+    /// When the whole block met; 0 if only some warps did.
+    time: u32,
+    knowledge: Knowledge,
+    voters: u32,
+    votes: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub barrier: usize,
+    /// The threads that take part; all of the block's if it is absent.
+    pub threads: Option<u32>,
+    pub waits: bool,
+    /// Every thread must reach this same instruction.
+    pub is_aligned: bool,
+    pub reduction: Option<(Reduction, Slot)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Reduction {
+    Count,
+    All,
+    Any,
+}
+
+pub struct Wait {
+    pub pc: usize,
+    /// A block's barrier, or else the cluster's.
+    pub barrier: Option<usize>,
+    /// Where the result of a reduction goes, for the lanes that asked for one.
+    results: Vec<(Reduction, Slot, u32)>,
+}
+
+#[derive(Default)]
+pub struct ClusterBarrier {
+    phase: u32,
+    arrived_warps: u32,
+    gathered: Clock,
+    released: Clock,
+}
+
+impl BlockBarriers {
+    pub fn restart(&mut self, warps: u32) {
+        if self.live_warps != 0 || self.named.iter().any(|barrier| barrier.first.is_some()) {
+            *self = Self::default();
+        }
+        (self.live_warps, self.first_ended_thread) = (warps, None);
+    }
+
+    /// Why a warp that waits at this barrier is never let go.
+    pub fn shortfall(&self, barrier: usize) -> String {
+        let Barrier { first, arrived_warps, .. } = &self.named[barrier];
+        let expected = first.and_then(|first| first.request.threads).unwrap_or(32 * self.live_warps);
+        format!("barrier {barrier} waits for {expected} threads, and only {} can arrive", 32 * arrived_warps)
+    }
+}
+
+impl Context<'_, '_> {
+    /// The end of a collective operation that all the warp's lanes have reached.
+    pub fn arrive_at_barrier(&mut self, request: Request, lanes: u32) -> Step {
+        let (lane, pc) = (lanes.trailing_zeros() as usize, self.pc);
+        if request.barrier >= BARRIERS || request.threads.is_some_and(|count| count == 0 || count % 32 != 0) {
+            let cause = "crash: a barrier's number must be below 16, and its count of threads a multiple of 32";
+            return Err(self.fault(lane, FaultKind::Crash, cause));
+        }
+        let arrival = Arrival { pc, thread: self.warp.order.thread(lane), request };
+        let first = *self.block().barriers.named[request.barrier].first.get_or_insert(arrival);
+        let must_be_alike = request.is_aligned && first.request.is_aligned && request.threads.is_none();
+        // The compiler may copy a barrier, as when it unrolls a loop.
+        let place = |pc| self.grid.kernel.lines(pc);
+        if must_be_alike && self.grid.races.is_some() && first.pc != pc && place(first.pc) != place(pc) {
+            let other = self.grid.describe(self.cluster.blocks[self.warp.rank].index, arrival.thread, pc);
+            return Err(self.divergent(first, &format!("{other} waits at another one")));
+        }
+        if request.waits {
+            let wait = self.warp.wait.get_or_insert(Wait { pc, barrier: Some(request.barrier), results: Vec::new() });
+            wait.results.extend(request.reduction.map(|(reduction, slot)| (reduction, slot, lanes)));
+        }
+        if self.warp.exchange.unfinished != 0 {
+            return Ok(());
+        }
+        self.count_barrier();
+        let now = self.tick().filter(|_| request.threads.is_some());
+        let (warp, barriers) = (&*self.warp, &mut self.cluster.blocks[self.warp.rank].barriers);
+        let barrier = &mut barriers.named[request.barrier];
+        barrier.arrived_warps += 1;
+        barrier.waiting |= u32::from(request.waits) << warp.order.warp;
+        if request.reduction.is_some() {
+            barrier.release.voters += warp.alive.count_ones();
+            barrier.release.votes +=
+                each_lane(warp.alive).filter(|&lane| warp.exchange.values[lane] != 0).count() as u32;
+        }
+        barrier.release.knowledge.join(&warp.order.knowledge);
+        if let Some(now) = now {
+            barrier.release.knowledge.acquired.join(&warp.order.snapshot(warp.alive, warp.alive, now));
+        }
+        self.release_if_complete(request.barrier)
+    }
+
+    fn count_barrier(&mut self) {
+        if let Some(tally) = &mut self.grid.tally {
+            tally.0[self.pc].barriers += 1;
+        }
+    }
+
+    fn divergent(&self, waiting: Arrival, cause: &str) -> Stop {
+        let block = self.cluster.blocks[self.warp.rank].index;
+        self.grid.fault(
+            block,
+            waiting.thread,
+            waiting.pc,
+            FaultKind::Divergence,
+            &format!("divergent barrier: {cause}"),
+        )
+    }
+
+    fn release_if_complete(&mut self, number: usize) -> Step {
+        let block = &self.cluster.blocks[self.warp.rank];
+        let BlockBarriers { named, live_warps, first_ended_thread, .. } = &block.barriers;
+        let Some(first) = named[number].first else { return Ok(()) };
+        if named[number].arrived_warps < first.request.threads.map_or(*live_warps, |threads| threads / 32) {
+            return Ok(());
+        }
+        let is_whole_block = first.request.threads.is_none();
+        if let Some(thread) = first_ended_thread.filter(|_| is_whole_block && self.grid.races.is_some()) {
+            let ended = self.grid.describe_thread(block.index, thread);
+            return Err(self.divergent(first, &format!("{ended} returned without reaching it")));
+        }
+        let time = self.tick().filter(|_| is_whole_block).unwrap_or(0);
+        let barriers = &mut self.block().barriers;
+        let Barrier { waiting, release, .. } = std::mem::take(&mut barriers.named[number]);
+        each_lane(waiting).for_each(|warp| barriers.releases[warp] = Some(Release { time, ..release.clone() }));
+        Ok(())
+    }
+
+    /// Returns whether the warp waits no longer.
+    pub fn try_to_pass_barrier(&mut self) -> bool {
+        let (warp, cluster) = (&mut *self.warp, &mut *self.cluster);
+        let Some(wait) = &warp.wait else { return true };
+        if wait.barrier.is_none() {
+            if cluster.barrier.phase == warp.cluster_phase {
+                return false;
+            }
+            warp.order.knowledge.acquired.join(&cluster.barrier.released);
+        } else {
+            let released = cluster.blocks[warp.rank].barriers.releases[usize::from(warp.order.warp)].take();
+            let Some(Release { time, knowledge, voters, votes }) = released else { return false };
+            warp.order.last_barrier = warp.order.last_barrier.max(time);
+            warp.order.knowledge.join(&knowledge);
+            for &(reduction, slot, lanes) in &wait.results {
+                let result = match reduction {
+                    Reduction::Count => votes,
+                    Reduction::All => (votes == voters).into(),
+                    Reduction::Any => (votes > 0).into(),
+                };
+                warp.registers.fill(slot, lanes, result.into());
+            }
+        }
+        warp.wait = None;
+        true
+    }
+
+    pub fn arrive_at_cluster_barrier(&mut self, orders_memory: bool) {
+        if self.warp.exchange.unfinished != 0 {
+            return;
+        }
+        self.count_barrier();
+        let now = self.tick();
+        let (warp, barrier) = (&mut *self.warp, &mut self.cluster.barrier);
+        barrier.gathered.join(&warp.order.knowledge.fenced_for_device);
+        if let Some(now) = now.filter(|_| orders_memory) {
+            barrier.gathered.join(&warp.order.snapshot(warp.alive, warp.alive, now));
+        }
+        warp.cluster_phase = barrier.phase;
+        barrier.arrived_warps += 1;
+        self.release_cluster_if_complete();
+    }
+
+    pub fn wait_at_cluster_barrier(&mut self) {
+        self.warp.wait = Some(Wait { pc: self.pc, barrier: None, results: Vec::new() });
+    }
+
+    fn release_cluster_if_complete(&mut self) {
+        let live_warps: u32 = self.cluster.blocks.iter().map(|block| block.barriers.live_warps).sum();
+        let barrier = &mut self.cluster.barrier;
+        if barrier.arrived_warps >= live_warps.max(1) {
+            let released = std::mem::take(&mut barrier.gathered);
+            *barrier = ClusterBarrier { phase: barrier.phase + 1, released, ..ClusterBarrier::default() };
+        }
+    }
+
+    pub fn exit(&mut self, lanes: u32) -> Step {
+        self.warp.alive &= !lanes;
+        let thread = self.warp.order.thread(lanes.trailing_zeros() as usize);
+        self.block().barriers.first_ended_thread.get_or_insert(thread);
+        if self.warp.alive != 0 {
+            return Ok(());
+        }
+        self.block().barriers.live_warps -= 1;
+        self.release_cluster_if_complete();
+        (0..BARRIERS).try_for_each(|number| self.release_if_complete(number))
+    }
+}

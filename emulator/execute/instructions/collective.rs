@@ -1,0 +1,207 @@
+//! Operations that lanes do together: shuffles, votes, matches, reductions and barriers.
+
+use super::load_store::take_ordering;
+use crate::{
+    execute::{
+        barriers::{Reduction, Request},
+        context::{Context, Step},
+        decoder::{Decoded, Decoder},
+        program::{Action, effect, vector_effect},
+        registers::{Slot, each_lane, for_all_lanes, mask_where},
+        warp::Collective,
+    },
+    ptx::Type,
+};
+
+/// Makes an effect wait for the lanes that take part.
+fn together(key: String, members: Option<Slot>, value: Option<Slot>, finish: Action) -> Action {
+    let Action::Effect(finish) = finish else { unreachable!("a collective operation ends with an effect") };
+    Action::Collective(Box::new(Collective { key, members, value, finish }))
+}
+
+/// For an instruction that all 32 lanes must run at once.
+pub fn whole_warp(decoder: &mut Decoder, run: impl Fn(&mut Context) -> Step + Send + Sync + 'static) -> Action {
+    decoder.ignore(&["sync", "aligned"]);
+    let cause = format!("divergent warp operation: `{}` needs all 32 lanes", decoder.instruction.opcode());
+    let finish = effect(move |context, lanes| match lanes {
+        u32::MAX => run(context),
+        _ => Err(context.fault(lanes.trailing_zeros() as usize, crate::FaultKind::Divergence, &cause)),
+    });
+    together(decoder.pc().to_string(), None, None, finish)
+}
+
+/// Orders the lanes' earlier accesses before their later ones.
+pub fn order_memory(context: &mut Context, lanes: u32) {
+    if let Some(now) = context.tick() {
+        context.warp.order.meet(lanes, context.warp.alive, now);
+    }
+}
+
+/// The last operand, which is the mask of the lanes that take part.
+fn take_members(decoder: &mut Decoder) -> Decoded<Slot> {
+    if !decoder.flag("sync") {
+        return Err(decoder.unsupported());
+    }
+    let members = decoder.source(decoder.operand_count().saturating_sub(1), Type::U32)?;
+    decoder.narrow(members)
+}
+
+pub fn shuffle(decoder: &mut Decoder) -> Decoded<Action> {
+    let (members, mode) = (take_members(decoder)?, decoder.one_of(&["up", "down", "bfly", "idx"]));
+    decoder.ignore(&["b32"]);
+    let ((target, in_range), [value, offset, bounds]) =
+        (decoder.destination_pair(Type::U32)?, decoder.sources([Type::U32; 3])?);
+    let slots = [decoder.narrow(target)?, decoder.narrow(offset)?, decoder.narrow(bounds)?];
+    let finish = match mode {
+        Some("up") => exchange(slots, in_range, |lane, offset, _, limit| (lane - offset, lane - offset >= limit)),
+        Some("down") => exchange(slots, in_range, |lane, offset, _, limit| (lane + offset, lane + offset <= limit)),
+        Some("bfly") => exchange(slots, in_range, |lane, offset, _, limit| (lane ^ offset, lane ^ offset <= limit)),
+        _ => exchange(slots, in_range, |lane, offset, segment, limit| {
+            let source = lane & segment | offset & !segment;
+            (source, source <= limit)
+        }),
+    };
+    Ok(together(decoder.instruction.name.clone(), Some(members), Some(value), finish))
+}
+
+/// `source` takes the lane, the offset, the segment's mask and the limit. It gives a lane and whether that is in range.
+fn exchange(
+    [target, offset, bounds]: [Slot; 3],
+    in_range: Option<Slot>,
+    source: impl Fn(i32, i32, i32, i32) -> (i32, bool) + Send + Sync + 'static,
+) -> Action {
+    vector_effect(
+        #[inline(always)]
+        move |context, lanes| {
+            let (registers, exchange) = (&mut context.warp.registers, &context.warp.exchange);
+            let (offsets, bounds) = (registers.row::<i32>(offset), registers.row::<i32>(bounds));
+            // Negative where it is out of range.
+            let sources = for_all_lanes(|lane| {
+                let (lane, offset, segment, clamp) =
+                    (lane as i32, offsets[lane] & 31, bounds[lane] >> 8 & 31, bounds[lane] & 31);
+                let (source, is_valid) = source(lane, offset, segment, lane & segment | clamp & !segment);
+                if is_valid { source } else { lane - 32 }
+            });
+            // A lane that takes no part gives an undefined value. All ones is a NaN, which shows if it is used.
+            let values = for_all_lanes(|lane| {
+                let source = sources[lane] as usize % 32;
+                exchange.values[source] as u32
+                    | ((exchange.present & exchange.members[lane]) >> source & 1).wrapping_sub(1)
+            });
+            registers.write(target, lanes, values);
+            in_range.inspect(|&slot| registers.write_mask(slot, lanes, mask_where(|lane| sources[lane] >= 0)));
+            Ok(())
+        },
+    )
+}
+
+/// From a lane, its fellow members and their values, a result and a predicate.
+type Summary = Box<dyn Fn(usize, u32, &[u64; 32]) -> (u64, bool) + Send + Sync>;
+
+/// Votes, matches, reductions and elections.
+pub fn gather(decoder: &mut Decoder) -> Decoded<Action> {
+    let (opcode, members) = (decoder.instruction.opcode(), take_members(decoder)?);
+    let mode = decoder.one_of(&["all", "any", "uni", "ballot", "add", "min", "max", "and", "or", "xor"]);
+    let kind = if opcode == "elect" { Type::U32 } else { decoder.kind()? };
+    let equal = |members: u32, values: &[u64; 32], value: u64| members & mask_where(|lane| values[lane] == value);
+    let fold = |combine: fn(i128, i128) -> i128| -> Summary {
+        Box::new(move |_, members, values| {
+            (each_lane(members).map(|lane| kind.integer(values[lane])).reduce(combine).unwrap_or(0) as u64, false)
+        })
+    };
+    let summary: Summary = match (opcode, mode.unwrap_or_default()) {
+        ("vote", "ballot") => Box::new(move |_, members, values| (equal(members, values, 1).into(), false)),
+        ("vote", "all") => Box::new(move |_, members, values| ((equal(members, values, 1) == members).into(), false)),
+        ("vote", "any") => Box::new(move |_, members, values| ((equal(members, values, 1) != 0).into(), false)),
+        ("vote", "uni") => {
+            Box::new(move |lane, members, values| ((equal(members, values, values[lane]) == members).into(), false))
+        }
+        ("match", "any") => Box::new(move |lane, members, values| (equal(members, values, values[lane]).into(), false)),
+        ("match", "all") => {
+            Box::new(
+                move |lane, members, values| {
+                    if equal(members, values, values[lane]) == members { (members.into(), true) } else { (0, false) }
+                },
+            )
+        }
+        ("elect", "") => {
+            Box::new(|lane, members, _| (members.trailing_zeros().into(), lane == members.trailing_zeros() as usize))
+        }
+        _ if opcode != "redux" || kind.is_float() => return Err(decoder.unsupported()),
+        (_, "add") => fold(|a, b| a + b),
+        (_, "min") => fold(i128::min),
+        (_, "max") => fold(i128::max),
+        (_, "and") => fold(|a, b| a & b),
+        (_, "or") => fold(|a, b| a | b),
+        (_, "xor") => fold(|a, b| a ^ b),
+        _ => return Err(decoder.unsupported()),
+    };
+    let (target, second) = decoder.destination_pair(if kind == Type::Pred { kind } else { Type::U32 })?;
+    let value =
+        (opcode != "elect").then(|| decoder.source(1, if opcode == "vote" { Type::Pred } else { kind })).transpose()?;
+    let depends_on_lane = matches!(opcode, "match" | "elect");
+    let finish = effect(move |context, lanes| {
+        let (registers, exchange, mut last) = (&mut context.warp.registers, &context.warp.exchange, None);
+        for lane in each_lane(lanes) {
+            let members = exchange.members[lane] & exchange.present;
+            let known = last.filter(|&(same, _)| same == members && !depends_on_lane).map(|(_, result)| result);
+            let (result, holds) = known.unwrap_or_else(|| summary(lane, members, &exchange.values));
+            last = Some((members, (result, holds)));
+            registers.set(target, lane, result);
+            second.inspect(|&slot| registers.set(slot, lane, holds.into()));
+        }
+        Ok(())
+    });
+    Ok(together(decoder.instruction.name.clone(), Some(members), value, finish))
+}
+
+pub fn barrier(decoder: &mut Decoder) -> Decoded<Action> {
+    if decoder.flag("warp") {
+        let finish = effect(|context, mut lanes| {
+            while lanes != 0 {
+                let exchange = &context.warp.exchange;
+                let members = exchange.members[lanes.trailing_zeros() as usize] & exchange.present;
+                order_memory(context, members);
+                lanes &= !members;
+            }
+            Ok(())
+        });
+        return Ok(together(decoder.instruction.name.clone(), Some(take_members(decoder)?), None, finish));
+    }
+    let is_aligned = decoder.flag("aligned") || decoder.instruction.opcode() == "bar";
+    let mode = decoder.one_of(&["sync", "arrive", "wait", "red"]).ok_or_else(|| decoder.unsupported())?;
+    if decoder.flag("cluster") {
+        let (orders_memory, waits) = (!decoder.flag("relaxed"), mode == "wait");
+        take_ordering(decoder);
+        let finish = effect(move |context, _| {
+            if waits {
+                context.wait_at_cluster_barrier()
+            } else {
+                context.arrive_at_cluster_barrier(orders_memory)
+            }
+            Ok(())
+        });
+        return Ok(together(decoder.instruction.name.clone(), None, None, finish));
+    }
+    decoder.ignore(&["cta"]);
+    let (mut numbers, mut reduction, mut vote) = (0..decoder.operand_count(), None, None);
+    if mode == "red" {
+        let (how, kind) = match decoder.one_of(&["popc", "and", "or"]) {
+            Some("popc") => (Reduction::Count, decoder.kind()?),
+            Some("and") => (Reduction::All, decoder.kind()?),
+            _ => (Reduction::Any, decoder.kind()?),
+        };
+        numbers = 1..numbers.end.saturating_sub(1);
+        (reduction, vote) = (Some((how, decoder.destination(kind)?)), Some(decoder.source(numbers.end, Type::Pred)?));
+    }
+    let number = decoder.source(numbers.start, Type::U32)?;
+    let threads = (numbers.len() > 1).then(|| decoder.source(numbers.start + 1, Type::U32)).transpose()?;
+    let waits = mode != "arrive";
+    let finish = effect(move |context, lanes| {
+        let value = |slot| context.warp.registers.get(slot, lanes.trailing_zeros() as usize) as u32;
+        let request =
+            Request { barrier: value(number) as usize, threads: threads.map(value), waits, is_aligned, reduction };
+        context.arrive_at_barrier(request, lanes)
+    });
+    Ok(together("barrier".into(), None, vote, finish))
+}

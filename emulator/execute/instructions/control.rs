@@ -1,0 +1,100 @@
+//! Branches, calls and the few instructions that belong to no family.
+
+use std::ops::Range;
+
+use crate::{
+    FaultKind,
+    execute::{
+        calls::{Call, Callee},
+        decoder::{Decoded, Decoder},
+        flow,
+        printf::built_in,
+        program::{Action, compute, effect},
+        registers::each_lane,
+    },
+    module::demangled,
+    ptx::{Operand, Type},
+};
+
+pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
+    decoder.ignore(&["uni"]);
+    let targets = flow::targets(decoder.layout.function, decoder.instruction);
+    Ok(match decoder.instruction.opcode() {
+        "bra" | "brx" if targets.is_empty() => return Err(decoder.malformed("needs a declared label")),
+        "bra" => Action::Branch(targets[0]),
+        "brx" if decoder.flag("idx") => Action::BranchTable(decoder.source(0, Type::U32)?, targets),
+        "call" => call(decoder)?,
+        "ret" if !decoder.layout.function.is_kernel => Action::Return,
+        "ret" | "exit" => Action::Exit,
+        "trap" => effect(|context, lanes| {
+            Err(context.fault(lanes.trailing_zeros() as usize, FaultKind::Crash, "crash: a trap, as from __trap()"))
+        }),
+        "activemask" => {
+            let kind = decoder.kind()?;
+            let target = decoder.destination(kind)?;
+            compute(move |registers, lanes| registers.fill(target, lanes, lanes.into()))
+        }
+        "nanosleep" => {
+            decoder.kind()?;
+            effect(|context, _| {
+                context.warp.has_polled = true;
+                Ok(())
+            })
+        }
+        // These advise the caches, a profiler or the scheduler of grids.
+        "prefetch" | "prefetchu" | "createpolicy" | "applypriority" | "pmevent" | "griddepcontrol" => {
+            decoder.ignore_all();
+            compute(|_, _| {})
+        }
+        _ => return Err(decoder.unsupported()),
+    })
+}
+
+/// The places in the frame of a list of parameters.
+fn places(decoder: &Decoder, list: Option<&Operand>) -> Decoded<Vec<Range<u32>>> {
+    let Some(Operand::List(parameters)) = list else { return Ok(Vec::new()) };
+    let place = |parameter: &Operand| match parameter {
+        Operand::Name(name) if decoder.is_in_frame(parameter) => {
+            decoder.own_variable(name).map(|(index, _)| decoder.layout.places[index].clone())
+        }
+        _ => None,
+    };
+    parameters
+        .iter()
+        .map(place)
+        .collect::<Option<_>>()
+        .ok_or_else(|| decoder.lacking("calls with operands in registers"))
+}
+
+fn call(decoder: &mut Decoder) -> Decoded<Action> {
+    let operands = &decoder.instruction.operands;
+    let position = usize::from(matches!(operands.first(), Some(Operand::List(_))));
+    let Operand::Name(name) = decoder.operand(position)? else { return Err(decoder.malformed("needs a function")) };
+    let (results, arguments) =
+        (places(decoder, operands[..position].first())?, places(decoder, operands.get(position + 1))?);
+    let (linker, frame) = (&decoder.linker, decoder.layout.frame);
+    let function = linker.image.functions.get(name).filter(|&&index| !linker.image.unit.functions[index].is_kernel);
+    let routine = function.and_then(|function| linker.linked.iter().position(|linked| linked == function));
+    if let Some(callee) = decoder.register(name).map(Callee::Pointer).or(routine.map(Callee::Routine)) {
+        let frame_bytes = decoder.layout.frame_bytes;
+        return Ok(Action::Call(Box::new(Call { callee, frame, frame_bytes, arguments, results })));
+    }
+    let (run, _) = built_in(name)
+        .filter(|&(_, count)| count == arguments.len())
+        .ok_or_else(|| decoder.lacking(&format!("the device function `{}`", demangled(name))))?;
+    Ok(effect(move |context, lanes| {
+        for lane in each_lane(lanes) {
+            let base = context.warp.registers.get(frame, lane) as usize;
+            let within =
+                |place: &Range<u32>| base + place.start as usize..base + place.end.min(place.start + 8) as usize;
+            let stack = context.warp.stack(lane);
+            let value = |place| stack[within(place)].iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+            let values: Vec<u64> = arguments.iter().map(value).collect();
+            let result = run(context, lane, &values)?.to_le_bytes();
+            for place in results.iter().map(within) {
+                context.warp.stack(lane)[place.clone()].copy_from_slice(&result[..place.len()]);
+            }
+        }
+        Ok(())
+    }))
+}

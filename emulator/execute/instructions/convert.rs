@@ -1,0 +1,56 @@
+//! `cvt`.
+
+use super::{float::Floats, lanewise};
+use crate::{
+    execute::{
+        decoder::{Decoded, Decoder},
+        program::Action,
+        rounding::{Exact, Format, Rounding},
+    },
+    ptx::Type,
+};
+
+pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
+    let (to, from) = (decoder.kind()?, decoder.kind()?);
+    let to_whole = decoder.take(|name| Rounding::named(name.strip_suffix('i')?));
+    let mode = decoder.take(Rounding::named).unwrap_or(Rounding::Nearest);
+    let Some(result) = Floats::plain(to) else { return to_integer(decoder, to, from, to_whole) };
+    let (mut result, stays_finite) = (result.with_modifiers(decoder), decoder.flag("satfinite"));
+    let Some(mut source) = Floats::plain(from) else {
+        return lanewise(decoder, to, [from], move |[bits]| {
+            result.write(Exact::scaled(from.integer(bits), 0).map_or(0.0, |exact| exact.round(result.format, mode)), 0)
+        });
+    };
+    // `.ftz` is about f32 values alone.
+    source.flushes = result.flushes && source.format == Format::F32;
+    result.flushes &= result.format == Format::F32;
+    let most = if stays_finite { result.format.largest() } else { f64::INFINITY };
+    let convert = move |bits: u64, index: u32| {
+        let value = source.read(bits, 0);
+        let value = result.format.round(to_whole.map_or(value, |mode| mode.to_whole(value)), mode);
+        result.write(value.clamp(-most, most), index)
+    };
+    match (result.packed, source.packed) {
+        (1, 1) => lanewise(decoder, to, [from], move |[bits]| convert(bits, 0)),
+        (2, 1) => lanewise(decoder, to, [from; 2], move |[high, low]| convert(high, 1) | convert(low, 0)),
+        _ => Err(decoder.unsupported()),
+    }
+}
+
+fn to_integer(decoder: &mut Decoder, to: Type, from: Type, mode: Option<Rounding>) -> Decoded<Action> {
+    let saturates = decoder.flag("sat");
+    let Some(source) = Floats::plain(from) else {
+        return lanewise(
+            decoder,
+            to,
+            [from],
+            move |[bits]| if saturates { to.saturate(from.integer(bits)) as u64 } else { bits },
+        );
+    };
+    let (source, mode) = (source.with_modifiers(decoder), mode.ok_or_else(|| decoder.unsupported())?);
+    let for_nan = if source.format == Format::F64 || to.bits() == 64 { 1 << (to.bits() - 1) } else { 0 };
+    lanewise(decoder, to, [from], move |[bits]| match source.read(bits, 0) {
+        value if value.is_nan() => for_nan,
+        value => to.saturate(mode.to_whole(value) as i128) as u64,
+    })
+}

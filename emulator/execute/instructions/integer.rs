@@ -1,0 +1,116 @@
+//! Integer arithmetic.
+
+use super::lanewise;
+use crate::{
+    FaultKind,
+    execute::{
+        decoder::{Decoded, Decoder},
+        program::{Action, compute, effect},
+        registers::each_lane,
+    },
+    ptx::Type,
+};
+
+fn integer_kind(decoder: &mut Decoder) -> Decoded<Type> {
+    decoder.required(|name| Type::named(name).filter(|kind| matches!(kind, Type::Signed(_) | Type::Unsigned(_))))
+}
+
+/// A sum or difference, of which the first term may be a part of a product.
+pub fn sum(decoder: &mut Decoder) -> Decoded<Action> {
+    let (opcode, kind) = (decoder.instruction.opcode(), integer_kind(decoder)?);
+    let multiplies = opcode.starts_with('m');
+    let part = if multiplies { decoder.one_of(&["lo", "hi", "wide"]) } else { Some("lo") };
+    let (factor, shift, result) = match (part, opcode.ends_with("24"), kind) {
+        (Some("lo"), false, _) => (kind, 0, kind),
+        (Some("hi"), false, _) => (kind, kind.bits(), kind),
+        (Some("wide"), false, Type::Signed(bits @ ..=32)) => (kind, 0, Type::Signed(2 * bits)),
+        (Some("wide"), false, Type::Unsigned(bits @ ..=32)) => (kind, 0, Type::Unsigned(2 * bits)),
+        (Some(part @ ("lo" | "hi")), true, _) => (
+            if kind.is_signed() { Type::Signed(24) } else { Type::Unsigned(24) },
+            if part == "hi" { 16 } else { 0 },
+            kind,
+        ),
+        _ => return Err(decoder.unsupported()),
+    };
+    let (saturates, sets_carry, takes_carry) = (decoder.flag("sat"), decoder.flag("cc"), opcode.ends_with('c'));
+    let (zero, one) = (decoder.number(result, 0), decoder.number(kind, 1));
+    let [left, right, addend] = match opcode {
+        "mul" | "mul24" => [decoder.source(1, kind)?, decoder.source(2, kind)?, zero],
+        _ if multiplies => decoder.sources([kind, kind, result])?,
+        _ => [decoder.source(1, kind)?, one, decoder.source(2, kind)?],
+    };
+    let (target, carry, sign) =
+        (decoder.destination(result)?, decoder.linker.carry, if opcode.starts_with("sub") { -1 } else { 1 });
+    // A carry is that of the sum of unsigned numbers.
+    let terms = if saturates { result } else { Type::Unsigned(result.bits()) };
+    Ok(compute(move |registers, lanes| {
+        for lane in each_lane(lanes) {
+            let [left, right, addend, carried] = registers.get_each([left, right, addend, carry], lane);
+            let first = (factor.integer(left).wrapping_mul(factor.integer(right)) >> shift) as u64;
+            let sum = terms.integer(first) + sign * (terms.integer(addend) + i128::from(takes_carry && carried != 0));
+            registers.set(target, lane, result.extend(if saturates { result.saturate(sum) } else { sum } as u64));
+            if sets_carry {
+                registers.set(carry, lane, (sum != terms.saturate(sum)).into());
+            }
+        }
+    }))
+}
+
+/// A card gives some value for a division by zero, so only a checked launch stops there.
+pub fn divide(decoder: &mut Decoder) -> Decoded<Action> {
+    let (kind, wants_remainder) = (integer_kind(decoder)?, decoder.instruction.opcode() == "rem");
+    let (target, sources) = (decoder.destination(kind)?, decoder.sources([kind; 2])?);
+    let may_divide_by_zero = decoder.linker.program.replicates_work;
+    Ok(effect(move |context, lanes| {
+        let mut last = None;
+        for lane in each_lane(lanes) {
+            let operands @ [a, b] = context.warp.registers.get_each(sources, lane).map(|bits| kind.extend(bits));
+            if b == 0 && context.grid.races.is_some() && !may_divide_by_zero {
+                return Err(context.fault(lane, FaultKind::Crash, "crash: integer division by zero"));
+            }
+            let result = match (last, b, kind.is_signed(), wants_remainder) {
+                // Lanes often divide the same numbers, such as a block's index by a size.
+                (Some((same, result)), ..) if same == operands => result,
+                (_, 0, ..) => u64::MAX,
+                (.., true, false) => (a as i64).wrapping_div(b as i64) as u64,
+                (.., true, true) => (a as i64).wrapping_rem(b as i64) as u64,
+                (.., false, false) => a / b,
+                (.., false, true) => a % b,
+            };
+            last = Some((operands, result));
+            context.warp.registers.set(target, lane, kind.extend(result));
+        }
+        Ok(())
+    }))
+}
+
+/// What depends on a sign or on an order.
+pub fn choose(decoder: &mut Decoder) -> Decoded<Action> {
+    let kind = integer_kind(decoder)?;
+    let integer = move |bits| kind.integer(bits);
+    match decoder.instruction.opcode() {
+        "abs" => lanewise(decoder, kind, [kind], move |[a]| integer(a).unsigned_abs() as u64),
+        "neg" => lanewise(decoder, kind, [kind], |[a]| a.wrapping_neg()),
+        "sad" => {
+            lanewise(decoder, kind, [kind; 3], move |[a, b, c]| ((integer(a) - integer(b)).abs() + integer(c)) as u64)
+        }
+        opcode => {
+            let (pick, floor) =
+                (if opcode == "min" { i128::min } else { i128::max }, if decoder.flag("relu") { 0 } else { i128::MIN });
+            lanewise(decoder, kind, [kind; 2], move |[a, b]| pick(integer(a), integer(b)).max(floor) as u64)
+        }
+    }
+}
+
+pub fn dot(decoder: &mut Decoder) -> Decoded<Action> {
+    let (left, right) = (integer_kind(decoder)?, integer_kind(decoder)?);
+    let count = if decoder.instruction.opcode() == "dp4a" { 4 } else { 2 };
+    let first_byte = if decoder.one_of(&["lo", "hi"]) == Some("hi") { 2 } else { 0 };
+    let part = |kind: Type, bits: u32, index: u32, word: u64| {
+        if kind.is_signed() { Type::Signed(bits) } else { Type::Unsigned(bits) }.integer(word >> (bits * index))
+    };
+    lanewise(decoder, Type::U32, [Type::U32; 3], move |[a, b, c]| {
+        let products = (0..count).map(|index| part(left, 32 / count, index, a) * part(right, 8, first_byte + index, b));
+        (products.sum::<i128>() + i128::from(c)) as u64
+    })
+}

@@ -1,0 +1,175 @@
+//! The commonest forms of arithmetic, on all 32 lanes at once. The other modules define what they must give.
+
+use bytemuck::Pod;
+
+use super::compare::Comparison;
+use crate::{
+    execute::{
+        decoder::Decoder,
+        program::{Action, vector_compute},
+        registers::{Registers, Slot, Width, for_all_lanes, mask_where},
+    },
+    ptx::Type,
+};
+
+/// A type that fills a register exactly.
+trait Lane: Pod + Default + PartialOrd + Send + Sync {
+    const KIND: Type;
+}
+
+macro_rules! lanes {
+    ($($name:ty => $kind:expr),*) => { $(impl Lane for $name { const KIND: Type = $kind; })* };
+}
+lanes!(u32 => Type::U32, i32 => Type::Signed(32), f32 => Type::F32, u64 => Type::U64, i64 => Type::Signed(64), f64 => Type::F64);
+
+/// The destination and the sources, if they are all the operands and each is as wide as its type.
+fn operands<const N: usize>(decoder: &mut Decoder, result: Type, kinds: [Type; N]) -> Option<(Slot, [Slot; N])> {
+    let (target, sources) = (decoder.destination(result).ok()?, decoder.sources(kinds).ok()?);
+    let fits = |(slot, kind): (&Slot, Type)| slot.width == Width::of(kind.bits());
+    let all_fit = sources.iter().zip(kinds).chain([(&target, result)]).all(fits);
+    (all_fit && decoder.operand_count() == N + 1).then_some((target, sources))
+}
+
+/// `map!(decoder, |a: A, b: B| -> R { ... })`.
+macro_rules! map {
+    ($decoder:ident, |$($name:ident: $type:ty),*| -> $result:ty $body:block) => {{
+        let (target, [$($name),*]) = operands($decoder, <$result>::KIND, [$(<$type>::KIND),*])?;
+        vector_compute(
+            #[inline(always)]
+            move |registers: &mut Registers, lanes| {
+                $(let $name = registers.row::<$type>($name);)*
+                let values = for_all_lanes::<$result>(#[inline(always)] |lane| {
+                    $(let $name = $name[lane];)*
+                    $body
+                });
+                registers.write(target, lanes, values);
+            },
+        )
+    }};
+}
+
+/// The forms that read the same in 32 and 64 bits.
+macro_rules! by_width {
+    ($function:ident, $unsigned:ty, $signed:ty, $float:ty) => {
+        fn $function(decoder: &mut Decoder, form: &str, class: &str) -> Option<Action> {
+            type U = $unsigned;
+            type S = $signed;
+            type F = $float;
+            Some(match (form, class) {
+                ("mov", "f") => map!(decoder, |a: F| -> F { a }),
+                ("mov", _) => map!(decoder, |a: U| -> U { a }),
+                ("add", "s" | "u") => map!(decoder, |a: U, b: U| -> U { a.wrapping_add(b) }),
+                ("sub", "s" | "u") => map!(decoder, |a: U, b: U| -> U { a.wrapping_sub(b) }),
+                ("neg", "s") => map!(decoder, |a: U| -> U { a.wrapping_neg() }),
+                ("mul.lo", "s" | "u") => map!(decoder, |a: U, b: U| -> U { a.wrapping_mul(b) }),
+                ("mad.lo", "s" | "u") => map!(decoder, |a: U, b: U, c: U| -> U { a.wrapping_mul(b).wrapping_add(c) }),
+                ("min", "s") => map!(decoder, |a: S, b: S| -> S { a.min(b) }),
+                ("max", "s") => map!(decoder, |a: S, b: S| -> S { a.max(b) }),
+                ("and", "b") => map!(decoder, |a: U, b: U| -> U { a & b }),
+                ("or", "b") => map!(decoder, |a: U, b: U| -> U { a | b }),
+                ("xor", "b") => map!(decoder, |a: U, b: U| -> U { a ^ b }),
+                ("not", "b") => map!(decoder, |a: U| -> U { !a }),
+                ("shl", "b") => map!(decoder, |a: U, count: u32| -> U { a.unbounded_shl(count) }),
+                ("shr", "u" | "b") => map!(decoder, |a: U, count: u32| -> U { a.unbounded_shr(count) }),
+                ("shr", "s") => map!(decoder, |a: S, count: u32| -> S { a >> count.min(S::BITS - 1) }),
+                ("add" | "add.rn", "f") => map!(decoder, |a: F, b: F| -> F { a + b }),
+                ("sub" | "sub.rn", "f") => map!(decoder, |a: F, b: F| -> F { a - b }),
+                ("mul" | "mul.rn", "f") => map!(decoder, |a: F, b: F| -> F { a * b }),
+                ("div.rn", "f") => map!(decoder, |a: F, b: F| -> F { a / b }),
+                ("rcp.rn", "f") => map!(decoder, |a: F| -> F { 1.0 / a }),
+                ("fma.rn", "f") => map!(decoder, |a: F, b: F, c: F| -> F { a.mul_add(b, c) }),
+                ("neg", "f") => map!(decoder, |a: F| -> F { -a }),
+                ("abs", "f") => map!(decoder, |a: F| -> F { a.abs() }),
+                ("selp", "f") => select::<F>(decoder)?,
+                ("selp", _) => select::<U>(decoder)?,
+                _ => match (Comparison::named(form.strip_prefix("setp.")?)?, class) {
+                    (comparison, "f") => compare::<F>(decoder, comparison)?,
+                    (comparison, "s") => compare::<S>(decoder, comparison)?,
+                    (comparison, _) => compare::<U>(decoder, comparison)?,
+                },
+            })
+        }
+    };
+}
+by_width!(narrow, u32, i32, f32);
+by_width!(wide, u64, i64, f64);
+
+/// None for any other form, and for one with unusual operands.
+pub fn decode(decoder: &mut Decoder) -> Option<Action> {
+    #[cfg(test)]
+    if crate::tests::WITHOUT_VECTORS.get() {
+        return None;
+    }
+    let name = decoder.instruction.name.as_str();
+    let action = match name {
+        "mul.wide.s32" => map!(decoder, |a: i32, b: i32| -> i64 { i64::from(a) * i64::from(b) }),
+        "mul.wide.u32" => map!(decoder, |a: u32, b: u32| -> u64 { u64::from(a) * u64::from(b) }),
+        "mad.wide.s32" => {
+            map!(decoder, |a: i32, b: i32, c: i64| -> i64 { c.wrapping_add(i64::from(a) * i64::from(b)) })
+        }
+        "mad.wide.u32" => {
+            map!(decoder, |a: u32, b: u32, c: u64| -> u64 { c.wrapping_add(u64::from(a) * u64::from(b)) })
+        }
+        "cvt.s64.s32" => map!(decoder, |a: i32| -> i64 { a.into() }),
+        "cvt.u64.u32" => map!(decoder, |a: u32| -> u64 { a.into() }),
+        "cvt.u32.u64" => map!(decoder, |a: u64| -> u32 { a as u32 }),
+        "cvt.f64.f32" => map!(decoder, |a: f32| -> f64 { a.into() }),
+        "cvt.rn.f32.f64" => map!(decoder, |a: f64| -> f32 { a as f32 }),
+        "cvt.rn.f32.s32" => map!(decoder, |a: i32| -> f32 { a as f32 }),
+        "and.pred" => logic(decoder, |[a, b]| a & b)?,
+        "or.pred" => logic(decoder, |[a, b]| a | b)?,
+        "xor.pred" => logic(decoder, |[a, b]| a ^ b)?,
+        "not.pred" => logic(decoder, |[a]| !a)?,
+        "mov.pred" => logic(decoder, |[a]| a)?,
+        _ => {
+            let (form, kind) = name.rsplit_once('.')?;
+            match kind.split_at_checked(1).filter(|(class, _)| ["b", "u", "s", "f"].contains(class))? {
+                (class, "32") => narrow(decoder, form, class)?,
+                (class, "64") => wide(decoder, form, class)?,
+                _ => return None,
+            }
+        }
+    };
+    decoder.ignore_all();
+    Some(action)
+}
+
+fn logic<const N: usize>(
+    decoder: &mut Decoder,
+    result: impl Fn([u32; N]) -> u32 + Send + Sync + 'static,
+) -> Option<Action> {
+    let (target, sources) = operands(decoder, Type::Pred, [Type::Pred; N])?;
+    Some(Action::Compute(Box::new(move |registers, lanes| {
+        registers.write_mask(target, lanes, result(sources.map(|source| registers.mask(source))))
+    })))
+}
+
+fn select<T: Lane>(decoder: &mut Decoder) -> Option<Action> {
+    let (target, [a, b, condition]) = operands(decoder, T::KIND, [T::KIND, T::KIND, Type::Pred])?;
+    Some(vector_compute(
+        #[inline(always)]
+        move |registers, lanes| {
+            let (a, b, mask) = (*registers.row::<T>(a), *registers.row::<T>(b), registers.mask(condition));
+            registers.write(target, lanes, for_all_lanes(|lane| if mask & 1 << lane != 0 { a[lane] } else { b[lane] }));
+        },
+    ))
+}
+
+fn compare<T: Lane>(
+    decoder: &mut Decoder,
+    Comparison { less, equal, greater, unordered }: Comparison,
+) -> Option<Action> {
+    let (target, [a, b]) = operands(decoder, Type::Pred, [T::KIND; 2])?;
+    let [if_less, if_equal, if_greater, if_unordered] =
+        [less, equal, greater, unordered].map(|holds| u32::from(holds).wrapping_neg());
+    Some(vector_compute(
+        #[inline(always)]
+        move |registers, lanes| {
+            let (a, b) = (registers.row::<T>(a), registers.row::<T>(b));
+            let (less, equal) = (mask_where(|lane| a[lane] < b[lane]), mask_where(|lane| a[lane] == b[lane]));
+            let greater = if T::KIND.is_float() { mask_where(|lane| a[lane] > b[lane]) } else { !(less | equal) };
+            let ordered = less & if_less | equal & if_equal | greater & if_greater;
+            registers.write_mask(target, lanes, ordered | !(less | equal | greater) & if_unordered);
+        },
+    ))
+}

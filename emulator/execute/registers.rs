@@ -1,0 +1,152 @@
+//! A warp's registers: a row of 32 lanes for each, and a mask for each predicate.
+
+use std::array::from_fn;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+
+pub const ALL_LANES: u32 = u32::MAX;
+
+/// Where a register, a special register or a constant is kept.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Slot {
+    pub index: u32,
+    pub width: Width,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Width {
+    Predicate,
+    /// `!p`.
+    NegatedPredicate,
+    /// Up to 32 bits, in one row.
+    Narrow,
+    /// 64 bits, in two.
+    Wide,
+}
+
+impl Width {
+    pub fn of(bits: u32) -> Self {
+        match bits {
+            1 => Self::Predicate,
+            ..=32 => Self::Narrow,
+            _ => Self::Wide,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+struct Row([u32; 32]);
+
+// SAFETY: it is 128 bytes of integers, with no padding.
+unsafe impl bytemuck::Zeroable for Row {}
+// SAFETY: as above.
+unsafe impl Pod for Row {}
+
+pub struct Registers {
+    rows: Vec<Row>,
+    pub predicates: Vec<u32>,
+}
+
+/// The lanes of a mask, lowest first.
+#[inline]
+pub fn each_lane(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then(|| mask.trailing_zeros() as usize % 32);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}
+
+#[inline(always)]
+pub fn mask_where(test: impl Fn(usize) -> bool) -> u32 {
+    let mut mask = 0;
+    for lane in 0..32 {
+        mask |= if test(lane) { 1 << lane } else { 0 };
+    }
+    mask
+}
+
+/// `array::from_fn` is not always inlined, and would then be compiled without the caller's vector instructions.
+#[inline(always)]
+pub fn for_all_lanes<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; 32] {
+    let mut values = [T::default(); 32];
+    for (lane, place) in values.iter_mut().enumerate() {
+        *place = value(lane);
+    }
+    values
+}
+
+impl Registers {
+    pub fn new(rows: usize, predicates: usize) -> Self {
+        Self { rows: vec![Row([0; 32]); rows], predicates: vec![0; predicates] }
+    }
+
+    /// `T` must be as wide as the slot.
+    #[inline(always)]
+    pub fn row<T: Pod>(&self, slot: Slot) -> &[T; 32] {
+        let rows = &self.rows[slot.index as usize..][..size_of::<T>() / 4];
+        cast_slice(rows).try_into().expect("a row has 32 lanes")
+    }
+
+    #[inline(always)]
+    pub fn row_mut<T: Pod>(&mut self, slot: Slot) -> &mut [T; 32] {
+        let rows = &mut self.rows[slot.index as usize..][..size_of::<T>() / 4];
+        cast_slice_mut(rows).try_into().expect("a row has 32 lanes")
+    }
+
+    #[inline(always)]
+    pub fn write<T: Pod + Default>(&mut self, slot: Slot, lanes: u32, values: [T; 32]) {
+        let row = self.row_mut(slot);
+        *row = if lanes == ALL_LANES {
+            values
+        } else {
+            for_all_lanes(|lane| if lanes & 1 << lane != 0 { values[lane] } else { row[lane] })
+        };
+    }
+
+    #[inline(always)]
+    pub fn mask(&self, slot: Slot) -> u32 {
+        self.predicates[slot.index as usize] ^ if slot.width == Width::NegatedPredicate { ALL_LANES } else { 0 }
+    }
+
+    #[inline(always)]
+    pub fn write_mask(&mut self, slot: Slot, lanes: u32, mask: u32) {
+        let predicate = &mut self.predicates[slot.index as usize];
+        *predicate = *predicate & !lanes | mask & lanes;
+    }
+
+    /// One lane of a slot of any width.
+    #[inline]
+    pub fn get(&self, slot: Slot, lane: usize) -> u64 {
+        match slot.width {
+            Width::Narrow => self.row::<u32>(slot)[lane].into(),
+            Width::Wide => self.row::<u64>(slot)[lane],
+            Width::Predicate | Width::NegatedPredicate => (self.mask(slot) >> lane & 1).into(),
+        }
+    }
+
+    #[inline]
+    pub fn get_each<const N: usize>(&self, slots: [Slot; N], lane: usize) -> [u64; N] {
+        from_fn(|index| self.get(slots[index], lane))
+    }
+
+    #[inline]
+    pub fn set(&mut self, slot: Slot, lane: usize, bits: u64) {
+        match slot.width {
+            Width::Narrow => self.row_mut(slot)[lane] = bits as u32,
+            Width::Wide => self.row_mut(slot)[lane] = bits,
+            Width::Predicate | Width::NegatedPredicate => self.write_mask(slot, 1 << lane, (bits as u32 & 1) << lane),
+        }
+    }
+
+    /// Gives these lanes one value.
+    #[inline(always)]
+    pub fn fill(&mut self, slot: Slot, lanes: u32, bits: u64) {
+        match slot.width {
+            Width::Narrow => self.write(slot, lanes, [bits as u32; 32]),
+            Width::Wide => self.write(slot, lanes, [bits; 32]),
+            _ => self.write_mask(slot, lanes, (bits as u32 & 1).wrapping_neg()),
+        }
+    }
+}

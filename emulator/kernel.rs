@@ -1,0 +1,81 @@
+//! A kernel that is ready to run.
+
+use std::{ops::Range, sync::Arc};
+
+use crate::{
+    Fault, Launch, Memory, Outcome,
+    execute::{self, Program},
+    module::{Image, demangled},
+    ptx::Function,
+};
+
+pub struct Kernel {
+    pub(crate) image: Arc<Image>,
+    pub(crate) program: Program,
+    function: usize,
+    name: String,
+}
+
+impl Kernel {
+    pub(crate) fn link(image: Arc<Image>, function: usize) -> Result<Self, Fault> {
+        let (program, name) = (execute::link(&image, function)?, demangled(&image.unit.functions[function].name));
+        Ok(Self { image, program, function, name })
+    }
+
+    fn declaration(&self) -> &Function {
+        &self.image.unit.functions[self.function]
+    }
+
+    /// Demangled.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Where each parameter lies in [`Launch::parameters`].
+    pub fn parameters(&self) -> &[Range<usize>] {
+        &self.program.parameters
+    }
+
+    pub fn parameter_bytes(&self) -> usize {
+        self.parameters().last().map_or(0, |last| last.end)
+    }
+
+    pub fn static_shared_bytes(&self) -> u32 {
+        self.program.static_shared_bytes
+    }
+
+    /// For one thread, without recursion.
+    pub fn local_bytes(&self) -> u32 {
+        self.program.routines.iter().map(|routine| routine.frame_bytes).sum()
+    }
+
+    pub fn most_threads(&self) -> Option<u32> {
+        self.declaration().most_threads.map(|sizes| sizes.into_iter().fold(1, u32::saturating_mul))
+    }
+
+    pub fn required_block(&self) -> Option<[u32; 3]> {
+        self.declaration().required_block
+    }
+
+    pub fn required_cluster(&self) -> Option<[u32; 3]> {
+        self.declaration().required_cluster
+    }
+
+    /// Runs the grid on this thread, up to its first fault.
+    pub fn run(&self, launch: &Launch, memory: &Memory) -> Outcome {
+        execute::run(self, launch, memory)
+    }
+
+    /// The user's lines that an operation came from, innermost first; or else its line of the PTX.
+    pub(crate) fn lines(&self, pc: usize) -> Vec<(&str, u32)> {
+        let origin = &self.program.origins[pc];
+        let lines = self.image.unit.source_map.lines(origin.location);
+        if lines.is_empty() { vec![("PTX", origin.ptx_line)] } else { lines }
+    }
+
+    /// `my.cu:221, called from my.cu:353`.
+    pub(crate) fn place(&self, pc: usize, most_lines: usize) -> String {
+        let lines = self.lines(pc).into_iter().take(most_lines).map(|(file, line)| format!("{file}:{line}"));
+        lines.collect::<Vec<_>>().join(", called from ")
+    }
+}

@@ -1,0 +1,64 @@
+//! What the executor is asked to run, and what it answers.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Card, Fault, KernelProfile};
+
+/// The sizes must be within the card's limits. Refusing others is the API's job.
+#[derive(Debug, Clone)]
+pub struct Launch {
+    pub card: Card,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// Blocks in a cluster; all ones without clusters.
+    pub cluster: [u32; 3],
+    pub dynamic_shared_bytes: u32,
+    pub cooperative: bool,
+    /// Laid out as [`Kernel::parameters`](crate::Kernel::parameters) says.
+    pub parameters: Vec<u8>,
+    pub options: Options,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    /// Also look for races and reads of uninitialised memory. Bounds and alignment are always checked.
+    pub checked: bool,
+    /// CPU seconds for one launch.
+    pub time_limit: f64,
+    /// Count what each source line does.
+    pub profiled: bool,
+    /// Make approximate instructions exact, to find out whether they are the cause of an error.
+    pub exact: bool,
+    /// Run only a few blocks of the grid, each for at most so many instructions.
+    pub sampled: Option<u64>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { checked: true, time_limit: 60.0, profiled: false, exact: false, sampled: None }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Outcome {
+    pub fault: Option<Fault>,
+    /// Counted once a warp.
+    pub instructions: u64,
+    /// With [`Options::profiled`].
+    pub profile: Option<KernelProfile>,
+    /// What `printf` and failed assertions wrote.
+    pub printed: Vec<u8>,
+    /// What the user should know about this launch, such as a check that was cut short.
+    pub warnings: Vec<String>,
+    /// Each approximate instruction that ran, coarsest first.
+    pub approximations: Vec<Approximation>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Approximation {
+    pub instruction: String,
+    /// `FILE:LINE`.
+    pub place: String,
+    /// The largest relative error.
+    pub bound: f64,
+}

@@ -1,0 +1,87 @@
+//! PTX's fundamental types.
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Type {
+    Pred,
+    /// The number is the width in bits.
+    Bits(u32),
+    Unsigned(u32),
+    Signed(u32),
+    F16,
+    F16x2,
+    Bf16,
+    Bf16x2,
+    Tf32,
+    F32,
+    F64,
+}
+
+impl Type {
+    pub const U32: Self = Self::Unsigned(32);
+    pub const U64: Self = Self::Unsigned(64);
+
+    pub fn named(name: &str) -> Option<Self> {
+        Some(match name {
+            "pred" => Self::Pred,
+            "f16" => Self::F16,
+            "f16x2" => Self::F16x2,
+            "bf16" => Self::Bf16,
+            "bf16x2" => Self::Bf16x2,
+            "tf32" => Self::Tf32,
+            "f32" => Self::F32,
+            "f64" => Self::F64,
+            "b128" => Self::Bits(128),
+            _ => {
+                let (class, bits) = name.split_at_checked(1)?;
+                let bits = bits.parse().ok().filter(|bits| [8, 16, 32, 64].contains(bits))?;
+                match class {
+                    "b" => Self::Bits(bits),
+                    "u" => Self::Unsigned(bits),
+                    "s" => Self::Signed(bits),
+                    _ => return None,
+                }
+            }
+        })
+    }
+
+    pub fn bits(self) -> u32 {
+        match self {
+            Self::Pred => 1,
+            Self::Bits(bits) | Self::Unsigned(bits) | Self::Signed(bits) => bits,
+            Self::F16 | Self::Bf16 => 16,
+            Self::F16x2 | Self::Bf16x2 | Self::Tf32 | Self::F32 => 32,
+            Self::F64 => 64,
+        }
+    }
+
+    pub fn bytes(self) -> u32 {
+        self.bits().div_ceil(8)
+    }
+
+    pub fn is_float(self) -> bool {
+        !matches!(self, Self::Pred | Self::Bits(_) | Self::Unsigned(_) | Self::Signed(_))
+    }
+
+    pub fn is_signed(self) -> bool {
+        matches!(self, Self::Signed(_))
+    }
+
+    /// The low bits that the type has, extended by its sign or by zeros.
+    #[inline]
+    pub fn extend(self, bits: u64) -> u64 {
+        let spare = 64u32.saturating_sub(self.bits());
+        if self.is_signed() { ((bits << spare) as i64 >> spare) as u64 } else { bits << spare >> spare }
+    }
+
+    /// The integer that these bits stand for.
+    #[inline]
+    pub fn integer(self, bits: u64) -> i128 {
+        if self.is_signed() { (self.extend(bits) as i64).into() } else { self.extend(bits).into() }
+    }
+
+    /// The nearest integer that the type holds.
+    pub fn saturate(self, value: i128) -> i128 {
+        let magnitude_bits = self.bits().min(64) - u32::from(self.is_signed());
+        value.clamp(if self.is_signed() { -(1 << magnitude_bits) } else { 0 }, (1 << magnitude_bits) - 1)
+    }
+}
