@@ -1,10 +1,13 @@
-//! Builds what Rust cannot: the bridge to libtorch, the CUDA kernels, and their emulator.
+//! Builds what one crate cannot: the bridge to libtorch, the CUDA kernels, and the virtual GPU.
 
 #[path = "src/gpu/flags.rs"]
 mod flags;
 
 use std::{
-    env, fs,
+    env,
+    fmt::Debug,
+    fs,
+    hash::{DefaultHasher, Hash, Hasher},
     path::{Path, PathBuf},
     process::Command,
     thread,
@@ -13,18 +16,46 @@ use std::{
 const KERNEL_FILES: [&str; 2] = ["fused", "pointwise"];
 const ARCHITECTURES: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
 const BRIDGE: &str = "src/torch";
+const HOST_OPERATIONS: &str = "src/torch/virtual_gpu";
 const BRIDGE_FOLDERS: [&str; 2] = [BRIDGE, "src/cell/autograd"];
 
 fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     println!("cargo::rerun-if-changed=kernels");
+    let (libtorch, nvcc) = (Libtorch::find(), find_nvcc());
     thread::scope(|scope| {
-        scope.spawn(|| build_bridge(&out));
+        scope.spawn(|| build_bridge(&out, &libtorch));
+        scope.spawn(|| build_virtual_gpu(&out));
         build_driver_alias(&out);
         generate_bindings(&out);
         build_emulator(&out);
-        build_fatbins(&out);
+        build_fatbins(&out, nvcc.as_deref());
+        build_host_operations(&out, &libtorch, nvcc.as_deref());
     });
+}
+
+/// For slow intermediate results. Building and linting have an `OUT_DIR` each, and share this; cargo's lock on the
+/// profile's folder keeps them apart.
+fn kept_folder(out: &Path) -> PathBuf {
+    let profile = out.ancestors().nth(3).filter(|folder| folder.join(".cargo-lock").exists());
+    let folder = profile.unwrap_or(out).join("lltm-intermediates");
+    fs::create_dir_all(&folder).expect("the target folder is writable");
+    folder
+}
+
+/// Skips a slow step whose settings and input files are as they were when it last succeeded.
+fn unless_fresh(out: &Path, step: &str, settings: impl Debug, inputs: &[PathBuf], build: impl FnOnce()) {
+    let mut hasher = DefaultHasher::new();
+    format!("{settings:?}").hash(&mut hasher);
+    for input in inputs {
+        (input, fs::read(input).expect("an input is readable")).hash(&mut hasher);
+    }
+    let (stamp, digest) = (out.join(format!("{step}.stamp")), hasher.finish().to_string());
+    if !fs::read_to_string(&stamp).is_ok_and(|known| known == digest) {
+        fs::write(&stamp, "").expect("OUT_DIR is writable");
+        build();
+        fs::write(&stamp, digest).expect("OUT_DIR is writable");
+    }
 }
 
 fn run(command: &mut Command) -> String {
@@ -45,27 +76,134 @@ fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).map(PathBuf::from)
 }
 
-fn build_bridge(out: &Path) {
-    let libraries = PathBuf::from(env::var_os("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder"));
-    let include = variable("LIBTORCH_INCLUDE").unwrap_or_else(|| libraries.join("..")).join("include");
-    let abi = variable("LIBTORCH_CXX11_ABI").unwrap_or("1".into());
-    let [sources, headers] = ["cpp", "h"].map(|kind| BRIDGE_FOLDERS.map(|folder| files_in(folder, kind)).concat());
-    for file in sources.iter().chain(&headers) {
-        println!("cargo::rerun-if-changed={}", file.display());
+struct Libtorch {
+    libraries: PathBuf,
+    include: PathBuf,
+    abi: PathBuf,
+}
+
+impl Libtorch {
+    fn find() -> Self {
+        let libraries = PathBuf::from(env::var_os("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder"));
+        let include = variable("LIBTORCH_INCLUDE").unwrap_or_else(|| libraries.join("..")).join("include");
+        Self { libraries, include, abi: variable("LIBTORCH_CXX11_ABI").unwrap_or("1".into()) }
     }
-    let mut build = cc::Build::new();
-    build.cpp(true).std("c++20").opt_level(2).debug(false).flag("-fopenmp").include(BRIDGE).files(sources);
-    build.flag("-isystem").flag(&include).flag("-isystem").flag(include.join("torch/csrc/api/include"));
-    build.define("_GLIBCXX_USE_CXX11_ABI", abi.to_str());
-    if libraries.join("libtorch_cuda.so").exists() {
+
+    fn has_cuda(&self) -> bool {
+        self.libraries.join("libtorch_cuda.so").exists()
+    }
+
+    fn compiler(&self) -> cc::Build {
+        let mut build = cc::Build::new();
+        build.cpp(true).std("c++20").opt_level(2).debug(false).define("_GLIBCXX_USE_CXX11_ABI", self.abi.to_str());
+        build.flag("-isystem").flag(&self.include).flag("-isystem").flag(self.include.join("torch/csrc/api/include"));
+        build
+    }
+
+    /// Compiles each source that has changed, and returns all the objects.
+    fn compile(&self, out: &Path, build: &cc::Build, sources: &[PathBuf], headers: &[PathBuf]) -> Vec<PathBuf> {
+        for file in sources.iter().chain(headers) {
+            println!("cargo::rerun-if-changed={}", file.display());
+        }
+        // An upgrade in place changes no path.
+        let installed = fs::metadata(self.libraries.join("libc10.so")).and_then(|file| file.modified()).ok();
+        let out = &kept_folder(out);
+        let compile = |source: &PathBuf| {
+            let name = source.to_string_lossy().replace('/', "-");
+            let (object, mut command) = (out.join(format!("{name}.o")), build.get_compiler().to_command());
+            let settings = (format!("{command:?}"), installed);
+            unless_fresh(out, &name, settings, &[headers, std::slice::from_ref(source)].concat(), || {
+                let warnings = command.arg("-c").arg(source).arg("-o").arg(&object).output().expect("a C++ compiler");
+                let printed = String::from_utf8_lossy(&warnings.stderr);
+                assert!(warnings.status.success(), "{command:?} failed:\n{printed}");
+                printed.lines().for_each(|line| println!("cargo::warning={line}"));
+            });
+            object
+        };
+        thread::scope(|scope| {
+            let jobs: Vec<_> = sources.iter().map(|source| scope.spawn(|| compile(source))).collect();
+            jobs.into_iter().map(|job| job.join().expect("the source compiles")).collect()
+        })
+    }
+}
+
+fn build_bridge(out: &Path, libtorch: &Libtorch) {
+    let [sources, headers] = ["cpp", "h"].map(|kind| BRIDGE_FOLDERS.map(|folder| files_in(folder, kind)).concat());
+    let mut build = libtorch.compiler();
+    build.flag("-fopenmp").include(BRIDGE);
+    if libtorch.has_cuda() {
         build.define("LLTM_LIBTORCH_HAS_CUDA", None);
     }
+    let objects = libtorch.compile(out, &build, &sources, &headers);
     // cargo puts this folder on the library path of all that it runs, so nothing else may be in it.
-    build.out_dir(out.join("bridge")).compile("lltm_bridge");
-    println!("cargo::rustc-link-arg=-Wl,-rpath,{}", libraries.display());
+    fs::create_dir_all(out.join("bridge")).expect("OUT_DIR is writable");
+    build.objects(objects).out_dir(out.join("bridge")).compile("lltm_bridge");
+    let libraries = libtorch.libraries.display();
+    println!("cargo::rustc-link-arg=-Wl,-rpath,{libraries}");
     // Link arguments do not reach a dependent crate, which sets its own rpath from DEP_LLTM_LIBTORCH_LIB.
-    println!("cargo::metadata=libtorch_lib={}", libraries.display());
-    println!("cargo::rustc-env=LLTM_LIBTORCH_LIB={}", libraries.display());
+    println!("cargo::metadata=libtorch_lib={libraries}");
+    println!("cargo::rustc-env=LLTM_LIBTORCH_LIB={libraries}");
+}
+
+/// libtorch's CUDA operations for the virtual GPU. The file is empty if libtorch or the headers lack CUDA.
+fn build_host_operations(out: &Path, libtorch: &Libtorch, nvcc: Option<&Path>) {
+    let library = out.join("host-operations");
+    let toolkit = nvcc.and_then(|nvcc| Some(nvcc.canonicalize().ok()?.parent()?.join("../include")));
+    // PyTorch's wheel brings Triton, which has a copy of CUDA's headers.
+    let wheel = libtorch.libraries.join("../../triton/backends/nvidia/include");
+    let mut candidates = toolkit.into_iter().chain([wheel, "/usr/include".into()]);
+    let Some(cuda) = candidates.find(|folder| libtorch.has_cuda() && folder.join("crt/host_config.h").exists()) else {
+        return fs::write(library, []).expect("OUT_DIR is writable");
+    };
+    let mut build = libtorch.compiler();
+    build.flag("-fvisibility=hidden").flag("-isystem").flag(cuda).include("emulator/api");
+    let headers = [files_in(HOST_OPERATIONS, "h"), files_in("emulator/api", "h")].concat();
+    let objects = libtorch.compile(out, &build, &files_in(HOST_OPERATIONS, "cpp"), &headers);
+    unless_fresh(out, "host-operations", &libtorch.libraries, &objects, || {
+        // It has no rpath: it must use the libtorch that its process already has. Lazy binding lets it start with
+        // another release, and refuse that.
+        run(Command::new(build.get_compiler().path())
+            .args(["-shared", "-s", "-Wl,-z,lazy"])
+            .args(&objects)
+            .arg("-L")
+            .arg(&libtorch.libraries)
+            .args(["-ltorch_cuda", "-ltorch_cpu", "-lc10_cuda", "-lc10", "-ldl", "-o"])
+            .arg(&library));
+    });
+}
+
+/// The stand-in runtime and driver: the crate in `emulator/`, as a shared library.
+///
+/// A package cannot hold a second `Cargo.toml`, so that crate is laid out again in `OUT_DIR`, with this lock file.
+fn build_virtual_gpu(out: &Path) {
+    println!("cargo::rerun-if-changed=emulator");
+    println!("cargo::rerun-if-changed=Cargo.lock");
+    let (root, folder) = (env::current_dir().expect("cargo starts in the package"), kept_folder(out).join("crate"));
+    let manifest = fs::read_to_string("emulator/manifest.toml").expect("the emulator's manifest");
+    let manifest = manifest.replace("\"../lib.rs\"", &format!("{:?}", root.join("emulator/lib.rs")))
+        + "\n[workspace]\n\n[profile.release]\nstrip = \"debuginfo\"\n";
+    unless_fresh(&kept_folder(out), "crate", &manifest, &["Cargo.lock".into()], || {
+        fs::create_dir_all(&folder).expect("OUT_DIR is writable");
+        fs::write(folder.join("Cargo.toml"), &manifest).expect("OUT_DIR is writable");
+        fs::write(folder.join("Cargo.lock"), fs::read("Cargo.lock").expect("the lock file"))
+            .expect("OUT_DIR is writable");
+    });
+    let builds = kept_folder(out).join("target");
+    let target = env::var("TARGET").expect("cargo sets TARGET");
+    let build = |options: &[&str]| {
+        let mut cargo = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"));
+        // The first would be clippy.
+        cargo.env_remove("RUSTC_WORKSPACE_WRAPPER").env_remove("CARGO_BUILD_BUILD_DIR");
+        cargo.args(["rustc", "--release", "--lib", "--crate-type=cdylib", "--target", &target]).args(options);
+        cargo.arg("--manifest-path").arg(folder.join("Cargo.toml")).arg("--target-dir").arg(&builds);
+        cargo.args(["--", "-Clink-arg=-Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete"]);
+        cargo
+    };
+    // The dependencies have usually been fetched already, and there may be no network.
+    if !build(&["--offline"]).output().is_ok_and(|output| output.status.success()) {
+        run(&mut build(&[]));
+    }
+    fs::copy(builds.join(&target).join("release/liblltm_emulator.so"), out.join("virtual-gpu")).expect("the library");
 }
 
 /// An empty library named `libcuda.so` that depends on `libcuda.so.1`. `bind_cudarc_to_driver` says why.
@@ -101,6 +239,13 @@ fn generate_bindings(out: &Path) {
 }
 
 fn build_emulator(out: &Path) {
+    let folders = ["kernels", "kernels/emulator", "kernels/emulator/driver", "kernels/emulator/shim"];
+    let inputs = folders.map(|folder| ["h", "cpp", "cu", "cuh"].map(|kind| files_in(folder, kind)).concat()).concat();
+    let settings = (env::var_os("LLTM_CXX"), flags::EMULATED, flags::CHECKED, flags::UNCHECKED);
+    unless_fresh(out, "emulator", settings, &inputs, || compile_emulator(out));
+}
+
+fn compile_emulator(out: &Path) {
     // The checked mode needs GCC's instrumentation, whatever compiles the bridge.
     let compiler = || Command::new(env::var_os("LLTM_CXX").unwrap_or("g++".into()));
     let driver = out.join("libcuda.so");
@@ -123,30 +268,41 @@ fn build_emulator(out: &Path) {
     }
 }
 
-fn build_fatbins(out: &Path) {
+fn find_nvcc() -> Option<PathBuf> {
     let home = variable("CUDA_HOME").unwrap_or("/usr/local/cuda".into());
-    let candidates = variable("NVCC").map_or_else(|| vec!["nvcc".into(), home.join("bin/nvcc")], |chosen| vec![chosen]);
-    let nvcc = candidates.into_iter().find(|nvcc| Command::new(nvcc).arg("--version").output().is_ok());
-    println!("cargo::rustc-env=LLTM_NVCC={}", nvcc.clone().unwrap_or_default().display());
+    let on_path =
+        env::split_paths(&env::var_os("PATH").unwrap_or_default()).map(|folder| folder.join("nvcc")).collect();
+    let usual = [on_path, vec![home.join("bin/nvcc")]].concat();
+    let candidates = variable("NVCC").map_or(usual, |chosen| vec![chosen]);
+    candidates.into_iter().find(|nvcc| Command::new(nvcc).arg("--version").output().is_ok())
+}
+
+fn build_fatbins(out: &Path, nvcc: Option<&Path>) {
+    println!("cargo::rustc-env=LLTM_NVCC={}", nvcc.unwrap_or(Path::new("")).display());
     let Some(nvcc) = nvcc else {
         println!("cargo::warning=no nvcc, so the GPU binary is left out; set NVCC, or build with scripts/cargo");
         for name in KERNEL_FILES {
-            fs::write(out.join(format!("{name}.fatbin")), []).expect("OUT_DIR is writable");
+            unless_fresh(out, name, "no nvcc", &[], || {
+                fs::write(out.join(format!("{name}.fatbin")), []).expect("OUT_DIR is writable");
+            });
         }
         println!("cargo::rustc-env=LLTM_ARCHITECTURES=");
         return;
     };
-    let known = run(Command::new(&nvcc).arg("--list-gpu-code"));
+    let known = run(Command::new(nvcc).arg("--list-gpu-code"));
     let is_known = |number: &u32| known.lines().any(|line| line == format!("sm_{number}"));
     let architectures: Vec<u32> = ARCHITECTURES.into_iter().filter(is_known).collect();
-    let oldest = architectures.first().expect("nvcc knows sm_75 or something newer");
+    assert!(!architectures.is_empty(), "nvcc knows neither sm_75 nor anything newer");
+    let version = run(Command::new(nvcc).arg("--version"));
+    let inputs = ["h", "cu", "cuh"].map(|kind| files_in("kernels", kind)).concat();
     for name in KERNEL_FILES {
-        run(Command::new(&nvcc)
-            .args(flags::NVCC)
-            .args(architectures.iter().map(|number| format!("-gencode=arch=compute_{number},code=sm_{number}")))
-            .arg(format!("-gencode=arch=compute_{oldest},code=compute_{oldest}"))
-            .args(["--threads=0", "-fatbin", &format!("kernels/{name}.cu"), "-o"])
-            .arg(out.join(format!("{name}.fatbin"))));
+        let mut command = Command::new(nvcc);
+        // The PTX is for newer cards, and for the virtual GPU.
+        let code = |number| format!("-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]");
+        command.args(flags::NVCC).args(architectures.iter().map(code));
+        command.args(["--threads=0", "-fatbin", &format!("kernels/{name}.cu"), "-o"]);
+        command.arg(out.join(format!("{name}.fatbin")));
+        unless_fresh(out, name, (&version, format!("{command:?}")), &inputs, || drop(run(&mut command)));
     }
     let names: Vec<_> = architectures.iter().map(|number| format!("sm_{number}")).collect();
     println!("cargo::rustc-env=LLTM_ARCHITECTURES={}", names.join(" "));

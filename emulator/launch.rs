@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Card, Fault, KernelProfile};
+use super::{Card, Fault, KernelProfile};
 
 /// The sizes must be within the card's limits. Refusing others is the API's job.
 #[derive(Debug, Clone)]

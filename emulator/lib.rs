@@ -2,8 +2,10 @@
 //!
 //! It knows neither the LLTM nor tch.
 
+mod api;
 mod card;
 mod checks;
+pub mod control;
 mod counters;
 mod execute;
 mod fault;

@@ -46,6 +46,7 @@ LIBCLANG = Component("libclang", "25 MB, 60 MB on disk", ("libclang==18.1.1",))
 OPTIONAL = {
     "tests": (
         Component("tests", "40 MB, 130 MB on disk", ("numpy>=2,<3", "pandas>=2,<4", "pillow", "safetensors")),
+        Component("ninja", "0.2 MB, 0.5 MB on disk", ("ninja>=1.11,<2",)),
         # Its dependencies would be a second PyTorch.
         Component("torchvision", "8 MB, 25 MB on disk", ("torchvision==0.26.0",), False),
     ),
@@ -161,7 +162,7 @@ def main(arguments: list[str]) -> None:
     for extra in extras:
         for component in OPTIONAL[extra]:
             prepend("PYTHONPATH", folder := install(component))
-            if extra == "lint":
+            if component.name in ("lint", "ninja"):
                 prepend("PATH", folder / "bin")
     os.execvp(arguments[0], arguments)
 

@@ -5,6 +5,7 @@ mod cells;
 mod check;
 mod compare;
 mod doctor;
+mod emulate;
 mod eval;
 mod eval_model;
 mod grad_check;
@@ -64,6 +65,8 @@ enum Command {
     NewKernel(new_kernel::Args),
     /// Show each kernel's registers, shared memory, spills and occupancy
     Inspect(inspect::Args),
+    /// Run any command on a virtual GPU, which executes and checks its kernels
+    Emulate(emulate::Args),
     /// Search for the fastest settings that are right
     Tune(tune::Args),
     /// Say whether each record of one result file is faster or slower than in another
@@ -79,7 +82,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let command = parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit()).command;
     match run(command).map_err(gpu::blame_unseen_fault) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             output::note(format!("error: {error}"));
             ExitCode::from(error.exit_code())
@@ -103,9 +106,13 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
     first_error.map_or_else(|| Cli::try_parse_from(words), Err)
 }
 
-fn run(command: Command) -> Result<()> {
-    torch::forbid_tf32()?;
-    match command {
+fn run(command: Command) -> Result<ExitCode> {
+    // It changes the environment, which another program must get as it was.
+    if !matches!(command, Command::Emulate(_)) {
+        torch::forbid_tf32()?;
+    }
+    let done = match command {
+        Command::Emulate(args) => return emulate::run(args),
         Command::Py(args) => time::run(Implementation::Py, args),
         Command::Cpp(args) => time::run(Implementation::Cpp, args),
         Command::Cuda(args) => time::run(Implementation::Cuda, args),
@@ -126,5 +133,6 @@ fn run(command: Command) -> Result<()> {
             clap_complete::generate(shell, &mut Cli::command(), "lltm-bench", &mut script);
             output::line(String::from_utf8_lossy(&script))
         }
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }

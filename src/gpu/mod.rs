@@ -13,6 +13,7 @@ mod nvrtc;
 mod patience;
 mod throttle;
 mod timer;
+pub mod virtual_gpu;
 
 pub use cudarc::driver::LaunchConfig;
 pub use driver::{Target, device, device_count, device_name, emulator, is_busy, is_emulated, why_no_gpu};

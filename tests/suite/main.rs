@@ -3,6 +3,7 @@
 mod cell;
 mod clocks;
 mod commands;
+mod emulate;
 mod extension;
 mod gpu;
 mod kernels;

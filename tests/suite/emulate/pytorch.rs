@@ -1,0 +1,45 @@
+//! PyTorch, Triton and an extension on the virtual GPU.
+
+use super::emulate;
+use crate::support::{expect, program, python};
+
+#[track_caller]
+fn run(flags: &str, modules: &str, arguments: &str, code: i32, phrases: &[&str]) {
+    let (Some(python), Some(mut command)) = (python(modules), emulate(flags)) else { return };
+    // Building the extension takes minutes, so it is kept.
+    command.env("TORCH_EXTENSIONS_DIR", program().with_file_name("test-extensions"));
+    command.env("TORCHINDUCTOR_COMPILE_THREADS", "1").arg(python.get_program()).args(arguments.split(' '));
+    expect(&mut command, code, phrases);
+}
+
+#[test]
+fn libtorchs_operations_streams_and_graphs_behave_as_on_a_card() {
+    run("--devices 2", "torch", "tests/python/emulate_torch.py", 0, &["\nOK"]);
+}
+
+#[test]
+fn tritons_kernels_give_pytorchs_answers() {
+    run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Triton", 0, &["Ran 3 tests"]);
+}
+
+#[test]
+fn compiled_and_fused_models_run() {
+    run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Compilers", 0, &["Ran 2 tests"]);
+}
+
+#[test]
+fn each_tensor_has_its_own_bounds_and_lifetime() {
+    for (test, phrase) in [
+        ("overrun_within_the_allocators_block", "past the end of a tensor"),
+        ("recycled_memory_is_uninitialised", "uninitialised"),
+        ("use_after_free", "freed"),
+    ] {
+        let arguments = format!("tests/python/emulate_triton.py Faults.test_{test}");
+        run("--arch sm_80", "torch,triton", &arguments, 1, &[phrase, "increment", "emulate_triton.py:", "\nOK"]);
+    }
+}
+
+#[test]
+fn an_ordinary_extension_builds_and_passes_gradcheck() {
+    run("", "torch,ninja", "examples/extension/swiglu.py", 0, &["gradcheck: True"]);
+}
