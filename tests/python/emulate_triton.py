@@ -83,6 +83,14 @@ class Compilers(unittest.TestCase):
             results.append([new_h, cell, *torch.autograd.grad((new_h * cell).sum(), inputs)])
         assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)
 
+    def test_inductor_replays_its_graphs(self) -> None:
+        compiled = torch.compile(lambda matrix: (matrix @ matrix).relu(), mode="reduce-overhead")
+        for matrix in torch.randn(4, 4, 4, device="cuda"):
+            result = compiled(matrix)
+            # The result lies in the graph's private pool, where a kernel must be able to read it.
+            increment[(1,)](result, 16)
+            assert_close(result, (matrix @ matrix).relu() + 1)
+
     def test_torchscript_fuses(self) -> None:
         def gated(gate: Tensor, value: Tensor) -> Tensor:
             return torch.sigmoid(gate) * torch.tanh(value) + gate

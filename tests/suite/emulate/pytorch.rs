@@ -24,7 +24,7 @@ fn tritons_kernels_give_pytorchs_answers() {
 
 #[test]
 fn compiled_and_fused_models_run() {
-    run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Compilers", 0, &["Ran 2 tests"]);
+    run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Compilers", 0, &["Ran 3 tests"]);
 }
 
 #[test]
