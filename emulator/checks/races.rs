@@ -69,7 +69,7 @@ pub enum Finding {
 pub struct Races {
     now: u32,
     sites: Vec<Site>,
-    allows_repeated_writes: bool,
+    replicates_work: bool,
     /// What writes have released at a host address: to the device, or to one block.
     released: HashMap<(u64, Option<u32>), Clock>,
     history_bytes: usize,
@@ -81,7 +81,7 @@ impl Races {
         Self {
             now: 0,
             sites: program.sites.clone(),
-            allows_repeated_writes: program.replicates_work,
+            replicates_work: program.replicates_work,
             released: HashMap::new(),
             history_bytes: 0,
             ran_out_of_memory: false,
@@ -171,8 +171,8 @@ impl Races {
         let (sites, same_block) =
             ([earlier, later].map(|record| self.sites[record.site()]), earlier.block == later.block);
         let reaches = |site: Site| site.scope.is_some_and(|scope| same_block || scope == Scope::Device);
-        let is_repeat =
-            self.allows_repeated_writes && same_block && sites.iter().all(|site| site.access == Access::Write);
+        // Triton gives spare threads copies of other threads' elements, and drops what they make of them.
+        let is_repeat = self.replicates_work && same_block;
         if is_repeat || (later_is_strong && sites.into_iter().all(reaches)) {
             return Ok(());
         }

@@ -72,6 +72,10 @@ class Triton(unittest.TestCase):
             self.assertIn(instruction, kernel.asm["ptx"])
         assert_close(target, left.float() @ right.float(), atol=1e-4, rtol=1e-5)
 
+    def test_spare_threads_do_not_race(self) -> None:
+        increment[(1,)](values := torch.zeros(8, device="cuda"), 8)
+        self.assertEqual(values.tolist(), [1] * 8)
+
 
 class Compilers(unittest.TestCase):
     def test_inductor_compiles_the_plain_lltm(self) -> None:
@@ -104,8 +108,8 @@ class Compilers(unittest.TestCase):
 class Faults(unittest.TestCase):
     """Each needs a process of its own, and hides its fault from the exit code."""
 
-    def assert_faults(self, values: Tensor) -> None:
-        increment[(1,)](values, 8)
+    def assert_faults(self, values: Tensor, programs: int = 1) -> None:
+        increment[(programs,)](values, 8)
         with self.assertRaisesRegex(RuntimeError, "CUDA error"):
             torch.cuda.synchronize()
 
@@ -117,6 +121,9 @@ class Faults(unittest.TestCase):
         values = torch.empty(8, device="cuda")
         self.assertEqual(values.data_ptr(), address)
         self.assert_faults(values)
+
+    def test_race_between_programs(self) -> None:
+        self.assert_faults(torch.zeros(8, device="cuda"), programs=2)
 
     def test_use_after_free(self) -> None:
         values = torch.zeros(8, device="cuda")

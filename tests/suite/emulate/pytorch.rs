@@ -19,7 +19,7 @@ fn libtorchs_operations_streams_and_graphs_behave_as_on_a_card() {
 
 #[test]
 fn tritons_kernels_give_pytorchs_answers() {
-    run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Triton", 0, &["Ran 3 tests"]);
+    run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Triton", 0, &["Ran 4 tests"]);
 }
 
 #[test]
@@ -28,10 +28,11 @@ fn compiled_and_fused_models_run() {
 }
 
 #[test]
-fn each_tensor_has_its_own_bounds_and_lifetime() {
+fn faults_among_tensors_are_found_with_their_python_lines() {
     for (test, phrase) in [
         ("overrun_within_the_allocators_block", "past the end of a tensor"),
         ("recycled_memory_is_uninitialised", "uninitialised"),
+        ("race_between_programs", "race in global memory"),
         ("use_after_free", "freed"),
     ] {
         let arguments = format!("tests/python/emulate_triton.py Faults.test_{test}");
