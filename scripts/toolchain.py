@@ -155,6 +155,9 @@ def main(arguments: list[str]) -> None:
     os.environ.pop("LIBTORCH_USE_PYTORCH", None)
     os.environ["NVCC"] = own_nvcc() or str(install(NVCC) / "nvidia/cu13/bin/nvcc")
     os.environ["LIBCLANG_PATH"] = own_libclang() or str(install(LIBCLANG) / "clang/native")
+    if arguments[0] == "cargo":
+        # NVCC has taken its place. cudarc is rebuilt whenever this changes, as it does under `lltm-bench emulate`.
+        os.environ.pop("CUDA_HOME", None)
     if extras:
         os.environ["LLTM_PYTHON"] = sys.executable
         if (libtorch / "__init__.py").is_file():

@@ -20,7 +20,7 @@ fn find_nvcc() -> Option<PathBuf> {
     let program = Compiler::nvcc().ok()?.program;
     let on_path =
         || env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(&program)).find(|path| path.is_file());
-    if program.components().count() > 1 { program.clone() } else { on_path()? }.canonicalize().ok()
+    std::path::absolute(if program.components().count() > 1 { program.clone() } else { on_path()? }).ok()
 }
 
 /// Links each entry of `from` into `to`, unless its name is taken.
@@ -67,6 +67,9 @@ pub fn prepare(command: &mut Command, card: Card) -> Result<Option<PathBuf>> {
         command.env("NVCC_APPEND_FLAGS", format!("{flags} {NVCC_FLAGS}").trim_start());
     }
     let Some(nvcc) = find_nvcc() else { return Ok(None) };
+    // Otherwise a cargo build would find it anew by another path, and compile everything again.
+    command.env("NVCC", &nvcc);
+    let nvcc = nvcc.canonicalize().map_err(|cause| Error::file(&nvcc, cause))?;
     let Some(root) = nvcc.ancestors().nth(2) else { return Ok(None) };
     let is_wheel = root.parent().is_some_and(|parent| parent.ends_with("nvidia"));
     let home = if is_wheel { assemble_home(&nvcc, root)? } else { root.into() };
