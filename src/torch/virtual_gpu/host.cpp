@@ -53,6 +53,25 @@ Tensor host_alias(const Tensor& device) {
   return host_tensor(device, host_storage(device.storage(), true), device.storage_offset());
 }
 
+// New device memory is free only in its stream's order: work that another thread has queued may still use it.
+void copy_span_in_order(const Tensor& device, const Tensor& host) {
+  struct Copy {
+    Tensor to, from;
+  };
+  auto copy = std::make_unique<Copy>(Copy{host_alias(device), host});
+  const auto run = [](void* data) { copy_span(static_cast<Copy*>(data)->to, static_cast<Copy*>(data)->from); };
+  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
+  bool ran = false;
+  C10_CUDA_CHECK(cudaError_t(emulator->run_if_idle(stream, run, copy.get(), &ran)));
+  if (ran) return;
+  const auto run_later = [](void* data) -> const char* {
+    copy_span(static_cast<Copy*>(data)->to, static_cast<Copy*>(data)->from);
+    return nullptr;
+  };
+  const auto release = [](void* data) { delete static_cast<Copy*>(data); };
+  C10_CUDA_CHECK(cudaError_t(emulator->submit(stream, run_later, release, copy.release())));
+}
+
 // Replaces each tensor in the value, which may be a list.
 template <typename Change>
 IValue map_tensors(const IValue& value, Change&& change) {
@@ -313,7 +332,7 @@ class Call {
     if (destinations) {
       destinations->push_back(host_alias(device));
     } else {
-      copy_span(device, host.is_conj() || host.is_neg() ? host.resolve_conj().resolve_neg() : host);
+      copy_span_in_order(device, host.is_conj() || host.is_neg() ? host.resolve_conj().resolve_neg() : host);
     }
     mark_written(device);
     return device;
@@ -325,7 +344,7 @@ class Call {
       if (!pair.is_written) continue;
       const bool has_moved = pair.host.numel() > 0 && pair.host.storage().data() != pair.device.storage().data();
       take_shape(pair.device, pair.host);
-      if (has_moved && !destinations) copy_span(pair.device, pair.host);
+      if (has_moved && !destinations) copy_span_in_order(pair.device, pair.host);
       mark_written(pair.device);
     }
     if (op.operator_name().name == "aten::copy_") {
