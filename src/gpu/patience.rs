@@ -7,8 +7,8 @@ use super::{Target, is_emulated};
 /// For one multiply-add, with a wide margin for wasteful kernels.
 pub const SECONDS_PER_PRODUCT_ON_HARDWARE: f64 = 1e-8;
 const SECONDS_PER_PRODUCT_ON_THE_EMULATOR: f64 = 3e-6;
-/// A kernel that uses one lane of each warp pays for all 32 there.
-const SECONDS_PER_PRODUCT_ON_THE_VIRTUAL_GPU: f64 = 1e-5;
+/// A kernel that uses one lane of each warp pays for all 32 there. The virtual GPU also has a limit of its own.
+const SECONDS_PER_PRODUCT_ON_THE_VIRTUAL_GPU: f64 = 1e-4;
 
 static ANNOUNCED_PRODUCTS: AtomicU64 = AtomicU64::new(0);
 
