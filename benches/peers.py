@@ -4,6 +4,7 @@ The protocol is that of lltm-bench: forward is one call with all five inputs req
 backward is `(new_h.sum() + new_cell.sum()).backward()`, and parameter gradients are cleared untimed.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -41,6 +42,20 @@ def graphed(cell: Cell, inputs: list[Tensor]) -> Any:
     return torch.cuda.make_graphed_callables(cell, tuple(tensor.detach().requires_grad_() for tensor in inputs))
 
 
+def empty_kernel() -> Callable[[], None]:
+    """Launches one warp that does nothing, straight through the driver. The GPU must already be in use."""
+    ptx = b".version 6.3\n.target sm_50\n.address_size 64\n.visible .entry empty()\n{\n  ret;\n}\n"
+    driver, module, function = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()
+
+    def require(status: int) -> None:
+        if status != 0:
+            raise RuntimeError(f"the CUDA driver answered {status} for the empty kernel")
+
+    require(driver.cuModuleLoadData(ctypes.byref(module), ptx))
+    require(driver.cuModuleGetFunction(ctypes.byref(function), module, b"empty"))
+    return lambda: require(driver.cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, None, None, None))
+
+
 class Contest:
     """The peers at one shape."""
 
@@ -64,6 +79,7 @@ class Contest:
         self.inputs = [tensor.requires_grad_() for tensor in tensors]
         self.cells: dict[str, Any] = {}
         self.skipped: dict[str, str] = {}
+        self.launch_empty = empty_kernel() if self.on_gpu else lambda: None
 
         whole: Callable[[Any], Any] = over_time if steps else lambda cell: cell
         makers: dict[str, Callable[[], Any]] = {
@@ -98,7 +114,7 @@ class Contest:
     def run(self, name: str) -> tuple[float, float]:
         if name == "empty launch":
             started = self.clock()
-            torch.cuda._sleep(0)  # type: ignore[no-untyped-call]
+            self.launch_empty()
             return self.clock() - started, 0.0
         cell = self.cells[name]
         self.inputs[1].grad = self.inputs[2].grad = None

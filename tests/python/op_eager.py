@@ -1,5 +1,6 @@
 """torch.ops.lltm.cell in eager mode."""
 
+import ctypes
 import itertools
 import shutil
 import tempfile
@@ -15,6 +16,13 @@ from torch.testing import assert_close
 MANUAL = Path("docs/library.md")
 # Large enough that a GPU leaves the products to libtorch.
 LARGE = {"batch": 300, "features": 500, "state": 400}
+
+
+def pause_stream(microseconds: int) -> None:
+    """Queues libc's usleep on the current stream. Unlike torch.cuda._sleep, it needs no kernel of libtorch's."""
+    stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+    usleep = ctypes.CDLL(None).usleep
+    assert ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc(stream, usleep, ctypes.c_void_p(microseconds)) == 0
 
 
 class Answers(unittest.TestCase):
@@ -75,7 +83,7 @@ class Answers(unittest.TestCase):
             tensors = inputs(16, 32, 128, 4)
             # A launch on any other stream would read the input before it is written.
             late = torch.zeros_like(tensors[0])
-            torch.cuda._sleep(100_000_000)
+            pause_stream(microseconds=100_000)
             late.copy_(tensors[0])
             assert_close(cell(late, *tensors[1:]), eager(*tensors))
 
@@ -117,7 +125,9 @@ class Errors(unittest.TestCase):
         input, *rest = inputs()
         self.refuses("is None", [None, *rest])
         self.refuses("is None", [input, *rest[:3], None])
-        self.refuses("Sparse", [input.detach().to_sparse(), *rest])
+        self.refuses(
+            "Sparse", [torch.empty(input.shape, dtype=input.dtype, device=DEVICE, layout=torch.sparse_coo), *rest]
+        )
         self.refuses("`old_cell` is .*on ", [input, *rest[:3], rest[3].to("meta" if DEVICE == "cpu" else "cpu")])
 
     def test_second_and_forward_derivatives(self):
