@@ -31,10 +31,23 @@ class Detached(nn.Module):
         return x.detach()
 
 
+class Pointwise(nn.Module):
+    """On a GPU, the JIT fuses all but the product into one kernel."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear = nn.Linear(5, 4)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.linear(x)
+        return torch.sigmoid(y) * torch.tanh(y) + y
+
+
 os.chdir(sys.argv[1])
 torch.jit.script(TwoHeads()).save("heads.pt")
 torch.jit.script(Greedy()).save("greedy.pt")
 torch.jit.script(Detached()).save("detached.pt")
+torch.jit.script(Pointwise()).save("pointwise.pt")
 torch.jit.trace(nn.Linear(5, 3), torch.zeros(1, 5)).save("linear.pt")
 torch.jit.freeze(torch.jit.script(nn.Linear(5, 3).eval())).save("frozen.pt")
 torch.save(nn.Linear(5, 3).state_dict(), "state.pt")

@@ -6,6 +6,7 @@ use lltm::unstable::{
     gpu::{self, Target},
     torch,
 };
+use tch::Device;
 
 /// Whether the CUDA tests run on a GPU. With `LLTM_REQUIRE_GPU=1`, having none is a failure.
 pub fn has_gpu() -> bool {
@@ -91,4 +92,51 @@ pub fn succeed(command: &mut Command) -> String {
 pub fn this_test() -> Vec<std::ffi::OsString> {
     let name = std::thread::current().name().expect("the harness names a test's thread").to_owned();
     vec![std::env::current_exe().unwrap().into(), name.into(), "--exact".into()]
+}
+
+/// Whether the GPU is real hardware, so that its times are not labelled, and are ranked.
+pub fn has_card() -> bool {
+    has_gpu() && !gpu::is_emulated(Device::Cuda(0))
+}
+
+/// Whether the running test, which needs a GPU, is to go on in this process. With no GPU it is not: this call has
+/// then run it in a new process on the virtual GPU, and fails if that did.
+#[track_caller]
+pub fn on_gpu() -> bool {
+    has_gpu() || rerun_emulated("", &[0])
+}
+
+/// As [`on_gpu`], for a test that makes kernels fault. `emulate` exits 1 for those, whatever its command did.
+#[track_caller]
+pub fn on_gpu_with_faults() -> bool {
+    has_card() || rerun_emulated("", &[0, 1])
+}
+
+/// As [`on_gpu`], but the test always gets a process of its own, under `emulate` with these flags.
+#[track_caller]
+pub fn on_virtual_gpu(flags: &str) -> bool {
+    rerun_emulated(flags, &[0])
+}
+
+/// True in the new process, and false in the one that started it.
+#[track_caller]
+fn rerun_emulated(flags: &str, codes: &[i32]) -> bool {
+    const MARK: &str = "LLTM_TEST_IS_RERUN";
+    if std::env::var_os(MARK).is_some() {
+        assert!(has_gpu(), "under `emulate`, {}", gpu::why_no_gpu());
+        return true;
+    }
+    let found = outcome(bench(&format!("emulate {flags} --")).args(this_test()).env(MARK, "1"));
+    if found.code == Some(3) && found.stderr.contains("`emulate` needs") {
+        skip(found.stderr.trim());
+        return false;
+    }
+    let has_passed = found.stdout.contains("test result: ok. 1 passed");
+    assert!(has_passed && found.code.is_some_and(|code| codes.contains(&code)), "{}{}", found.stdout, found.stderr);
+    found
+        .stderr
+        .lines()
+        .filter_map(|line| line.strip_prefix("SKIPPED ")?.split_once(": "))
+        .for_each(|(_, why)| skip(why));
+    false
 }

@@ -4,7 +4,7 @@ use lltm::Error;
 use tch::Kind;
 
 use super::*;
-use crate::support::skip;
+use crate::support::on_gpu;
 
 #[track_caller]
 fn assert_refused(index: usize, change: impl Fn(&Tensor) -> Tensor, phrases: &[&str]) {
@@ -38,8 +38,8 @@ fn a_wrong_dtype_is_named() {
 fn a_tensor_on_another_device_is_named() {
     // MKL-DNN's opaque layout is the one foreign kind of memory that every machine has.
     assert_refused(1, |weights| weights.to_device(Device::Cpu).to_mkldnn(), &["`weights`", "expected a dense"]);
-    if !has_gpu() {
-        return skip("mixing CPU and CUDA tensors needs a GPU");
+    if !on_gpu() {
+        return;
     }
     let other = |bias: &Tensor| bias.to_device(if bias.device().is_cuda() { Device::Cpu } else { Device::Cuda(0) });
     assert_refused(2, other, &["`bias` is on", "Cuda(0)", "Cpu"]);

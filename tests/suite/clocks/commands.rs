@@ -2,7 +2,7 @@
 
 use lltm::unstable::report::{ClockKind, Results, json};
 
-use crate::support::{bench, cuda_here, expect, has_gpu, skip};
+use crate::support::{bench, cuda_here, expect, has_card, on_gpu};
 
 const TINY: &str = "-b 2 -f 3 -s 4 -r 3";
 
@@ -19,23 +19,28 @@ fn the_line_keeps_its_form_and_the_clock_is_named() {
         let command = format!("{} {TINY} --clock {}", cuda_here(), kind.name());
         let (results, stdout) = saved(&mut bench(&command), &[&format!("timed by the {} clock", kind.name())]);
         assert!(stdout.starts_with("Forward: ") && stdout.lines().count() == 1, "{stdout}");
-        assert_eq!(stdout.ends_with(" us (emulated on CPU, not GPU time)\n"), !has_gpu());
-        assert_eq!((results.records[0].clock, results.records[0].emulated), (*kind, !has_gpu()));
-        assert_eq!(results.ceilings.len(), usize::from(has_gpu()));
+        assert_eq!(stdout.ends_with(" us (emulated on CPU, not GPU time)\n"), !has_card());
+        assert_eq!((results.records[0].clock, results.records[0].emulated), (*kind, !has_card()));
+        assert_eq!(results.ceilings.len(), usize::from(has_card()));
     }
 }
 
 #[test]
 fn every_implementation_is_timed_by_every_clock_on_a_gpu() {
-    if !has_gpu() {
-        return skip("needs a GPU");
+    if !on_gpu() {
+        return;
     }
     for kind in ClockKind::ALL {
         for mode in ["", "--direct"] {
-            let (results, _) = saved(&mut bench(&format!("all -c -r 10 {mode} --clock {}", kind.name())), &[]);
+            let (results, _) = saved(&mut bench(&format!("all -c {TINY} {mode} --clock {}", kind.name())), &[]);
             for record in &results.records {
                 let samples = [record.samples("forward"), record.samples("backward")].concat();
-                assert!(samples.len() == 20 && samples.iter().all(|&seconds| seconds > 0.0), "{record:?}");
+                assert!(samples.len() == 6 && samples.iter().all(|&seconds| seconds > 0.0), "{record:?}");
+                let reads_events = kind != ClockKind::Wall;
+                assert_eq!(
+                    (record.empty_kernel.is_some(), record.phases[0].passes.is_some()),
+                    (reads_events, reads_events)
+                );
             }
         }
     }

@@ -1,23 +1,29 @@
-//! How many passes make one sample, on a scripted clock with a GPU's resolution.
+//! How many passes make one sample.
 
-use std::{cell::Cell, rc::Rc};
+use std::{cell, rc::Rc};
 
 use lltm::{
     Result,
     unstable::{
-        report::Phase,
-        timing::{Clock, Runs, Sampling, Stopwatch, Workload, measure},
+        bench::{self, Mode},
+        cell::{Cell, Dtype, Settings, Shape, cuda::Source},
+        check::{self, Recipe, Rigour, Verified},
+        gpu::Target,
+        report::{ClockKind, Phase},
+        timing::{Clock, Runs, Sampling, Stopwatch, Workload, clock_of, measure},
     },
 };
+
+use crate::support::on_gpu;
 
 const MICROSECOND: f64 = 1e-6;
 const RESOLUTION: f64 = 0.5 * MICROSECOND;
 
 #[derive(Default)]
 struct Card {
-    now: Cell<f64>,
-    passes_since_start: Cell<usize>,
-    most_passes_in_a_reading: Cell<usize>,
+    now: cell::Cell<f64>,
+    passes_since_start: cell::Cell<usize>,
+    most_passes_in_a_reading: cell::Cell<usize>,
 }
 
 /// It reads whole steps of its resolution.
@@ -105,4 +111,60 @@ fn behind_a_flush_each_pass_has_its_own_reading() {
 fn long_passes_are_not_repeated_beyond_what_the_queue_holds() {
     let passes = |microseconds| sample(microseconds, false).1;
     assert_eq!([passes([150.0, 300.0]), passes([5.23, 120.0]), passes([0.0, 0.0])], [1, 4, 32]);
+}
+
+/// A GPU's clock that claims to be so coarse that every pass needs repeating.
+struct Coarse(Box<dyn Clock>);
+
+impl Clock for Coarse {
+    fn start(&mut self) -> Result<()> {
+        self.0.start()
+    }
+
+    fn stop(&mut self) -> Result<f64> {
+        self.0.stop()
+    }
+
+    fn elapsed(&self) -> f64 {
+        self.0.elapsed()
+    }
+
+    fn kind(&self) -> ClockKind {
+        self.0.kind()
+    }
+
+    fn resolution(&self) -> Option<f64> {
+        Some(1e3)
+    }
+
+    fn prepares_each_pass(&self) -> bool {
+        self.0.prepares_each_pass()
+    }
+
+    fn rehearse(&mut self, workload: &mut dyn Workload, passes: usize) -> Result<()> {
+        self.0.rehearse(workload, passes)
+    }
+
+    fn take_spoiled(&mut self) -> bool {
+        self.0.take_spoiled()
+    }
+}
+
+#[test]
+fn the_cell_makes_many_passes_for_each_sample_on_a_gpu() {
+    if !on_gpu() {
+        return;
+    }
+    let cell = Cell::cuda(Target::Gpu(0), &Source::built_in(), &Settings::default()).unwrap();
+    let trial = Recipe::new(Shape::new(1, 1, 1), Dtype::F32, Rigour::Timing).trial(1, check::Passes::Both).unwrap();
+    let verified = [Verified::new(&cell, &trial).unwrap()];
+    let sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(2) };
+    for (kind, mode) in ClockKind::ALL[1..].iter().flat_map(|&kind| [(kind, Mode::Direct), (kind, Mode::Autograd)]) {
+        let mut clock = Coarse(clock_of(kind, Target::Gpu(0)).unwrap());
+        assert_eq!(clock.prepares_each_pass(), kind == ClockKind::DeviceFlushed);
+        let record = bench::time(&verified, mode, &mut clock, &sampling, &mut |_| {}).unwrap().remove(0);
+        let phases = record.phases.iter().chain(&record.control).chain(&record.empty_kernel);
+        let counts: Vec<_> = phases.map(|phase| (phase.passes, phase.samples.len())).collect();
+        assert_eq!(counts, [(Some(32), 2); 4], "{record:?}");
+    }
 }

@@ -1,6 +1,6 @@
 //! What the commands print when all is well.
 
-use crate::support::{bench, cuda_here, expect, has_gpu, skip};
+use crate::support::{bench, cuda_here, expect, has_card, has_gpu, skip};
 
 /// The line with each number as `N`, after checking that it has three decimals and that no minimum exceeds its average.
 fn form_of(line: &str) -> String {
@@ -16,7 +16,7 @@ fn form_of(line: &str) -> String {
 #[test]
 fn each_implementation_prints_exactly_one_line() {
     for command in ["py --direct", "fused --steps 3", cuda_here()] {
-        let caveat = if command.contains("--emulate") { " (emulated on CPU, not GPU time)" } else { "" };
+        let caveat = if command.starts_with("cuda") && !has_card() { " (emulated on CPU, not GPU time)" } else { "" };
         let printed = expect(&mut bench(&format!("{command} -b 3 -f 4 -s 5 -r 3")), 0, &[]).stdout;
         assert_eq!(form_of(&printed), format!("Forward: N/N us | Backward N/N us{caveat}\n"));
     }

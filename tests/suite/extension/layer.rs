@@ -7,7 +7,7 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use tch::{Device, Kind, Tensor, nn::VarStore};
 
-use crate::support::{has_gpu, skip};
+use crate::support::on_gpu;
 
 #[expect(dead_code, reason = "its `main` is not called")]
 #[path = "../../../examples/train.rs"]
@@ -55,7 +55,9 @@ fn the_example_learns_as_the_naive_cell_does() {
 
 #[test]
 fn the_example_learns_as_the_naive_cell_does_on_a_gpu() {
-    if has_gpu() { trains_like_the_naive_cell(Device::Cuda(0)) } else { skip("needs a GPU") }
+    if on_gpu() {
+        trains_like_the_naive_cell(Device::Cuda(0))
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use super::{
     networks::{floats, mobilenet},
     saved_records,
 };
-use crate::support::{bench, expect, python, skip, succeed};
+use crate::support::{bench, expect, on_gpu, python, succeed};
 
 #[test]
 fn stdout_json_and_the_csv_that_pandas_reads_hold_the_same_figures() {
@@ -97,10 +97,10 @@ fn weights_must_fit_the_model() {
 
 #[test]
 fn models_and_mlp_run_on_the_gpu() {
-    if !tch::Cuda::is_available() {
-        return skip("needs a GPU");
+    if !on_gpu() {
+        return;
     }
-    let printed = expect(&mut bench("models -c -b 2 --image-size 64 -r 2 --channels-last"), 0, &[]);
+    let printed = expect(&mut bench("models -c -b 2 --image-size 32 -r 1 --channels-last"), 0, &[]);
     assert_eq!(printed.stdout.matches("Inference Time").count(), 7);
     let printed = expect(&mut bench("mlp -c -n 8 -b 2 -r 2"), 0, &["BACKWARD @ GPU ===> "]);
     assert!(!printed.stdout.contains("skipped"));
