@@ -49,6 +49,10 @@ pub enum Request {
     Forget,
     /// Answered by [`Reply::Findings`], with all that was found since the last time.
     TakeFindings,
+    /// Answered by [`Reply::Fault`]. The other findings stay.
+    TakeFault,
+    /// Whether the emulator has every instruction of this PTX. Answered by [`Reply::Supported`].
+    Supports(String),
     /// Answered by [`Reply::Totals`].
     Totals,
 }
@@ -57,6 +61,8 @@ pub enum Request {
 pub enum Reply {
     Done,
     Findings(Findings),
+    Fault(Option<Fault>),
+    Supported(bool),
     Totals(Totals),
     Refused(String),
 }
@@ -98,6 +104,8 @@ pub enum ExtentContents {
 pub struct Findings {
     /// The first.
     pub fault: Option<Fault>,
+    /// Each one once.
+    pub survived: Vec<Fault>,
     /// Each one once, coarsest first.
     pub approximations: Vec<Approximation>,
     /// Each one once.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum FaultKind {
     /// Out of bounds, freed or read-only.
     IllegalAddress,
@@ -28,7 +28,7 @@ pub enum FaultKind {
 pub struct Fault {
     pub kind: FaultKind,
     pub message: String,
-    /// The kernel and source line, which two reports of one defect share.
+    /// The source lines, which two reports of one defect share.
     pub origin: String,
 }
 

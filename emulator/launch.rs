@@ -29,19 +29,23 @@ pub struct Options {
     pub profiled: bool,
     /// Make approximate instructions exact, to find out whether they are the cause of an error.
     pub exact: bool,
-    /// Run only a few blocks of the grid, each for at most so many instructions.
+    /// Note a bad access or barrier in [`Outcome::survived`] and go on, so that one fault does not hide the next.
+    pub keeps_going: bool,
+    /// Run only a few blocks of the grid, for about so many instructions in all.
     pub sampled: Option<u64>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { checked: true, time_limit: 60.0, profiled: false, exact: false, sampled: None }
+        Self { checked: true, time_limit: 60.0, profiled: false, exact: false, keeps_going: false, sampled: None }
     }
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct Outcome {
     pub fault: Option<Fault>,
+    /// With [`Options::keeps_going`], each instruction's first fault of each kind.
+    pub survived: Vec<Fault>,
     /// Counted once a warp.
     pub instructions: u64,
     /// With [`Options::profiled`].

@@ -8,7 +8,7 @@ use std::{
 
 use super::{export::without_panic, journal::session, lock, pointers::In};
 use crate::{
-    Allocation, Card, Contents, Fault, Memory, Options, Outcome,
+    Allocation, Card, Contents, Fault, Memory, Module, Options, Outcome,
     control::{Declaration, Extent, ExtentContents, Findings, Reply, Request, Totals},
 };
 
@@ -72,6 +72,7 @@ pub fn add_outcome(findings: &mut Findings, outcome: Outcome) {
     }
     findings.fault = findings.fault.take().or(outcome.fault);
     findings.instructions += outcome.instructions;
+    add_new(&mut findings.survived, outcome.survived);
     add_new(&mut findings.warnings, outcome.warnings);
     add_new(&mut findings.approximations, outcome.approximations);
     findings.approximations.sort_by(|first, second| second.bound.total_cmp(&first.bound));
@@ -132,6 +133,8 @@ fn answer(request: &In<u8>) -> Result<Reply, String> {
         Request::Declare(declaration) => declare(declaration),
         Request::Forget => declare(Declaration::default()),
         Request::TakeFindings => Ok(Reply::Findings(std::mem::take(&mut lock(&findings())))),
+        Request::TakeFault => Ok(Reply::Fault(lock(&findings()).fault.take())),
+        Request::Supports(ptx) => Ok(Reply::Supported(Module::parse(&ptx).is_ok_and(|module| module.is_supported()))),
         Request::Totals => Ok(Reply::Totals(with_thread(|thread| thread.totals))),
     }
 }

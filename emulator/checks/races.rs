@@ -4,7 +4,10 @@
 use std::collections::HashMap;
 
 use super::{Clock, WarpOrder};
-use crate::execute::{Access, Program, Scope, Site, each_lane};
+use crate::{
+    execute::{Access, Program, Scope, Site, each_lane},
+    ptx::Space,
+};
 
 const PAGE_HISTORIES: usize = 512;
 /// Past this, more of global memory gets no history.
@@ -95,7 +98,7 @@ impl Races {
     }
 
     /// Judges and records the lanes' accesses at these offsets. Histories from blocks before `first_block` are those
-    /// of shared memory's earlier owners. An error names the lane.
+    /// of shared memory's earlier owners. Gives the first lane that is at fault.
     #[inline(always)]
     pub fn check(
         &mut self,
@@ -103,11 +106,12 @@ impl Races {
         (site_index, is_strong): (usize, bool),
         (offsets, lanes): (&[u64; 32], u32),
         (order, first_block): (&WarpOrder, u32),
-    ) -> Result<(), (usize, Finding)> {
+    ) -> Option<(usize, Finding)> {
         let site = self.sites[site_index];
         let is_strong_write = is_strong && site.access != Access::Read;
         let packed = (site_index as u32) << 11 | if is_strong_write { Record::STRONG_WRITE } else { 0 };
         let (count, is_shared) = ((site.bytes >> shadow.shift).max(1) as usize, shadow.is_shared);
+        let mut first_finding = None;
         for lane in each_lane(lanes) {
             let first = (offsets[lane] >> shadow.shift) as usize;
             let page = &mut shadow.pages[first / PAGE_HISTORIES];
@@ -119,43 +123,39 @@ impl Races {
             let is_ordered = |earlier: Record| {
                 earlier.block < first_block || order.follows(lane, earlier.block, earlier.thread(), earlier.time)
             };
-            let require_order = |earlier: Record| match is_ordered(earlier) {
-                true => Ok(()),
-                false => self.judge_unordered(earlier, record, is_strong).map_err(|finding| (lane, finding)),
-            };
+            let race =
+                |earlier| if is_ordered(earlier) { None } else { self.judge_unordered(earlier, record, is_strong) };
             for history in &mut page[first % PAGE_HISTORIES..][..count] {
                 let History { plain_write, read, read_or_strong_write: other } = *history;
                 let has_strong_write = other.is_strong_write() && other.block >= first_block;
-                if plain_write.block >= first_block {
-                    if plain_write.time == PENDING {
-                        let (block, thread, site) = (plain_write.block, plain_write.thread(), plain_write.site());
-                        return Err((lane, Finding::UnfinishedCopy { block, thread, site }));
-                    }
-                    require_order(plain_write)?;
-                } else if is_shared && site.access != Access::Write && !has_strong_write {
-                    return Err((lane, Finding::Uninitialised));
-                }
-                if site.access == Access::Read {
-                    if has_strong_write {
-                        require_order(other)?;
-                    }
-                    if is_ordered(read) {
-                        history.read = record;
-                    } else if !has_strong_write {
-                        history.read_or_strong_write = record;
-                    }
-                    continue;
-                }
-                require_order(read)?;
-                require_order(other)?;
-                if is_strong_write {
-                    history.read_or_strong_write = record;
+                let mut finding = if plain_write.block < first_block {
+                    (is_shared && site.access != Access::Write && !has_strong_write).then_some(Finding::Uninitialised)
+                } else if plain_write.time == PENDING {
+                    let (block, thread, site) = (plain_write.block, plain_write.thread(), plain_write.site());
+                    Some(Finding::UnfinishedCopy { block, thread, site })
                 } else {
-                    *history = History { plain_write: record, ..History::default() };
+                    race(plain_write)
+                };
+                if site.access != Access::Read {
+                    finding = finding.or_else(|| race(read)).or_else(|| race(other));
+                    match is_strong_write {
+                        true => history.read_or_strong_write = record,
+                        false => *history = History { plain_write: record, ..History::default() },
+                    }
+                } else if has_strong_write {
+                    finding = finding.or_else(|| race(other));
+                    history.read = if is_ordered(read) { record } else { read };
+                } else if is_ordered(read) {
+                    history.read = record;
+                } else {
+                    history.read_or_strong_write = record;
+                }
+                if let Some(finding) = finding {
+                    first_finding.get_or_insert((lane, finding));
                 }
             }
         }
-        Ok(())
+        first_finding
     }
 
     #[cold]
@@ -167,16 +167,17 @@ impl Races {
     }
 
     /// Two accesses with nothing between them are no race if each is atomic or volatile for the other's thread.
-    fn judge_unordered(&self, earlier: Record, later: Record, later_is_strong: bool) -> Result<(), Finding> {
+    fn judge_unordered(&self, earlier: Record, later: Record, later_is_strong: bool) -> Option<Finding> {
         let (sites, same_block) =
             ([earlier, later].map(|record| self.sites[record.site()]), earlier.block == later.block);
         let reaches = |site: Site| site.scope.is_some_and(|scope| same_block || scope == Scope::Device);
         // Triton gives spare threads copies of other threads' elements, and drops what they make of them.
-        let is_repeat = self.replicates_work && same_block;
+        let are_writes = sites.iter().all(|site| site.access == Access::Write);
+        let is_repeat = self.replicates_work && same_block && (are_writes || sites[1].space != Space::Shared);
         if is_repeat || (later_is_strong && sites.into_iter().all(reaches)) {
-            return Ok(());
+            return None;
         }
-        Err(Finding::Race { block: earlier.block, thread: earlier.thread(), site: earlier.site() })
+        Some(Finding::Race { block: earlier.block, thread: earlier.thread(), site: earlier.site() })
     }
 
     /// Marks a write that has been checked as still under way, or as done now.

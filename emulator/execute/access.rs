@@ -1,11 +1,13 @@
 //! Turns a warp's addresses into host pointers, checking and counting the access on the way.
 
+use std::ops::Range;
+
 use super::{
     address_space::{Class, LOCAL, SHARED, WIDEST_ACCESS},
     context::{Context, Step, Stop},
     decoder::Sum,
     program::{Access, Site},
-    registers::{Width, each_lane, for_all_lanes, mask_where},
+    registers::{ALL_LANES, Width, blend, each_lane, for_all_lanes, mask_where},
 };
 use crate::{Contents, FaultKind, checks::Finding, ptx::Space};
 
@@ -29,6 +31,24 @@ impl Context<'_, '_> {
             Space::Local => for_all_lanes(|lane| LOCAL.wrapping_add(sums[lane])),
             _ => sums,
         }
+    }
+
+    /// [`locate`](Self::locate) for the commonest load, which needs no record: an aligned one, within the region that
+    /// its site read last. Lanes that take no part read what the first does.
+    #[inline(always)]
+    pub fn locate_plain_read(&self, site: usize, addresses: &[u64; 32], lanes: u32, bytes: u64) -> Option<Pointers> {
+        let Range { start, end } = self.grid.space.plain_reads[site];
+        let limit = (end - start).checked_sub(bytes)?;
+        let mut pointers = *addresses;
+        if lanes != ALL_LANES {
+            blend(&mut pointers, !lanes, [addresses[lanes.trailing_zeros() as usize % 32]; 32]);
+        }
+        let (mut beyond, mut spread) = (0, 0);
+        for pointer in pointers {
+            beyond |= pointer.wrapping_sub(start) | (start + limit).wrapping_sub(pointer);
+            spread |= pointer;
+        }
+        (beyond >> 63 == 0 && spread % bytes == 0).then_some(pointers)
     }
 
     pub fn locate(&mut self, site: usize, addresses: &[u64; 32], lanes: u32) -> Step<Pointers> {
@@ -56,20 +76,29 @@ impl Context<'_, '_> {
             let first = remaining.trailing_zeros() as usize % 32;
             let mut index = self.grid.space.last_region[site_index];
             if !self.grid.space.regions[index].holds(addresses[first], site.bytes) {
-                index = self.enter_region(site_index, addresses[first], first)?;
+                let Some(entered) = self.enter_region(site_index, addresses[first], first)? else {
+                    remaining &= remaining - 1;
+                    continue;
+                };
+                index = entered;
             }
             let region = &self.grid.space.regions[index];
             let (limit, low_bits) = (region.bytes - u64::from(site.bytes), u64::from(site.bytes) - 1);
             let offsets = for_all_lanes(|lane| addresses[lane].wrapping_sub(region.start));
             // Lanes mostly agree, and a reduction is cheaper than a mask. An offset below zero has the top bit set.
-            let strays = (0..32).fold(0, |bits, lane| {
-                bits | offsets[lane] | limit.wrapping_sub(offsets[lane]) | (addresses[lane] & low_bits).wrapping_neg()
-            });
+            let (mut beyond, mut spread) = (0, 0);
+            for (lane, (offset, address)) in offsets.iter().zip(addresses).enumerate() {
+                let is_active = (u64::from(remaining) >> lane & 1).wrapping_neg();
+                beyond |= (offset | limit.wrapping_sub(*offset)) & is_active;
+                spread |= address & is_active;
+            }
             let mut inside = remaining;
-            if strays >> 63 != 0 {
+            if beyond >> 63 != 0 || spread & low_bits != 0 {
                 inside &= mask_where(|lane| offsets[lane] <= limit && addresses[lane] & low_bits == 0);
                 if inside & 1 << first == 0 {
-                    return Err(self.misaligned(site, addresses[first], first));
+                    self.survive(FaultKind::Misaligned, |context| context.misaligned(site, addresses[first], first))?;
+                    remaining &= remaining - 1;
+                    continue;
                 }
             }
             remaining &= !inside;
@@ -90,10 +119,11 @@ impl Context<'_, '_> {
             if region.contents == Contents::Sparse {
                 continue;
             }
-            pointers = for_all_lanes(|lane| match inside & 1 << lane {
-                0 => pointers[lane],
-                _ => host.wrapping_add(offsets[lane]).wrapping_add(u64::from(lane as u32 * lane_stride)),
-            });
+            let mut found = for_all_lanes(|lane| host.wrapping_add(offsets[lane]));
+            if lane_stride != 0 {
+                found = for_all_lanes(|lane| found[lane].wrapping_add(lane as u64 * u64::from(lane_stride)));
+            }
+            blend(&mut pointers, inside, found);
             if self.grid.races.is_some() || region.contents == Contents::Uninitialised {
                 self.judge(site_index, index, &offsets, inside)?;
             }
@@ -113,19 +143,30 @@ impl Context<'_, '_> {
         Ok(pointers)
     }
 
-    fn enter_region(&mut self, site_index: usize, address: u64, lane: usize) -> Step<usize> {
-        let site = &self.grid.kernel.program.sites[site_index];
-        let Some(index) = self.grid.space.find(address, site) else {
-            let (kind, cause) = self.grid.space.explain(address, site);
-            return Err(self.fault(lane, kind, &cause));
-        };
-        let region = &self.grid.space.regions[index];
-        if region.contents == Contents::ReadOnly && site.access != Access::Read {
-            let cause = format!("write to an input: byte {} of {}", address - region.start, region.name);
-            return Err(self.fault(lane, FaultKind::IllegalAddress, &cause));
+    /// None for a bad access that the launch goes on from, which then touches nothing.
+    fn enter_region(&mut self, site_index: usize, address: u64, lane: usize) -> Step<Option<usize>> {
+        let (site, space) = (&self.grid.kernel.program.sites[site_index], &mut self.grid.space);
+        let found = space.find(address, site);
+        if let Some(index) =
+            found.filter(|&index| space.regions[index].contents != Contents::ReadOnly || site.access == Access::Read)
+        {
+            let region = &space.regions[index];
+            let is_written = region.allocation.as_ref().is_some_and(|allocation| allocation.is_wholly_written());
+            let needs_record = region.shadow.is_some() || site.scope.is_some() || self.grid.tally.is_some();
+            if is_written && !needs_record && region.contents != Contents::Sparse {
+                space.plain_reads[site_index] = region.start..region.start + region.bytes;
+            }
+            space.last_region[site_index] = index;
+            return Ok(Some(index));
         }
-        self.grid.space.last_region[site_index] = index;
-        Ok(index)
+        let report = |context: &Self| {
+            let cause = match found.map(|index| &context.grid.space.regions[index]) {
+                Some(region) => format!("write to an input: byte {} of {}", address - region.start, region.name),
+                None => context.grid.space.explain(address, site),
+            };
+            context.fault(lane, FaultKind::IllegalAddress, &cause)
+        };
+        self.survive(FaultKind::IllegalAddress, report).map(|()| None)
     }
 
     fn misaligned(&self, site: &Site, address: u64, lane: usize) -> Stop {
@@ -140,22 +181,27 @@ impl Context<'_, '_> {
     #[inline(always)]
     fn judge(&mut self, site_index: usize, index: usize, offsets: &[u64; 32], lanes: u32) -> Step {
         let program = &self.grid.kernel.program;
-        let (site, region) = (&program.sites[site_index], &mut self.grid.space.regions[index]);
+        let (site, region) = (&program.sites[site_index], &self.grid.space.regions[index]);
         if let Some(allocation) = region.allocation.as_ref().filter(|allocation| !allocation.is_wholly_written()) {
-            for lane in each_lane(lanes) {
-                let range = offsets[lane]..offsets[lane] + u64::from(site.bytes);
-                if site.access != Access::Write
-                    && self.grid.races.is_some()
-                    && let Some(byte) = allocation.first_unwritten(range.clone())
-                {
-                    let cause = format!("read of uninitialised global memory: byte {byte} of {}", region.name);
-                    return Err(self.fault(lane, FaultKind::Uninitialised, &cause));
-                }
-                if site.access != Access::Read {
-                    allocation.mark_written(range);
-                }
+            let range = |lane: usize| offsets[lane]..offsets[lane] + u64::from(site.bytes);
+            let reads = if site.access != Access::Write && self.grid.races.is_some() { lanes } else { 0 };
+            let unwritten = each_lane(reads).find_map(|lane| Some((lane, allocation.first_unwritten(range(lane))?)));
+            if site.access != Access::Read {
+                // Neighbouring lanes mostly write neighbouring bytes.
+                let last = each_lane(lanes).map(range).reduce(|run, next| {
+                    if run.end == next.start {
+                        return run.start..next.end;
+                    }
+                    allocation.mark_written(run);
+                    next
+                });
+                last.into_iter().for_each(|run| allocation.mark_written(run));
+            }
+            if let Some((lane, byte)) = unwritten {
+                self.report(site, index, byte, lane, Finding::Uninitialised)?;
             }
         }
+        let region = &mut self.grid.space.regions[index];
         let Some(races) = &mut self.grid.races else { return Ok(()) };
         let first_in_cluster = self.cluster.blocks[0].serial;
         let (shadow, origin, first_block, is_strong) = match (region.class, &mut region.shadow) {
@@ -169,38 +215,34 @@ impl Context<'_, '_> {
             _ => return Ok(()),
         };
         let places = for_all_lanes(|lane| offsets[lane].wrapping_add(origin));
-        let judged = races.check(shadow, (site_index, is_strong), (&places, lanes), (&self.warp.order, first_block));
-        judged.map_err(|(lane, finding)| self.report(site, index, offsets[lane], lane, finding))
+        let found = races.check(shadow, (site_index, is_strong), (&places, lanes), (&self.warp.order, first_block));
+        found.map_or(Ok(()), |(lane, finding)| self.report(site, index, offsets[lane], lane, finding))
     }
 
     #[cold]
-    fn report(&self, site: &Site, index: usize, offset: u64, lane: usize, finding: Finding) -> Stop {
+    fn report(&mut self, site: &Site, index: usize, offset: u64, lane: usize, finding: Finding) -> Step {
+        let kind = if let Finding::Uninitialised = finding { FaultKind::Uninitialised } else { FaultKind::Race };
+        self.survive(kind, |context| context.fault(lane, kind, &context.describe_finding(site, index, offset, finding)))
+    }
+
+    fn describe_finding(&self, site: &Site, index: usize, offset: u64, finding: Finding) -> String {
         let (region, sites) = (&self.grid.space.regions[index], &self.grid.kernel.program.sites);
         let (place, what) = (format!("byte {offset} of {}", region.name), site.access.name());
         let by = |block: u32, thread, site: usize| {
             self.grid.describe(self.grid.block_index(u64::from(block) - 1), thread, sites[site].pc)
         };
-        let (kind, cause) = match finding {
-            Finding::Uninitialised => {
-                (FaultKind::Uninitialised, format!("read of uninitialised shared memory: {place}"))
-            }
+        let space = if region.class == Class::Global { "global" } else { "shared" };
+        match finding {
+            Finding::Uninitialised => format!("read of uninitialised {space} memory: {place}"),
             Finding::Race { block, thread, site } => {
-                let space = if region.class == Class::Global { "global" } else { "shared" };
                 let earlier = format!("{} by {}", sites[site].access.name(), by(block, thread, site));
-                (
-                    FaultKind::Race,
-                    format!("race in {space} memory on {place}: no barrier separates this {what} from the {earlier}"),
-                )
+                format!("race in {space} memory on {place}: no barrier separates this {what} from the {earlier}")
             }
             Finding::UnfinishedCopy { block, thread, site } => {
                 let copier = by(block, thread, site);
-                (
-                    FaultKind::Race,
-                    format!("{what} of {place} before the wait for its cp.async, which was started by {copier}"),
-                )
+                format!("{what} of {place} before the wait for its cp.async, which was started by {copier}")
             }
-        };
-        self.fault(lane, kind, &cause)
+        }
     }
 
     /// What an atomic or volatile access does besides moving data.

@@ -1,10 +1,10 @@
 //! Where each state space lies among generic addresses, and the regions of memory that a launch has touched.
 
-use std::{cell::Cell, sync::Arc};
+use std::{cell::Cell, ops::Range, sync::Arc};
 
 use super::program::{Access, SharedExtent, Site};
 use crate::{
-    Allocation, Contents, FaultKind, Kernel, Launch, Memory,
+    Allocation, Contents, Kernel, Launch, Memory,
     checks::{Provenance, Shadow},
     ptx::Space,
 };
@@ -19,7 +19,8 @@ pub const WINDOW_BYTES: u64 = 1 << 32;
 /// Each shared array has this much of the window to itself, so that an overrun of one does not land in the next.
 const ARRAY_SPAN: u64 = 1 << 20;
 pub const MOST_SHARED_ARRAYS: usize = 127;
-pub const MOST_SHARED_BYTES: u64 = 256 << 10;
+/// Where an array starts in its span, which leaves room for a negative index.
+const ARRAY_START: u64 = 256 << 10;
 /// A shared address of another block of the cluster has that block's rank, plus one, from this bit on.
 pub const RANK_SHIFT: u32 = 27;
 pub const RESERVED_SHARED_BYTES: u32 = 1024;
@@ -37,7 +38,7 @@ pub fn function_address(index: usize) -> u64 {
 /// A static array keeps its real offset, which decides its banks.
 pub fn shared_address(index: usize, extent: SharedExtent) -> u64 {
     let offset = if let SharedExtent::Static { offset, .. } = extent { offset.into() } else { 0 };
-    (index as u64 + 1) * ARRAY_SPAN + MOST_SHARED_BYTES + offset
+    (index as u64 + 1) * ARRAY_SPAN + ARRAY_START + offset
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,6 +86,8 @@ pub struct AddressSpace<'a> {
     pub regions: Vec<Region>,
     /// For each site, the region that it touched last.
     pub last_region: Vec<usize>,
+    /// For each site, global memory that it may read with no check but of bounds and alignment.
+    pub plain_reads: Vec<Range<u64>>,
     /// The value of each word of the parameters that the kernel reads.
     words: Vec<u64>,
     /// Those that point into an allocation.
@@ -126,6 +129,7 @@ impl<'a> AddressSpace<'a> {
                 Region::new(LOCAL, stack_bytes.into(), 0, Class::Local, "the thread's local memory"),
             ],
             last_region: vec![0; program.sites.len()],
+            plain_reads: vec![0..0; program.sites.len()],
             words: program.pointer_offsets.iter().map(|offset| word(offset).unwrap_or(0)).collect(),
             pointers: Provenance::default(),
             workspace: Box::new(Cell::new([8, 0])),
@@ -225,12 +229,12 @@ impl<'a> AddressSpace<'a> {
     }
 
     /// What is wrong with an access that [`find`](Self::find) refused.
-    pub fn explain(&self, address: u64, site: &Site) -> (FaultKind, String) {
+    pub fn explain(&self, address: u64, site: &Site) -> String {
         let what = format!("{} of {} bytes", site.access.name(), site.bytes);
         let sources = site.provenance.among(self.pointers);
         if let Some(freed) = self.memory.freed_at(address).filter(|_| sources.is_none()) {
             let place = format!("byte {} of {} ({} bytes)", address - freed.start, freed.name, freed.bytes);
-            return (FaultKind::IllegalAddress, format!("use after free: {what} at {place}, which has been freed"));
+            return format!("use after free: {what} at {place}, which has been freed");
         }
         let is_source =
             |found: &Allocation| sources.is_none_or(|set| set.meets(self.words_where(|word| points_to(word, found))));
@@ -242,8 +246,7 @@ impl<'a> AddressSpace<'a> {
         let candidates =
             candidates.chain(others.map(|region| (region.start..region.start + region.bytes, &region.name)));
         let end = address.saturating_add(site.bytes.into());
-        let distance =
-            |range: &std::ops::Range<u64>| range.start.saturating_sub(address).max(end.saturating_sub(range.end));
+        let distance = |range: &Range<u64>| range.start.saturating_sub(address).max(end.saturating_sub(range.end));
         let nearest = candidates.min_by_key(|(range, _)| distance(range));
         let place = match nearest.filter(|(range, _)| sources.is_some() || distance(range) <= NEARBY_BYTES) {
             Some((range, name)) if distance(&range) == 0 => format!(" in {name}, which is in another state space"),
@@ -255,7 +258,7 @@ impl<'a> AddressSpace<'a> {
             None if address < NEARBY_BYTES => format!(" at a null pointer plus {address:#x}"),
             None => format!(" at {address:#x}, which is not device memory"),
         };
-        (FaultKind::IllegalAddress, format!("out-of-bounds {what}{place}"))
+        format!("out-of-bounds {what}{place}")
     }
 }
 

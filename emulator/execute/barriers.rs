@@ -110,7 +110,9 @@ impl Context<'_, '_> {
         let place = |pc| self.grid.kernel.lines(pc);
         if must_be_alike && self.grid.races.is_some() && first.pc != pc && place(first.pc) != place(pc) {
             let other = self.grid.describe(self.cluster.blocks[self.warp.rank].index, arrival.thread, pc);
-            return Err(self.divergent(first, &format!("{other} waits at another one")));
+            self.survive(FaultKind::Divergence, |context| {
+                context.divergent(first, &format!("{other} waits at another one"))
+            })?;
         }
         if request.waits {
             let wait = self.warp.wait.get_or_insert(Wait { pc, barrier: Some(request.barrier), results: Vec::new() });
@@ -164,7 +166,9 @@ impl Context<'_, '_> {
         let is_whole_block = first.request.threads.is_none();
         if let Some(thread) = first_ended_thread.filter(|_| is_whole_block && self.grid.races.is_some()) {
             let ended = self.grid.describe_thread(block.index, thread);
-            return Err(self.divergent(first, &format!("{ended} returned without reaching it")));
+            self.survive(FaultKind::Divergence, |context| {
+                context.divergent(first, &format!("{ended} returned without reaching it"))
+            })?;
         }
         let time = self.tick().filter(|_| is_whole_block).unwrap_or(0);
         let barriers = &mut self.block().barriers;

@@ -1,5 +1,7 @@
 //! The state of a running grid, as one warp's operation sees it.
 
+use std::collections::BTreeMap;
+
 use super::{
     address_space::AddressSpace,
     barriers::{BlockBarriers, ClusterBarrier},
@@ -28,6 +30,8 @@ pub struct Grid<'a> {
     pub races: Option<Races>,
     pub tally: Option<Tally>,
     pub printed: Vec<u8>,
+    /// By operation and kind.
+    pub survived: BTreeMap<(usize, FaultKind), Fault>,
     /// For each approximate site, whether it has run.
     pub approximated: Vec<bool>,
     pub instructions: u64,
@@ -92,7 +96,7 @@ impl Grid<'_> {
     pub fn fault(&self, block: [u32; 3], thread: u16, pc: usize, kind: FaultKind, cause: &str) -> Stop {
         let name = self.kernel.name();
         let message = format!("{cause}\n  in kernel {name}, {}", self.describe(block, thread, pc));
-        Stop::Fault(Box::new(Fault { kind, message, origin: self.kernel.place(pc, usize::MAX) }))
+        Stop::Fault(Box::new(Fault { kind, message, origin: self.kernel.place(pc, 2) }))
     }
 }
 
@@ -111,6 +115,21 @@ impl Context<'_, '_> {
     #[cold]
     pub fn fault(&self, lane: usize, kind: FaultKind, cause: &str) -> Stop {
         self.grid.fault(self.cluster.blocks[self.warp.rank].index, self.warp.order.thread(lane), self.pc, kind, cause)
+    }
+
+    /// For a fault that the kernel can go on from, if the launch asks for that.
+    #[cold]
+    pub fn survive(&mut self, kind: FaultKind, fault: impl FnOnce(&Self) -> Stop) -> Step {
+        if self.grid.survived.contains_key(&(self.pc, kind)) {
+            return Ok(());
+        }
+        match fault(self) {
+            Stop::Fault(fault) if self.grid.launch.options.keeps_going => {
+                self.grid.survived.insert((self.pc, kind), *fault);
+                Ok(())
+            }
+            stop => Err(stop),
+        }
     }
 
     /// A time after every access so far; none if races are not looked for.

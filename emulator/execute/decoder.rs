@@ -39,11 +39,12 @@ impl<'d, 'a> Decoder<'d, 'a> {
     ) -> Decoded<Operation> {
         let mut decoder =
             Self { linker, layout, instruction, modifiers: instruction.name.split('.').skip(1).collect() };
-        let guard = decoder.value(instruction.guard.as_ref().unwrap_or(&Operand::Integer(1)), Type::Pred)?;
+        let guard = instruction.guard.as_ref().map(|guard| decoder.value(guard, Type::Pred)).transpose()?;
         let action = instructions::decode(&mut decoder)
             .and_then(|action| if decoder.modifiers.is_empty() { Ok(action) } else { Err(decoder.unsupported()) });
         let action = match action {
             Err(Fault { kind: kind @ FaultKind::Unsupported, message, .. }) => {
+                decoder.linker.program.is_incomplete = true;
                 effect(move |context, lanes| Err(context.fault(lanes.trailing_zeros() as usize, kind, &message)))
             }
             other => other?,

@@ -1,5 +1,7 @@
 //! Runs a grid. Blocks go one after another, and more are started only while those in hand wait on memory.
 
+use std::collections::BTreeMap;
+
 use super::{
     address_space::AddressSpace,
     barriers::{BlockBarriers, ClusterBarrier},
@@ -8,7 +10,7 @@ use super::{
 };
 use crate::{Approximation, Counters, FaultKind, Kernel, Launch, Memory, Outcome, checks::Races, counters::Tally};
 
-/// Besides the last, which gets as many instructions as all of these together.
+/// Besides the last, which gets three times as many instructions as all of these together.
 const SAMPLED_CLUSTERS: u64 = 8;
 /// Rounds in which no block ends, after which more are started although those in hand still write.
 const PATIENT_ROUNDS: u32 = 256;
@@ -28,6 +30,7 @@ pub fn run(kernel: &Kernel, launch: &Launch, memory: &Memory) -> Outcome {
         races: options.checked.then(|| Races::new(program)),
         tally: options.profiled.then(|| Tally(vec![Counters::default(); program.operations.len()])),
         printed: Vec::new(),
+        survived: BTreeMap::new(),
         approximated: vec![false; program.approximate.len()],
         instructions: 0,
         limits: Limits { deadline: thread_cpu_seconds() + options.time_limit, next_look: 0, sample_end: u64::MAX },
@@ -53,6 +56,7 @@ pub fn run(kernel: &Kernel, launch: &Launch, memory: &Memory) -> Outcome {
     let warning = || format!("{} touches too much memory for all of it to be checked for races", kernel.name());
     Outcome {
         fault: if let Err(Stop::Fault(fault)) = ended { Some(*fault) } else { None },
+        survived: grid.survived.into_values().collect(),
         instructions: grid.instructions,
         profile: grid.tally.map(|tally| tally.profile(kernel)),
         printed: grid.printed,
@@ -94,8 +98,8 @@ fn run_all(grid: &mut Grid, clusters: u64) -> Step {
 fn run_sample(grid: &mut Grid, clusters: u64, instructions: u64) -> Step {
     let spread = (0..SAMPLED_CLUSTERS)
         .map(|index| (u128::from(clusters) * u128::from(index) / u128::from(SAMPLED_CLUSTERS)) as u64);
-    let mut shares: Vec<_> = spread.map(|position| (position, instructions / 2 / SAMPLED_CLUSTERS)).collect();
-    shares.push((clusters.saturating_sub(1), instructions / 2));
+    let mut shares: Vec<_> = spread.map(|position| (position, instructions / 4 / SAMPLED_CLUSTERS)).collect();
+    shares.push((clusters.saturating_sub(1), instructions / 4 * 3));
     shares.reverse();
     shares.dedup_by_key(|share| share.0);
     let mut resident = Resident::new(grid);

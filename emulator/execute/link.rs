@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ops::Range};
 
 use super::{
-    address_space::{MOST_SHARED_ARRAYS, MOST_SHARED_BYTES, shared_address},
+    address_space::{MOST_SHARED_ARRAYS, shared_address},
     decoder::Decoder,
     flow,
     program::{Action, Operation, Origin, Program, Routine, SharedArray, SharedExtent},
@@ -19,6 +19,7 @@ use crate::{
 
 /// A card's own limits.
 const MOST_PARAMETER_BYTES: u64 = 32 << 10;
+const MOST_SHARED_BYTES: u64 = 48 << 10;
 const MOST_LOCAL_BYTES: u64 = 512 << 10;
 
 pub struct Linker<'a> {
@@ -108,7 +109,7 @@ impl<'a> Linker<'a> {
         }
         let offset = u64::from(self.program.static_shared_bytes).next_multiple_of(variable.alignment);
         if offset + variable.bytes > MOST_SHARED_BYTES {
-            let cause = format!("a kernel has more than {MOST_SHARED_BYTES} bytes of static shared memory");
+            let cause = format!("a kernel has too much static shared memory: a card takes {MOST_SHARED_BYTES} bytes");
             return Err(Fault::new(FaultKind::Malformed, cause));
         }
         self.program.static_shared_bytes = (offset + variable.bytes) as u32;
@@ -150,7 +151,7 @@ impl<'a> Linker<'a> {
     }
 
     fn decode(&mut self, layout: &Layout<'a>, blocks: &[flow::BasicBlock]) -> Result<(), Fault> {
-        let (always, first) = (self.constant(Width::Predicate, 1), self.program.operations.len());
+        let first = self.program.operations.len();
         let mut origin = Origin { location: None, ptx_line: 0 };
         let mut pc_of = HashMap::new();
         for (position, block) in blocks.iter().enumerate() {
@@ -163,10 +164,10 @@ impl<'a> Linker<'a> {
             let end = block.instructions.end;
             if block.instructions.is_empty() {
                 let action = if layout.function.is_kernel { Action::Exit } else { Action::Return };
-                self.push(Operation { guard: always, action }, origin);
+                self.push(Operation { guard: None, action }, origin);
             } else if blocks.get(position + 1).is_none_or(|next| next.instructions.start != end) && block.falls_through
             {
-                self.push(Operation { guard: always, action: Action::Jump(end) }, origin);
+                self.push(Operation { guard: None, action: Action::Jump(end) }, origin);
             }
         }
         for operation in &mut self.program.operations[first..] {

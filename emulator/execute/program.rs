@@ -34,19 +34,21 @@ pub struct Program {
     pub shared_arrays: Vec<SharedArray>,
     pub static_shared_bytes: u32,
     pub has_fences: bool,
+    /// Some operation is a fault if it is reached, because the emulator lacks it.
+    pub is_incomplete: bool,
     /// It is from a compiler that lets threads repeat each other's writes, and lets masked lanes divide by zero.
     pub replicates_work: bool,
 }
 
 pub struct Operation {
-    pub guard: Slot,
+    pub guard: Option<Slot>,
     pub action: Action,
 }
 
 pub type Compute = Box<dyn Fn(&mut Registers, u32) + Send + Sync>;
 pub type Effect = Box<dyn Fn(&mut Context, u32) -> Step + Send + Sync>;
 
-/// Each closure takes the mask of the lanes that run it, which is not empty.
+/// Each closure takes the mask of the lanes that run it. Only a computation's may be empty.
 pub enum Action {
     Compute(Compute),
     Effect(Effect),

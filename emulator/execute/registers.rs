@@ -77,6 +77,43 @@ pub fn for_all_lanes<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; 32] {
     values
 }
 
+/// For each mask of so many lanes, 32 bytes in which those lanes are all ones.
+const fn expanded_masks<const COUNT: usize>() -> [[u32; 8]; COUNT] {
+    let (mut table, mut index) = ([[0; 8]; COUNT], 0);
+    while index < 8 * COUNT {
+        let (mask, lane) = (index / 8, index % 8 * COUNT.ilog2() as usize / 8);
+        table[mask][index % 8] = (mask as u32 >> lane & 1).wrapping_neg();
+        index += 1;
+    }
+    table
+}
+
+/// Replaces these lanes of the row. A plain selection would be compiled to masked stores, which AMD's CPUs do slowly.
+#[inline(always)]
+pub fn blend<T: Pod>(row: &mut [T; 32], lanes: u32, values: [T; 32]) {
+    static NARROW: [[u32; 8]; 256] = expanded_masks();
+    static WIDE: [[u32; 8]; 16] = expanded_masks();
+    if lanes == ALL_LANES {
+        *row = values;
+        return;
+    }
+    let (row, values): (&mut [[u32; 8]], &[[u32; 8]]) = (cast_slice_mut(row), cast_slice(&values));
+    // As a loop, it would be vectorised across the parts and not within each.
+    macro_rules! blend_parts {
+        ($table:ident, $($part:literal)*) => {$(
+            let mask = $table[(lanes >> ($table.len().ilog2() * $part)) as usize % $table.len()];
+            for word in 0..8 {
+                row[$part][word] ^= (row[$part][word] ^ values[$part][word]) & mask[word];
+            }
+        )*};
+    }
+    if size_of::<T>() == 4 {
+        blend_parts!(NARROW, 0 1 2 3);
+    } else {
+        blend_parts!(WIDE, 0 1 2 3 4 5 6 7);
+    }
+}
+
 impl Registers {
     pub fn new(rows: usize, predicates: usize) -> Self {
         Self { rows: vec![Row([0; 32]); rows], predicates: vec![0; predicates] }
@@ -85,24 +122,19 @@ impl Registers {
     /// `T` must be as wide as the slot.
     #[inline(always)]
     pub fn row<T: Pod>(&self, slot: Slot) -> &[T; 32] {
-        let rows = &self.rows[slot.index as usize..][..size_of::<T>() / 4];
+        let rows = &self.rows[slot.index as usize..slot.index as usize + size_of::<T>() / 4];
         cast_slice(rows).try_into().expect("a row has 32 lanes")
     }
 
     #[inline(always)]
     pub fn row_mut<T: Pod>(&mut self, slot: Slot) -> &mut [T; 32] {
-        let rows = &mut self.rows[slot.index as usize..][..size_of::<T>() / 4];
+        let rows = &mut self.rows[slot.index as usize..slot.index as usize + size_of::<T>() / 4];
         cast_slice_mut(rows).try_into().expect("a row has 32 lanes")
     }
 
     #[inline(always)]
-    pub fn write<T: Pod + Default>(&mut self, slot: Slot, lanes: u32, values: [T; 32]) {
-        let row = self.row_mut(slot);
-        *row = if lanes == ALL_LANES {
-            values
-        } else {
-            for_all_lanes(|lane| if lanes & 1 << lane != 0 { values[lane] } else { row[lane] })
-        };
+    pub fn write<T: Pod>(&mut self, slot: Slot, lanes: u32, values: [T; 32]) {
+        blend(self.row_mut(slot), lanes, values);
     }
 
     #[inline(always)]
@@ -117,7 +149,7 @@ impl Registers {
     }
 
     /// One lane of a slot of any width.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, slot: Slot, lane: usize) -> u64 {
         match slot.width {
             Width::Narrow => self.row::<u32>(slot)[lane].into(),
@@ -126,12 +158,12 @@ impl Registers {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_each<const N: usize>(&self, slots: [Slot; N], lane: usize) -> [u64; N] {
         from_fn(|index| self.get(slots[index], lane))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn set(&mut self, slot: Slot, lane: usize, bits: u64) {
         match slot.width {
             Width::Narrow => self.row_mut(slot)[lane] = bits as u32,

@@ -5,7 +5,7 @@ use super::{
     calls::Frame,
     context::{Context, Grid, Step},
     instructions::AsyncCopies,
-    program::{Action, Effect},
+    program::{Action, Compute, Effect},
     registers::{ALL_LANES, Registers, Slot, Width, each_lane, for_all_lanes, mask_where},
 };
 use crate::{FaultKind, checks::WarpOrder};
@@ -70,6 +70,8 @@ pub struct Collective {
     pub value: Option<Slot>,
     /// Runs for the lanes at one place, once all the members have arrived.
     pub finish: Effect,
+    /// Does the same faster, when all 32 lanes are members and arrive together.
+    pub shortcut: Option<Compute>,
 }
 
 #[derive(Default)]
@@ -212,19 +214,17 @@ impl Context<'_, '_> {
 
     /// Until the lanes part, wait, or come up to `limit`, where others are.
     fn run_group(&mut self, mut pc: usize, group: u32, limit: usize) -> Step {
-        let operations = &self.grid.kernel.program.operations;
+        let (operations, is_profiled) = (&self.grid.kernel.program.operations[..], self.grid.tally.is_some());
         while pc < limit {
             let operation = &operations[pc];
-            let lanes = group & self.warp.registers.mask(operation.guard);
-            if !matches!(operation.action, Action::Jump(_)) {
+            let lanes = operation.guard.map_or(group, |guard| group & self.warp.registers.mask(guard));
+            if let (Action::Compute(run), false) = (&operation.action, is_profiled) {
                 self.grid.instructions += 1;
-                if let Some(tally) = &mut self.grid.tally {
-                    let is_divergent = matches!(operation.action, Action::Branch(_)) && lanes != 0 && lanes != group;
-                    tally.0[pc].instructions += 1;
-                    tally.0[pc].thread_instructions += u64::from(lanes.count_ones());
-                    tally.0[pc].divergent_branches += u64::from(is_divergent);
-                }
+                run(&mut self.warp.registers, lanes);
+                pc += 1;
+                continue;
             }
+            self.count(pc, &operation.action, group, lanes);
             self.pc = pc;
             pc += 1;
             match &operation.action {
@@ -264,6 +264,20 @@ impl Context<'_, '_> {
         Ok(())
     }
 
+    #[inline]
+    fn count(&mut self, pc: usize, action: &Action, group: u32, lanes: u32) {
+        if matches!(action, Action::Jump(_)) {
+            return;
+        }
+        self.grid.instructions += 1;
+        if let Some(tally) = &mut self.grid.tally {
+            let is_divergent = matches!(action, Action::Branch(_)) && lanes != 0 && lanes != group;
+            tally.0[pc].instructions += 1;
+            tally.0[pc].thread_instructions += u64::from(lanes.count_ones());
+            tally.0[pc].divergent_branches += u64::from(is_divergent);
+        }
+    }
+
     fn leave(&mut self, action: &Action, lanes: u32) -> Step {
         match action {
             Action::Call(call) => self.call(call, lanes),
@@ -286,12 +300,17 @@ impl Context<'_, '_> {
     fn arrive(&mut self, collective: &Collective, lanes: u32) -> Step<bool> {
         let Warp { registers, exchange, alive, .. } = &mut *self.warp;
         let members = collective.members.map_or([ALL_LANES; 32], |slot| *registers.row(slot));
+        let has_all_members = members.iter().fold(ALL_LANES, |all, own| all & own) == ALL_LANES;
+        if let Some(run) = collective.shortcut.as_ref().filter(|_| has_all_members && lanes == ALL_LANES) {
+            run(registers, lanes);
+            return Ok(true);
+        }
         let values = match collective.value {
             Some(slot) if slot.width == Width::Narrow => registers.row::<u32>(slot).map(u64::from),
             Some(slot) => for_all_lanes(|lane| registers.get(slot, lane)),
             None => [0; 32],
         };
-        let is_whole_warp = lanes == *alive && members == [ALL_LANES; 32];
+        let is_whole_warp = lanes == *alive && has_all_members;
         if is_whole_warp {
             (exchange.members, exchange.values) = (members, values);
         } else {

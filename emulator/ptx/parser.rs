@@ -73,7 +73,7 @@ impl Parser<'_> {
         let Token::Text(_) = self.lexer.next else { return Err(self.lexer.unexpected("a file's name")) };
         // A folder may come first.
         while let Token::Text(path) = self.lexer.next {
-            self.unit.source_map.files.insert(number, path.into());
+            self.unit.source_map.files.insert(number, path.replace("\\\"", "\"").replace("\\\\", "\\"));
             self.lexer.take()?;
         }
         while self.lexer.accept(Token::Mark(','))? {

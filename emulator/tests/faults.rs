@@ -82,3 +82,13 @@ fn a_blocks_shared_memory_ends_with_it() {
     bench.launch.cluster[0] = 2;
     is_blamed_on(&bench, "reads_a_block_that_has_left", IllegalAddress, "of a block that has ended");
 }
+
+#[test]
+fn a_launch_can_go_on_from_its_faults() {
+    let Some(module) = compiled("faults.cu") else { return };
+    let mut bench = bench();
+    bench.launch.options.keeps_going = true;
+    let outcome = bench.run(&module, "has_three_faults");
+    let kinds: Vec<FaultKind> = outcome.survived.iter().map(|fault| fault.kind).collect();
+    assert_eq!((outcome.fault, kinds), (None, vec![IllegalAddress, Misaligned, Race]));
+}

@@ -6,9 +6,9 @@ use crate::{
         barriers::{Reduction, Request},
         context::{Context, Step},
         decoder::{Decoded, Decoder},
-        program::{Action, effect, vector_effect},
-        registers::{Slot, each_lane, for_all_lanes, mask_where},
-        warp::Collective,
+        program::{Action, Effect, effect, vector_compute},
+        registers::{ALL_LANES, Registers, Slot, each_lane, for_all_lanes, mask_where},
+        warp::{Collective, Exchange},
     },
     ptx::Type,
 };
@@ -16,7 +16,7 @@ use crate::{
 /// Makes an effect wait for the lanes that take part.
 fn together(key: String, members: Option<Slot>, value: Option<Slot>, finish: Action) -> Action {
     let Action::Effect(finish) = finish else { unreachable!("a collective operation ends with an effect") };
-    Action::Collective(Box::new(Collective { key, members, value, finish }))
+    Action::Collective(Box::new(Collective { key, members, value, finish, shortcut: None }))
 }
 
 /// For an instruction that all 32 lanes must run at once.
@@ -51,48 +51,76 @@ pub fn shuffle(decoder: &mut Decoder) -> Decoded<Action> {
     decoder.ignore(&["b32"]);
     let ((target, in_range), [value, offset, bounds]) =
         (decoder.destination_pair(Type::U32)?, decoder.sources([Type::U32; 3])?);
-    let slots = [decoder.narrow(target)?, decoder.narrow(offset)?, decoder.narrow(bounds)?];
-    let finish = match mode {
-        Some("up") => exchange(slots, in_range, |lane, offset, _, limit| (lane - offset, lane - offset >= limit)),
-        Some("down") => exchange(slots, in_range, |lane, offset, _, limit| (lane + offset, lane + offset <= limit)),
-        Some("bfly") => exchange(slots, in_range, |lane, offset, _, limit| (lane ^ offset, lane ^ offset <= limit)),
-        _ => exchange(slots, in_range, |lane, offset, segment, limit| {
+    let [target, value, offset, bounds] = [target, value, offset, bounds].map(|slot| decoder.narrow(slot));
+    let shuffle = Shuffle { target: target?, in_range, value: value?, offset: offset?, bounds: bounds?, members };
+    let key = decoder.instruction.name.clone();
+    Ok(match mode {
+        Some("up") => shuffle.action(key, |lane, offset, _, limit| (lane - offset, lane - offset >= limit)),
+        Some("down") => shuffle.action(key, |lane, offset, _, limit| (lane + offset, lane + offset <= limit)),
+        Some("bfly") => shuffle.action(key, |lane, offset, _, limit| (lane ^ offset, lane ^ offset <= limit)),
+        _ => shuffle.action(key, |lane, offset, segment, limit| {
             let source = lane & segment | offset & !segment;
             (source, source <= limit)
         }),
-    };
-    Ok(together(decoder.instruction.name.clone(), Some(members), Some(value), finish))
+    })
 }
 
-/// `source` takes the lane, the offset, the segment's mask and the limit. It gives a lane and whether that is in range.
-fn exchange(
-    [target, offset, bounds]: [Slot; 3],
+/// From the lane, the offset, the segment's mask and the limit: a lane, and whether that is in range.
+trait SourceLane: Fn(i32, i32, i32, i32) -> (i32, bool) + Copy + Send + Sync + 'static {}
+impl<F: Fn(i32, i32, i32, i32) -> (i32, bool) + Copy + Send + Sync + 'static> SourceLane for F {}
+
+#[derive(Clone, Copy)]
+struct Shuffle {
+    target: Slot,
     in_range: Option<Slot>,
-    source: impl Fn(i32, i32, i32, i32) -> (i32, bool) + Send + Sync + 'static,
-) -> Action {
-    vector_effect(
-        #[inline(always)]
-        move |context, lanes| {
-            let (registers, exchange) = (&mut context.warp.registers, &context.warp.exchange);
-            let (offsets, bounds) = (registers.row::<i32>(offset), registers.row::<i32>(bounds));
-            // Negative where it is out of range.
-            let sources = for_all_lanes(|lane| {
+    value: Slot,
+    offset: Slot,
+    bounds: Slot,
+    members: Slot,
+}
+
+impl Shuffle {
+    /// `fetch` takes a lane and the lane that it reads.
+    #[inline(always)]
+    fn run(self, registers: &mut Registers, lanes: u32, source: impl SourceLane, fetch: impl Fn(usize, usize) -> u32) {
+        let (offsets, bounds) = (registers.row::<i32>(self.offset), registers.row::<i32>(self.bounds));
+        // Negative where it is out of range, and the lane keeps its own value.
+        let sources = for_all_lanes(
+            #[inline(always)]
+            |lane| {
                 let (lane, offset, segment, clamp) =
                     (lane as i32, offsets[lane] & 31, bounds[lane] >> 8 & 31, bounds[lane] & 31);
                 let (source, is_valid) = source(lane, offset, segment, lane & segment | clamp & !segment);
                 if is_valid { source } else { lane - 32 }
-            });
+            },
+        );
+        registers.write(self.target, lanes, for_all_lanes(|lane| fetch(lane, sources[lane] as usize % 32)));
+        if let Some(slot) = self.in_range {
+            registers.write_mask(slot, lanes, mask_where(|lane| sources[lane] >= 0));
+        }
+    }
+
+    fn action(self, key: String, source: impl SourceLane) -> Action {
+        let finish: Effect = Box::new(move |context, lanes| {
+            let Exchange { values, members, present, .. } = &context.warp.exchange;
             // A lane that takes no part gives an undefined value. All ones is a NaN, which shows if it is used.
-            let values = for_all_lanes(|lane| {
-                let source = sources[lane] as usize % 32;
-                exchange.values[source] as u32
-                    | ((exchange.present & exchange.members[lane]) >> source & 1).wrapping_sub(1)
-            });
-            registers.write(target, lanes, values);
-            in_range.inspect(|&slot| registers.write_mask(slot, lanes, mask_where(|lane| sources[lane] >= 0)));
+            let fetch = |lane: usize, from| {
+                if (present & members[lane]) >> from & 1 != 0 { values[from] as u32 } else { u32::MAX }
+            };
+            self.run(&mut context.warp.registers, lanes, source, fetch);
             Ok(())
-        },
-    )
+        });
+        let shortcut = vector_compute(
+            #[inline(always)]
+            move |registers, _| {
+                let values = *registers.row::<u32>(self.value);
+                self.run(registers, ALL_LANES, source, |_, from: usize| values[from]);
+            },
+        );
+        let Action::Compute(shortcut) = shortcut else { unreachable!("it was made as one") };
+        let (members, value, shortcut) = (Some(self.members), Some(self.value), Some(shortcut));
+        Action::Collective(Box::new(Collective { key, members, value, finish, shortcut }))
+    }
 }
 
 /// From a lane, its fellow members and their values, a result and a predicate.

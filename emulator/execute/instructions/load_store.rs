@@ -57,8 +57,11 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
         kind.bits() >= 32 && Width::of(kind.bits()) == width && transfer.slots.iter().all(|slot| slot.width == width)
     };
     Ok(match access {
-        Access::Read if fills(Width::Narrow) => transfer.load_rows::<u32>(),
-        Access::Read if fills(Width::Wide) => transfer.load_rows::<u64>(),
+        Access::Read if fills(Width::Narrow) && count == 1 => transfer.load_rows::<u32, 1>(),
+        Access::Read if fills(Width::Narrow) && count == 2 => transfer.load_rows::<u32, 2>(),
+        Access::Read if fills(Width::Narrow) && count == 4 => transfer.load_rows::<u32, 4>(),
+        Access::Read if fills(Width::Wide) && count == 1 => transfer.load_rows::<u64, 1>(),
+        Access::Read if fills(Width::Wide) && count == 2 => transfer.load_rows::<u64, 2>(),
         Access::Read => transfer.load(kind),
         _ => match kind.bytes() {
             1 => transfer.store::<1>(),
@@ -99,16 +102,24 @@ struct Transfer {
 
 impl Transfer {
     /// For elements that are exactly as wide as their registers.
-    fn load_rows<T: Pod + Default>(self) -> Action {
+    fn load_rows<T: Pod + Default, const COUNT: usize>(self) -> Action {
+        let slots: [Slot; COUNT] = std::array::from_fn(|index| self.slots[index]);
         vector_effect(
             #[inline(always)]
             move |context, lanes| {
-                let pointers = context.locate(self.site, &context.addresses(self.address, self.space), lanes)?;
-                for (index, &slot) in self.slots.iter().enumerate() {
+                let addresses = context.addresses(self.address, self.space);
+                let pointers =
+                    match context.locate_plain_read(self.site, &addresses, lanes, size_of::<[T; COUNT]>() as u64) {
+                        Some(pointers) => pointers,
+                        None => context.locate(self.site, &addresses, lanes)?,
+                    };
+                let mut vectors = [[T::default(); COUNT]; 32];
+                for (vector, &pointer) in vectors.iter_mut().zip(&pointers) {
                     // SAFETY: the site's whole vector is readable at each lane's pointer.
-                    let values =
-                        for_all_lanes(|lane| unsafe { (pointers[lane] as *const T).add(index).read_unaligned() });
-                    context.warp.registers.write(slot, lanes, values);
+                    *vector = unsafe { (pointer as *const [T; COUNT]).read_unaligned() };
+                }
+                for (index, slot) in slots.into_iter().enumerate() {
+                    context.warp.registers.write(slot, lanes, for_all_lanes(|lane| vectors[lane][index]));
                 }
                 Ok(())
             },

@@ -7,7 +7,7 @@ use crate::{
         address_space::{ARGUMENTS, LOCAL, RANK_SHIFT, SHARED, WINDOW_BYTES},
         decoder::{Decoded, Decoder, Sum},
         program::{Action, compute, effect, vector_compute},
-        registers::{Width, each_lane, for_all_lanes},
+        registers::{Slot, Width, each_lane, for_all_lanes},
     },
     ptx::{Operand, Space, Type},
 };
@@ -19,6 +19,19 @@ pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
         (Operand::Vector(parts), _) if [2, 4].contains(&parts.len()) && kind.bits() >= 16 => {
             let part = part_of(parts);
             let (targets, whole) = (decoder.destination_vector(parts.len(), part)?, decoder.source(1, kind)?);
+            if let [low, high] = targets[..]
+                && are_halves(whole, [low, high])
+                && kind.bits() == 64
+            {
+                return Ok(vector_compute(
+                    #[inline(always)]
+                    move |registers, lanes| {
+                        let row = *registers.row::<u64>(whole);
+                        registers.write(low, lanes, for_all_lanes(|lane| row[lane] as u32));
+                        registers.write(high, lanes, for_all_lanes(|lane| (row[lane] >> 32) as u32));
+                    },
+                ));
+            }
             Ok(compute(move |registers, lanes| {
                 for lane in each_lane(lanes) {
                     let bits = registers.get(whole, lane);
@@ -31,6 +44,22 @@ pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
         (_, Operand::Vector(parts)) if [2, 4].contains(&parts.len()) && kind.bits() >= 16 => {
             let part = part_of(parts);
             let (target, sources) = (decoder.destination(kind)?, decoder.source_vector(1, parts.len(), part)?);
+            if let [low, high] = sources[..]
+                && are_halves(target, [low, high])
+                && kind.bits() == 64
+            {
+                return Ok(vector_compute(
+                    #[inline(always)]
+                    move |registers, lanes| {
+                        let (low, high) = (registers.row::<u32>(low), registers.row::<u32>(high));
+                        registers.write(
+                            target,
+                            lanes,
+                            for_all_lanes(|lane| u64::from(high[lane]) << 32 | u64::from(low[lane])),
+                        );
+                    },
+                ));
+            }
             Ok(compute(move |registers, lanes| {
                 for lane in each_lane(lanes) {
                     let parts = sources.iter().rev().map(|&source| part.extend(registers.get(source, lane)));
@@ -52,6 +81,10 @@ pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
         }
         _ => lanewise(decoder, kind, [kind], |[bits]| bits),
     }
+}
+
+fn are_halves(whole: Slot, parts: [Slot; 2]) -> bool {
+    whole.width == Width::Wide && parts.iter().all(|part| part.width == Width::Narrow)
 }
 
 fn add_offset(decoder: &mut Decoder, kind: Type, Sum { base, offset }: Sum) -> Decoded<Action> {

@@ -7,7 +7,7 @@ use crate::{
     execute::{
         decoder::Decoder,
         program::{Action, vector_compute},
-        registers::{Registers, Slot, Width, for_all_lanes, mask_where},
+        registers::{Registers, Slot, Width, blend, for_all_lanes, mask_where},
     },
     ptx::Type,
 };
@@ -116,6 +116,8 @@ pub fn decode(decoder: &mut Decoder) -> Option<Action> {
         "cvt.f64.f32" => map!(decoder, |a: f32| -> f64 { a.into() }),
         "cvt.rn.f32.f64" => map!(decoder, |a: f64| -> f32 { a as f32 }),
         "cvt.rn.f32.s32" => map!(decoder, |a: i32| -> f32 { a as f32 }),
+        "cvt.sat.f32.f32" => map!(decoder, |a: f32| -> f32 { if a > 0.0 { a.min(1.0) } else { 0.0 } }),
+        "fma.rm.f32" => map!(decoder, |a: f32, b: f32, c: f32| -> f32 { multiply_add_down(a, b, c) }),
         "and.pred" => logic(decoder, |[a, b]| a & b)?,
         "or.pred" => logic(decoder, |[a, b]| a | b)?,
         "xor.pred" => logic(decoder, |[a, b]| a ^ b)?,
@@ -134,6 +136,17 @@ pub fn decode(decoder: &mut Decoder) -> Option<Action> {
     Some(action)
 }
 
+/// Each `expf` has one. The product is exact in f64, and the sum's error is recovered as in Knuth's two-sum.
+#[inline(always)]
+fn multiply_add_down(a: f32, b: f32, c: f32) -> f32 {
+    let (product, addend) = (f64::from(a) * f64::from(b), f64::from(c));
+    // Negated, so that zeros of opposite signs add up to -0.
+    let sum = -(-product - addend);
+    let error = (product - (sum - (sum - product))) + (addend - (sum - product));
+    let nearest = sum as f32;
+    if f64::from(nearest) > sum || (f64::from(nearest) == sum && error < 0.0) { nearest.next_down() } else { nearest }
+}
+
 fn logic<const N: usize>(
     decoder: &mut Decoder,
     result: impl Fn([u32; N]) -> u32 + Send + Sync + 'static,
@@ -149,8 +162,9 @@ fn select<T: Lane>(decoder: &mut Decoder) -> Option<Action> {
     Some(vector_compute(
         #[inline(always)]
         move |registers, lanes| {
-            let (a, b, mask) = (*registers.row::<T>(a), *registers.row::<T>(b), registers.mask(condition));
-            registers.write(target, lanes, for_all_lanes(|lane| if mask & 1 << lane != 0 { a[lane] } else { b[lane] }));
+            let mut chosen = *registers.row::<T>(b);
+            blend(&mut chosen, registers.mask(condition), *registers.row(a));
+            registers.write(target, lanes, chosen);
         },
     ))
 }
