@@ -28,7 +28,6 @@ fn main() {
         scope.spawn(|| build_virtual_gpu(&out));
         build_driver_alias(&out);
         generate_bindings(&out);
-        build_emulator(&out);
         build_fatbins(&out, nvcc.as_deref());
         build_host_operations(&out, &libtorch, nvcc.as_deref());
     });
@@ -221,50 +220,13 @@ fn build_driver_alias(out: &Path) {
 }
 
 fn generate_bindings(out: &Path) {
-    let headers = [
-        ("kernels/lltm.h", "contract.rs"),
-        ("kernels/emulator/control.h", "control.rs"),
-        (&format!("{BRIDGE}/bridge.h"), "bridge.rs"),
-    ];
+    let headers = [("kernels/lltm.h", "contract.rs"), (&format!("{BRIDGE}/bridge.h"), "bridge.rs")];
     for (header, output) in headers {
         // The headers include nothing, so a libclang with no headers of its own will do.
-        let mut builder = bindgen::builder().header(header).clang_args(["-xc++", "-std=c++17"]);
-        builder = builder.allowlist_item("[Ll]ltm.*").derive_default(true).generate_comments(false);
-        if output == "control.rs" {
-            builder = builder.dynamic_library_name("Control").dynamic_link_require_all(true).wrap_unsafe_ops(true);
-        }
+        let builder = bindgen::builder().header(header).clang_args(["-xc++", "-std=c++17"]);
+        let builder = builder.allowlist_item("[Ll]ltm.*").derive_default(true).generate_comments(false);
         let bindings = builder.generate().expect("bindgen reads the header");
         bindings.write_to_file(out.join(output)).expect("OUT_DIR is writable");
-    }
-}
-
-fn build_emulator(out: &Path) {
-    let folders = ["kernels", "kernels/emulator", "kernels/emulator/driver", "kernels/emulator/shim"];
-    let inputs = folders.map(|folder| ["h", "cpp", "cu", "cuh"].map(|kind| files_in(folder, kind)).concat()).concat();
-    let settings = (env::var_os("LLTM_CXX"), flags::EMULATED, flags::CHECKED, flags::UNCHECKED);
-    unless_fresh(out, "emulator", settings, &inputs, || compile_emulator(out));
-}
-
-fn compile_emulator(out: &Path) {
-    // The checked mode needs GCC's instrumentation, whatever compiles the bridge.
-    let compiler = || Command::new(env::var_os("LLTM_CXX").unwrap_or("g++".into()));
-    let driver = out.join("libcuda.so");
-    run(compiler()
-        .args(["-std=c++17", "-O2", "-shared", "-fPIC", "-s", "-Wall", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"])
-        .args(files_in("kernels/emulator/driver", "cpp"))
-        .args(["-Wl,-soname,libcuda.so", "-Wl,-Bsymbolic", "-ldl", "-lrt", "-o"])
-        .arg(&driver));
-    for name in KERNEL_FILES {
-        for (mode, mode_flags) in [("unchecked", flags::UNCHECKED), ("checked", flags::CHECKED)] {
-            let object = out.join(format!("{name}-{mode}.o"));
-            run(compiler()
-                .args(flags::EMULATED)
-                .args(mode_flags)
-                .arg(format!("-fdebug-prefix-map={}=.", env!("CARGO_MANIFEST_DIR")))
-                .args(["-Ikernels/emulator/shim", "-c", "-xc++", &format!("kernels/{name}.cu"), "-o"])
-                .arg(&object));
-            run(compiler().arg("-shared").args([&object, &driver]).arg("-o").arg(object.with_extension("so")));
-        }
     }
 }
 

@@ -57,7 +57,7 @@ struct LltmBackward {
 static_assert(sizeof(LltmForward<float>) == 88 && sizeof(LltmBackward<float>) == 168,
               "lltm-bench fills these structs, so their layout cannot change");
 
-#if defined(__CUDACC__) || defined(LLTM_EMULATOR)
+#ifdef __CUDACC__
 
 template <typename T>
 __device__ __forceinline__ T lltm_read(const LltmGradient<T>& gradient, long long row, long long column) {
@@ -95,10 +95,8 @@ __device__ __forceinline__ T lltm_read(const LltmGradient<T>& gradient, long lon
   LLTM_ENTRY(kernel##_f64, kernel<double>, Arguments<double>, lltm_geometry::kernel##_threads)  \
   static_assert(lltm_geometry::kernel##_threads <= 1024, "a block has at most 1024 threads")
 
-#ifndef LLTM_EMULATOR
 #define LLTM_ENTRY(entry, body, Arguments, threads) \
   extern "C" __global__ void __launch_bounds__(threads) entry(const Arguments arguments) { body(arguments); }
-#endif
 
 namespace lltm_geometry {
 constexpr int threads(int x, int y = 1, int z = 1) { return x * y * z; }

@@ -89,9 +89,8 @@ def passes(program: str, mutant: Mutant) -> bool | None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "mutant.cu")
         path.write_text(mutant.text, encoding="utf-8")
-        # Without nvcc, only the emulator's verdict counts.
-        environment = os.environ | {"LLTM_CACHE_DIR": folder, "NVCC": f"{folder}/no-nvcc"}
-        command = [program, "check", "--emulate", "--threads=1", f"--kernel={path}"]
+        environment = os.environ | {"LLTM_CACHE_DIR": folder}
+        command = [program, "check", "--emulate", "--threads=1", "--one-failure", f"--kernel={path}"]
         run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if run.returncode == 0:
         return True
@@ -105,7 +104,7 @@ def passes(program: str, mutant: Mutant) -> bool | None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="target/release/lltm-bench")
-    parser.add_argument("--count", type=int, default=135, help="how many mutants to try")
+    parser.add_argument("--count", type=int, help="how many mutants to try [default: all]")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", default="", help="a regular expression for mutants' names")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
@@ -113,7 +112,7 @@ def main() -> int:
 
     original = Mutant("the original", starter(arguments.program))
     possible = [one for one in mutants(original.text) if re.search(arguments.only, one.name)]
-    # A shuffle would choose other mutants after any edit, and so void the explanations.
+    # A shuffle would choose other mutants after any edit.
     possible.sort(key=lambda one: hashlib.sha256(f"{arguments.seed} {one.name}".encode()).digest())
     chosen, known = possible[: arguments.count], explained()
     tally: Counter[str] = Counter()

@@ -100,7 +100,7 @@ pub fn describe_device(device: Device) -> Record {
 
 /// A record with no times yet.
 pub fn describe(cell: &Cell, shape: Shape, dtype: Dtype, mode: Mode) -> Record {
-    let Identity { name, emulated, instruction_set, kernel_hash, settings } = cell.identity().clone();
+    let Identity { name, emulated, instruction_set, kernel_hash, settings, .. } = cell.identity().clone();
     Record {
         workload: "cell".into(),
         name,

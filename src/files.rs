@@ -11,8 +11,7 @@ use tempfile::NamedTempFile;
 
 use crate::{Error, Result};
 
-/// Reads UTF-8 text, without its byte-order mark.
-pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String> {
+pub fn read_bytes(path: &Path, limit_bytes: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(limit_bytes + 1).read_to_end(&mut bytes))
@@ -20,7 +19,13 @@ pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String> {
     if bytes.len() as u64 > limit_bytes {
         return Err(Error::file(path, format!("larger than the limit of {} MiB", limit_bytes >> 20)));
     }
-    let text = String::from_utf8(bytes).map_err(|_| Error::file(path, "not UTF-8 text; save it as UTF-8"))?;
+    Ok(bytes)
+}
+
+/// Reads UTF-8 text, without its byte-order mark.
+pub fn read_text(path: &Path, limit_bytes: u64) -> Result<String> {
+    let text = String::from_utf8(read_bytes(path, limit_bytes)?)
+        .map_err(|_| Error::file(path, "not UTF-8 text; save it as UTF-8"))?;
     Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
 }
 

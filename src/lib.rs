@@ -34,6 +34,7 @@ mod bench;
 mod cell;
 mod check;
 mod cli;
+mod counts;
 mod error;
 mod files;
 mod gpu;
@@ -57,5 +58,7 @@ pub mod unstable {
     macro_rules! expose {
         ($($name:ident),*) => { $(pub mod $name { pub use crate::$name::*; })* };
     }
-    expose!(bench, cell, check, cli, files, gpu, interrupt, memory, models, report, tensors, timing, torch, tune);
+    expose!(
+        bench, cell, check, cli, counts, files, gpu, interrupt, memory, models, report, tensors, timing, torch, tune
+    );
 }

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use tch::Tensor;
 
-use super::{Dtype, GRADIENT_NAMES, Gradients, Inputs, Problem};
+use super::{Dtype, GRADIENT_NAMES, Gradients, Inputs, Problem, Shape};
 use crate::{
     Error, Result,
     torch::{self, View},
@@ -15,6 +15,11 @@ use crate::{
 pub(super) trait Fused: Send + Sync {
     fn forward(&self, call: &Call, inputs: Inputs, save: bool) -> Result<Forward>;
     fn backward(&self, call: &Call, pass: Backward) -> Result<Gradients>;
+
+    /// See [`Cell::check_addresses`](super::Cell::check_addresses).
+    fn check_addresses(&self, _shape: Shape) -> Result<bool> {
+        Ok(false)
+    }
 }
 
 pub struct Forward {

@@ -41,6 +41,8 @@ pub struct Identity {
     pub name: String,
     /// It runs on the emulator or on the virtual GPU.
     pub emulated: bool,
+    /// A kernel file's `LLTM_EMULATOR` branch runs in place of the one that a GPU gets.
+    pub is_substitute: bool,
     pub instruction_set: Option<&'static str>,
     pub kernel_hash: Option<String>,
     pub settings: Settings,
@@ -83,6 +85,7 @@ impl Cell {
         let identity = Identity {
             name: source.name(),
             emulated: target.device() == Device::Cpu || gpu::is_emulated(target.device()),
+            is_substitute: kernels.is_substitute(),
             instruction_set: None,
             kernel_hash: Some(source.hash()),
             settings: settings.clone(),
@@ -116,6 +119,12 @@ impl Cell {
     /// The two passes as plain calls, with no autograd engine. The naive implementation has none.
     pub fn direct<'a>(&'a self, allocator: Option<&'a dyn Allocator>) -> Option<Direct<'a>> {
         Some(Direct { cell: self, fused: self.fused.as_deref()?, allocator })
+    }
+
+    /// Runs a few blocks of a shape that is too large to hold, and fails if an access is out of bounds. Returns
+    /// whether anything ran, which only CUDA kernels on the emulator can.
+    pub fn check_addresses(&self, shape: Shape) -> Result<bool> {
+        self.fused.as_ref().map_or(Ok(false), |fused| fused.check_addresses(shape))
     }
 
     fn problem(&self, inputs: Inputs) -> Result<Problem> {

@@ -4,6 +4,7 @@ mod answers;
 mod case;
 mod compare;
 mod differences;
+mod failure;
 mod guard;
 mod reference;
 mod shrink;
@@ -14,9 +15,10 @@ pub use answers::Answers;
 pub use case::{Case, Random, Values, memory_needed};
 pub use compare::{Agreement, compare, values};
 pub use differences::{check_jacobian, check_projections, jacobian_is_affordable};
+pub use failure::{Defect, Failure};
 pub use reference::Reference;
 pub use shrink::shrink;
-pub use suite::{Recipe, suite};
+pub use suite::{HUGE_SHAPES, Recipe, suite};
 pub use trial::{Passes, Rigour, Trial, when};
 
 use crate::{Error, Result, cell::Cell};
@@ -33,7 +35,11 @@ impl<'a> Verified<'a> {
         if trial.rigour < Rigour::Timing || trial.passes != Passes::Both {
             return Err(Error::Invalid("this trial is too weak to precede a timing".into()));
         }
-        let error = trial.run(cell)?.iter().map(Agreement::relative_error).fold(0.0, f64::max);
+        let agreements = match trial.first_failure(cell)? {
+            Ok(agreements) => agreements,
+            Err(failure) => return Err(Error::Failed(trial.blame_approximations(cell, failure)?.message)),
+        };
+        let error = agreements.iter().map(Agreement::relative_error).fold(0.0, f64::max);
         Ok(Self { cell, trial, error })
     }
 

@@ -67,6 +67,11 @@ impl Reference {
 
     /// Compares the answers that `wanted` selects, all of which must be there.
     pub fn judge(&self, found: &Answers, wanted: [bool; 7]) -> Result<Vec<Agreement>> {
+        self.judge_each(found, wanted).into_iter().map(|(_, verdict)| verdict).collect()
+    }
+
+    /// The same, with a verdict for each by its name.
+    pub fn judge_each(&self, found: &Answers, wanted: [bool; 7]) -> Vec<(&'static str, Result<Agreement>)> {
         let judge = |index: usize, expected| match &found.0[index] {
             Some(found) if found.kind() == self.case.dtype.kind() => {
                 compare(NAMES[index], found, expected, self.tolerances[index])
@@ -75,7 +80,7 @@ impl Reference {
         };
         (0..7)
             .filter(|&index| wanted[index])
-            .filter_map(|index| Some(judge(index, self.expected.0[index].as_ref()?)))
+            .filter_map(|index| Some((NAMES[index], judge(index, self.expected.0[index].as_ref()?))))
             .collect()
     }
 }

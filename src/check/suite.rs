@@ -24,8 +24,12 @@ const SMALL_SHAPES: [Shape; 9] = [
 ];
 const MEDIUM_SHAPES: [Shape; 4] =
     [Shape::new(16, 32, 128), Shape::new(7, 131, 127), Shape::new(1, 3, 129), Shape::new(9, 12, 20).over(Some(7))];
-/// More columns than a block has threads, and more rows than a grid's y and z allow.
-const LARGE_SHAPES: [Shape; 2] = [Shape::new(2, 3, 1025), Shape::new(70_000, 1, 2)];
+/// More columns than a block has threads; more rows than a grid's y and z allow; and sums longer than any fixed buffer,
+/// in rows that are whole vectors and in rows that are not.
+const LARGE_SHAPES: [Shape; 4] =
+    [Shape::new(2, 3, 1025), Shape::new(70_000, 1, 2), Shape::new(2, 4100, 4), Shape::new(3, 4099, 2)];
+/// Each row tensor of the first, and the weights of the second, have over 2³¹ elements. Only addresses are checked.
+pub const HUGE_SHAPES: [Shape; 2] = [Shape::new((1 << 27) + (1 << 21), 16, 16), Shape::new(1, 4, 27_000)];
 const CANDIDATES: [f64; 8] = [0.0, -2e-8, -1e-6, 0.1, 89.0, 1000.0, f64::INFINITY, f64::NAN];
 
 #[derive(Debug, Clone, Copy)]

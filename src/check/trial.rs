@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use super::{
-    Agreement, Answers, Case, Reference,
+    Agreement, Answers, Case, Defect, Failure, Reference,
     answers::NAMES,
     guard::{Guards, Misaligned},
     reference::MOST_TAME_STEPS,
@@ -11,7 +11,12 @@ use super::{
 use crate::{
     Error, Result,
     cell::{Cell, Gradients, INPUT_NAMES},
-    gpu, interrupt,
+    gpu::{
+        self,
+        emulator::{Observation, observe},
+        virtual_gpu::Approximation,
+    },
+    interrupt,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
@@ -62,36 +67,108 @@ impl Trial {
 
     /// How close the first call came. A wrong answer or a fault is [`Error::Failed`].
     pub fn run(&self, cell: &Cell) -> Result<Vec<Agreement>> {
-        let all = [self.passes != Passes::Forward; 5];
+        self.first_failure(cell)?.map_err(|failure| Error::Failed(failure.message))
+    }
+
+    /// How close the first call came, unless something fails.
+    pub fn first_failure(&self, cell: &Cell) -> Result<Result<Vec<Agreement>, Failure>> {
+        let Findings { agreements, failures, .. } = self.examine(cell, false)?;
+        Ok(failures.into_iter().next().map_or(Ok(agreements), Err))
+    }
+
+    /// The emulator goes on from faults, and every call is made that can be.
+    pub fn all_failures(&self, cell: &Cell) -> Result<Vec<Failure>> {
+        Ok(self.examine(cell, true)?.failures)
+    }
+
+    /// Adds to a wrong answer that the emulator's approximate instructions are its cause, if they are.
+    pub fn blame_approximations(&self, cell: &Cell, mut failure: Failure) -> Result<Failure> {
+        if !matches!(failure.defect, Defect::Answer(_)) || !cell.identity().emulated {
+            return Ok(failure);
+        }
+        let (verdict, found) =
+            observe(Observation { exact: true, ..Observation::default() }, || self.first_failure(cell))?;
+        if let (Ok(_), Some(Approximation { instruction, place, bound })) = (verdict?, found.approximations.first()) {
+            failure.message += &format!(
+                "\n  It is right when approximate instructions are exact. The coarsest is `{instruction}` at {place}, \
+                 which may err by {bound:.1e}."
+            );
+        }
+        Ok(failure)
+    }
+
+    fn examine(&self, cell: &Cell, keeps_going: bool) -> Result<Findings> {
+        let mut found = Findings { keeps_going, is_over: false, agreements: Vec::new(), failures: Vec::new() };
+        let (all, first) = ([self.passes != Passes::Forward; 5], &self.first);
+        let stage = |case, misaligned| Stage::new(cell, case, misaligned, self.passes);
         if let Some(opening) = &self.opening {
-            let stage = Stage::new(cell, &opening.case, Misaligned::None, self.passes)?;
-            stage.call(opening, all, Route::Direct).map_err(when(&format!("in the first {MOST_TAME_STEPS} steps")))?;
+            let context = format!("in the first {MOST_TAME_STEPS} steps: ");
+            found.call(&context, || stage(&opening.case, Misaligned::None)?.call(opening, all, Route::Direct))?;
         }
-        let mut stage = Stage::new(cell, &self.first.case, Misaligned::None, self.passes)?;
-        let agreements = stage.call(&self.first, all, Route::Direct)?;
-        let Some(second) = &self.second else { return Ok(agreements) };
-        stage.refill(&second.case)?;
-        stage.call(second, all, Route::Direct).map_err(when("on a second call, with new values"))?;
-        stage.refill(&self.first.case)?;
-        stage.call(&self.first, all, Route::Autograd).map_err(when("through autograd"))?;
+        if found.is_over {
+            return Ok(found);
+        }
+        let mut usual = stage(&first.case, Misaligned::None)?;
+        found.agreements = found.call("", || usual.call(first, all, Route::Direct))?;
+        let Some(second) = &self.second else { return Ok(found) };
+        found.call("on a second call, with new values: ", || {
+            usual.refill(&second.case)?.call(second, all, Route::Direct)
+        })?;
+        found.call("through autograd: ", || usual.refill(&first.case)?.call(first, all, Route::Autograd))?;
         if self.rigour >= Rigour::Full {
-            stage.call(&self.first, [false; 5], Route::Direct).map_err(when("with gradients off"))?;
+            found.call("with gradients off: ", || usual.call(first, [false; 5], Route::Direct))?;
             for index in (0..5).filter(|&index| all[index]) {
-                let alone = std::array::from_fn(|other| other == index);
-                let context = format!("with only `{}` requiring a gradient", INPUT_NAMES[index]);
-                stage.call(&self.first, alone, Route::Direct).map_err(when(&context))?;
+                let context = format!("with only `{}` requiring a gradient: ", INPUT_NAMES[index]);
+                found
+                    .call(&context, || usual.call(first, std::array::from_fn(|other| other == index), Route::Direct))?;
             }
-            let awkward = Stage::new(cell, &self.first.case, Misaligned::All, self.passes)?;
-            awkward
-                .call(&self.first, all, Route::Direct)
-                .map_err(when("with misaligned tensors and strided gradients"))?;
+            let context = "with misaligned tensors and strided gradients: ";
+            found.call(context, || stage(&first.case, Misaligned::All)?.call(first, all, Route::Direct))?;
         }
-        if self.rigour == Rigour::Exhaustive {
-            for name in INPUT_NAMES.into_iter().chain(NAMES) {
-                let stage = Stage::new(cell, &self.first.case, Misaligned::Only(name), self.passes)?;
-                stage.call(&self.first, all, Route::Direct).map_err(when(&format!("with only `{name}` misaligned")))?;
+        for name in INPUT_NAMES.into_iter().chain(NAMES).filter(|_| self.rigour == Rigour::Exhaustive) {
+            let context = format!("with only `{name}` misaligned: ");
+            found.call(&context, || stage(&first.case, Misaligned::Only(name))?.call(first, all, Route::Direct))?;
+        }
+        Ok(found)
+    }
+}
+
+/// What one call comes to.
+type Verdicts = Vec<Result<Agreement, Failure>>;
+
+struct Findings {
+    keeps_going: bool,
+    /// No more calls are made.
+    is_over: bool,
+    agreements: Vec<Agreement>,
+    failures: Vec<Failure>,
+}
+
+impl Findings {
+    /// Makes a call, and notes its failures after `context`.
+    fn call(&mut self, context: &str, call: impl FnOnce() -> Result<Verdicts>) -> Result<Vec<Agreement>> {
+        let (mut verdicts, mut agreements) = (Vec::new(), Vec::new());
+        if self.is_over {
+            return Ok(agreements);
+        }
+        let called = if self.keeps_going {
+            let (called, found) = observe(Observation { keeps_going: true, ..Observation::default() }, call)?;
+            verdicts.extend(found.survived.into_iter().map(|fault| Err(fault.into())));
+            called
+        } else {
+            call()
+        };
+        self.is_over = called.is_err();
+        verdicts.extend(called.or_else(|error| Failure::of_launch(error).map(|failure| vec![Err(failure)]))?);
+        for verdict in verdicts {
+            match verdict {
+                Ok(agreement) => agreements.push(agreement),
+                Err(Failure { defect, message }) => {
+                    self.failures.push(Failure { defect, message: format!("{context}{message}") })
+                }
             }
         }
+        self.is_over |= !self.keeps_going && !self.failures.is_empty();
         Ok(agreements)
     }
 }
@@ -137,24 +214,32 @@ impl<'a> Stage<'a> {
         Ok(Self { cell, guards, case: staged, misaligned, passes })
     }
 
-    fn refill(&mut self, case: &Case) -> Result<()> {
+    fn refill(&mut self, case: &Case) -> Result<&Self> {
         let targets = self.case.inputs.iter_mut().chain(self.case.incoming.iter_mut().flatten());
         for (target, values) in targets.zip(case.inputs.iter().chain(case.incoming.iter().flatten())) {
             target.f_copy_(values)?;
         }
-        self.guards.accept_inputs()
+        self.guards.accept_inputs().map(|()| &*self)
     }
 
-    fn call(&self, reference: &Reference, wanted: [bool; 5], route: Route) -> Result<Vec<Agreement>> {
+    fn call(&self, reference: &Reference, wanted: [bool; 5], route: Route) -> Result<Verdicts> {
         interrupt::check()?;
         let (outputs, device) = (Guards::new(self.misaligned), self.cell.device());
         let answers = self.answer(&outputs, wanted, route).map_err(|error| gpu::blame_fault(device, error))?;
         gpu::synchronize(device)?;
-        self.guards.inspect().and_then(|()| outputs.inspect())?;
-        reference.judge(
-            &answers,
-            std::array::from_fn(|index| if index < 2 { self.passes != Passes::Backward } else { wanted[index - 2] }),
-        )
+        let mut verdicts = Vec::new();
+        if let Err(error) = self.guards.inspect().and_then(|()| outputs.inspect()) {
+            verdicts.push(Err(Failure::of(Defect::Guard, error)?));
+        }
+        let judged =
+            std::array::from_fn(|index| if index < 2 { self.passes != Passes::Backward } else { wanted[index - 2] });
+        for (name, verdict) in reference.judge_each(&answers, judged) {
+            verdicts.push(match verdict {
+                Ok(agreement) => Ok(agreement),
+                Err(error) => Err(Failure::of(Defect::Answer(name), error)?),
+            });
+        }
+        Ok(verdicts)
     }
 
     fn answer(&self, outputs: &Guards, wanted: [bool; 5], route: Route) -> Result<Answers> {

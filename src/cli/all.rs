@@ -27,10 +27,13 @@ pub fn run(args: Args) -> Result<()> {
     let seed = args.cells.machine.seed;
     let mut saver = Saver::new(args.timing.save.clone(), seed)?;
     let shapes = args.shapes.shapes()?;
-    let [py, cpp, cuda] = args.cells.every(false)?;
+    let mut cells = args.cells.every(false)?;
     // A speed-up is over `py` on the same device.
-    let py_on_gpu = (cuda.device() != py.device()).then(|| Cell::naive(cuda.device()));
-    let cells: Vec<Cell> = [py, cpp].into_iter().chain(py_on_gpu).chain([cuda]).collect();
+    if let [py, _, cuda] = &cells[..]
+        && cuda.device() != py.device()
+    {
+        cells.insert(cells.len() - 1, Cell::naive(cuda.device()));
+    }
     let swept = shapes.into_iter().try_for_each(|shape| {
         let cells = args.tuned.apply(&cells, &args.cells, shape, args.timing.dtype.dtype(), args.timing.clock);
         saver.add(args.timing.check_and_time(&cells, shape, seed, false)?)?;

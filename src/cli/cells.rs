@@ -1,6 +1,6 @@
 //! The flags that choose implementations, and the implementations that they choose.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tch::Device;
 
@@ -14,7 +14,7 @@ use crate::{
         Cell, Dtype, Settings, Shape, cpu,
         cuda::{self, Source},
     },
-    gpu::{self, Target},
+    gpu::{self, Target, compile::Toolchain, virtual_gpu::Card},
 };
 
 #[derive(clap::ValueEnum, Debug, Clone, Copy, PartialEq)]
@@ -127,25 +127,60 @@ pub struct CellArgs {
     /// Set tunable parameters by hand
     #[arg(long, value_name = "NAME=VALUE,...")]
     pub config: Option<Settings>,
+    #[command(flatten)]
+    pub emulator: EmulatorArgs,
+}
+
+#[derive(clap::Args, Debug, Clone, Copy)]
+pub struct EmulatorArgs {
     /// Seconds after which a kernel counts as hung, beside an allowance for large shapes
     #[arg(long, value_name = "SECONDS", default_value_t = Target::DEFAULT_TIME_LIMIT, value_parser = positive)]
     pub time_limit: f64,
-    /// Emulate without judging each memory access, which is faster
+    /// Emulate without looking for races or reads of uninitialised memory, which is faster
     #[arg(long)]
     pub unchecked: bool,
+    /// The card that the emulator stands for: sm_75, sm_80, sm_86, sm_87, sm_89 or sm_90 [default: sm_90]
+    #[arg(long, value_parser = super::emulate::card)]
+    pub arch: Option<Card>,
+}
+
+impl EmulatorArgs {
+    pub fn target(self, checked: bool) -> Target {
+        let architecture = self.arch.map_or(Target::DEFAULT_ARCHITECTURE, |card| card.architecture);
+        Target::Emulator { checked: checked && !self.unchecked, time_limit: self.time_limit, architecture }
+    }
+}
+
+/// The user's kernels, or else the built-in ones.
+pub fn read_source(path: Option<&Path>) -> Result<Source> {
+    path.map_or_else(|| Ok(Source::built_in()), Source::read)
+}
+
+/// `--config`, with `--plan` for both passes.
+pub fn with_plan(config: Option<Settings>, plan: Option<&str>) -> Settings {
+    let mut settings = config.unwrap_or_default();
+    for name in ["FORWARD_PLAN", "BACKWARD_PLAN"] {
+        settings.0.extend(plan.map(|plan| (name.to_owned(), plan.to_owned())));
+    }
+    settings
+}
+
+pub fn note_substitute(cell: &Cell) {
+    if cell.identity().is_substitute {
+        let name = &cell.identity().name;
+        output::note(format!(
+            "note: the emulator lacks an instruction of {name}, so its LLTM_EMULATOR substitute runs"
+        ));
+    }
 }
 
 impl CellArgs {
     pub fn source(&self) -> Result<Source> {
-        self.kernel.as_deref().map_or_else(|| Ok(Source::built_in()), Source::read)
+        read_source(self.kernel.as_deref())
     }
 
     pub fn settings(&self) -> Settings {
-        let mut settings = self.config.clone().unwrap_or_default();
-        for name in ["FORWARD_PLAN", "BACKWARD_PLAN"] {
-            settings.0.extend(self.plan.clone().map(|plan| (name.to_owned(), plan)));
-        }
-        settings
+        with_plan(self.config.clone(), self.plan.as_deref())
     }
 
     /// The GPU, or the emulator if that was asked for. The user's kernels are always checked there.
@@ -157,12 +192,23 @@ impl CellArgs {
         if self.emulate {
             return Err(Error::Unavailable(format!("there is no GPU {index}. Devices: 0 (the emulator)")));
         }
+        if self.emulator.arch.is_some() {
+            return Err(Error::Invalid("--arch chooses the emulator's card; add --emulate".into()));
+        }
         let hint = if gpu::device_count() == 0 { ". To run the kernels on the CPU instead, add --emulate" } else { "" };
         gpu::device(index).map(|_| Target::Gpu(index)).map_err(|cause| Error::Unavailable(format!("{cause}{hint}")))
     }
 
     fn emulator(&self, checked: bool) -> Target {
-        Target::Emulator { checked: (checked || self.kernel.is_some()) && !self.unchecked, time_limit: self.time_limit }
+        self.emulator.target(checked || self.kernel.is_some())
+    }
+
+    fn falls_back_to_emulator(&self) -> bool {
+        !self.emulate && !self.machine.wants_gpu() && gpu::device_count() == 0
+    }
+
+    pub fn target_or_emulator(&self, checked: bool) -> Result<Target> {
+        if self.falls_back_to_emulator() { Ok(self.emulator(checked)) } else { self.target(checked) }
     }
 
     pub fn one(&self, implementation: Implementation) -> Result<Cell> {
@@ -185,28 +231,34 @@ impl CellArgs {
         }
     }
 
-    /// `py`, `cpp` and `cuda`, each with the settings that it knows. With no GPU the last is emulated, with a note.
-    pub fn every(&self, checked: bool) -> Result<[Cell; 3]> {
+    /// `py`, `cpp` and `cuda`, each with the settings that it knows. With no GPU the last is emulated, and with no
+    /// compiler for the built-in kernels it is left out; each with a note.
+    pub fn every(&self, checked: bool) -> Result<Vec<Cell>> {
         self.machine.apply_threads()?;
-        let source = self.source()?;
-        let target = if !self.emulate && !self.machine.wants_gpu() && gpu::device_count() == 0 {
-            output::note("note: there is no GPU, so the CUDA kernels are verified on the emulator");
-            self.emulator(checked)
-        } else {
-            self.target(checked)?
-        };
+        let (source, target) = (self.source()?, self.target_or_emulator(checked)?);
         let device = if self.machine.wants_gpu() { target.device() } else { Device::Cpu };
         let known = [if device == Device::Cpu { cpu::settable() } else { Vec::new() }, cuda::parameters(&source)];
         let settings = self.settings();
         settings.require_known(&known.concat())?;
         let [for_cpp, for_cuda] = known.map(|known| settings.only(&known));
-        Ok([Cell::naive(device), Cell::fused(device, &for_cpp)?, self.cuda(target, &source, &for_cuda)?])
+        let mut cells = vec![Cell::naive(device), Cell::fused(device, &for_cpp)?];
+        let needs_compiler = self.kernel.is_none() && !source.with(&for_cuda)?.is_compiled();
+        if let Some(Err(cause)) = needs_compiler.then(Toolchain::find) {
+            output::note(format!("note: `cuda` is skipped: {cause}"));
+            return Ok(cells);
+        }
+        if self.falls_back_to_emulator() {
+            output::note("note: there is no GPU, so the CUDA kernels are verified on the emulator");
+        }
+        cells.push(self.cuda(target, &source, &for_cuda)?);
+        Ok(cells)
     }
 
     fn cuda(&self, target: Target, source: &Source, settings: &Settings) -> Result<Cell> {
         let cell = Cell::cuda(target, source, settings)?;
+        note_substitute(&cell);
         if let (Target::Gpu(index), Some(_)) = (target, &self.kernel) {
-            super::watchdog::start(index, self.time_limit)?;
+            super::watchdog::start(index, self.emulator.time_limit)?;
         }
         Ok(cell)
     }

@@ -11,7 +11,10 @@ use crate::{
     },
     check::{Passes, Recipe, Rigour},
     files,
-    gpu::{self, Target, compile::Compiler},
+    gpu::{
+        self, Target,
+        compile::{Compiler, Toolchain},
+    },
     torch,
 };
 
@@ -21,9 +24,12 @@ pub fn run() -> Result<()> {
         (0..gpu::device_count()).map(|index| format!("{index}: {}", gpu::device_name(Device::Cuda(index)))).collect();
     let target = if gpus.is_empty() { Target::emulator(true) } else { Target::Gpu(0) };
     let found = |present: bool, text: String, remedy: &str| if present { text } else { format!("missing: {remedy}") };
-    let compiler = |compiler: Result<Compiler>, purpose: &str| match compiler {
-        Ok(Compiler { program, version }) => format!("{version} ({})", program.display()),
-        Err(cause) => format!("missing: {cause}. It is needed for {purpose}"),
+    let nvcc = match (Compiler::nvcc(), Toolchain::find()) {
+        (Ok(Compiler { program, version }), _) => format!("{version} ({})", program.display()),
+        (Err(cause), Ok(other)) => {
+            format!("missing: {cause}. Until then, libtorch's {} compiles kernels", other.version())
+        }
+        (Err(cause), Err(_)) => format!("missing: {cause}. It is needed for --kernel, `inspect` and `tune cuda`"),
     };
     let kernels = try_kernels(target);
     let rows = [
@@ -41,8 +47,7 @@ pub fn run() -> Result<()> {
             ),
         ),
         ("kernels", kernels.clone().unwrap_or_else(|cause| format!("broken: {cause}"))),
-        ("nvcc", compiler(Compiler::nvcc(), "`inspect`, and for --kernel and `tune` on a GPU")),
-        ("g++", compiler(Compiler::host(), "--kernel and `tune cuda`")),
+        ("nvcc", nvcc),
         (
             "cache",
             files::cache_directory("")

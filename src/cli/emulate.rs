@@ -45,7 +45,7 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-fn card(text: &str) -> Result<Card, String> {
+pub fn card(text: &str) -> Result<Card, String> {
     text.strip_prefix("sm_").unwrap_or(text).parse().ok().and_then(Card::of).ok_or_else(|| {
         format!("choose one of {}", Card::ALL.map(|card| format!("sm_{}", card.architecture)).join(", "))
     })

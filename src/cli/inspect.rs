@@ -7,10 +7,10 @@ use super::{
     output::{self, TableArgs},
 };
 use crate::{
-    Result,
+    Error, Result,
     cell::{
         Parameter, Settings,
-        cuda::{KernelResources, Multiprocessor, Source, resources},
+        cuda::{KernelResources, Multiprocessor, Source, USUAL_THREADS, resources},
     },
     report::table::Table,
 };
@@ -18,7 +18,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(mut_arg("steps", |arg| arg.hide(true)))]
 pub struct Args {
-    /// Inspect the kernels in this file in place of the built-in ones
+    /// Inspect the kernels of any CUDA file in place of the built-in ones
     #[arg(long, value_name = "FILE.cu")]
     kernel: Option<PathBuf>,
     /// Architectures, as sm_90, 90 or 9.0
@@ -36,7 +36,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let sources = match &args.kernel {
-        Some(path) => vec![Source::read(path)?],
+        Some(path) => vec![Source::read_any(path)?],
         None => vec![Source::built_in(), Source::pointwise()],
     };
     let settings = args.config.unwrap_or_default();
@@ -47,7 +47,7 @@ pub fn run(args: Args) -> Result<()> {
     let sources = sources.iter().map(|source| source.with(&settings)).collect::<Result<Vec<_>>>()?;
 
     let header = ["kernel", "arch", "threads", "registers", "shared B", "spills B", "local B", "occupancy", "limiter"];
-    let mut table = Table::new(header);
+    let (mut table, mut has_plain_kernels) = (Table::new(header), false);
     for &architecture in &args.arch {
         let mut kernels: Vec<KernelResources> = Vec::new();
         for source in &sources {
@@ -56,7 +56,8 @@ pub fn run(args: Args) -> Result<()> {
             found.retain(|kernel| !kernels.contains(kernel));
             kernels.extend(found);
         }
-        kernels.sort_by_key(|kernel| !kernel.is_forward);
+        kernels.sort_by_key(|kernel| !kernel.role.is_some_and(|role| role.is_forward));
+        has_plain_kernels |= kernels.iter().any(|kernel| kernel.role.is_none());
         for kernel in kernels {
             if kernel.occupancy == 0.0 {
                 let KernelResources { entry, limiter, .. } = &kernel;
@@ -64,6 +65,15 @@ pub fn run(args: Args) -> Result<()> {
             }
             table.row(row(kernel, architecture));
         }
+    }
+    if let Some(path) = args.kernel.filter(|_| table.rows.is_empty()) {
+        return Err(Error::file(&path, "it has no kernel; a template needs an instance"));
+    }
+    if has_plain_kernels {
+        output::note(format!(
+            "note: a kernel that is not declared as a launch is taken to have no dynamic shared memory, and as many \
+             threads as its launch bound, or else {USUAL_THREADS}"
+        ));
     }
     args.table.print(&table)
 }

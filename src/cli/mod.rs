@@ -15,6 +15,7 @@ mod models;
 mod new_kernel;
 mod options;
 mod output;
+mod profile;
 mod report;
 mod save;
 mod time;
@@ -67,6 +68,8 @@ enum Command {
     Inspect(inspect::Args),
     /// Run any command on a virtual GPU, which executes and checks its kernels
     Emulate(emulate::Args),
+    /// Count the kernels' instructions and memory traffic, and say which lines waste the most. It needs no GPU
+    Profile(profile::Args),
     /// Search for the fastest settings that are right
     Tune(tune::Args),
     /// Say whether each record of one result file is faster or slower than in another
@@ -85,6 +88,9 @@ pub fn main() -> ExitCode {
         Ok(code) => code,
         Err(error) => {
             output::note(format!("error: {error}"));
+            if gpu::compile::has_abandoned_compilation() {
+                signal_hook::low_level::exit(error.exit_code().into());
+            }
             ExitCode::from(error.exit_code())
         }
     }
@@ -124,6 +130,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Mlp(args) => mlp::run(args),
         Command::NewKernel(args) => new_kernel::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Profile(args) => profile::run(args),
         Command::Tune(args) => tune::run(args),
         Command::Compare(args) => compare::run(args),
         Command::Report(args) => report::run(args),

@@ -164,7 +164,7 @@ impl Args {
             seed: self.cells.machine.seed,
             budget: self.budget,
             most_candidates: self.candidates.unwrap_or(usual_most),
-            time_limit: self.cells.time_limit,
+            time_limit: self.cells.emulator.time_limit,
             retry_failed: self.retry_failed,
         }
     }
@@ -187,7 +187,7 @@ impl Args {
 
     fn print(&self, standing: &Standing, size: Option<usize>) -> Result<()> {
         output::line(format!("{}\n{}\n", summary::title(standing), summary::counts(standing, size)))?;
-        for table in [summary::ranking(standing), summary::failures(standing)] {
+        for table in [summary::ranking(standing), summary::counters(standing), summary::failures(standing)] {
             if !table.rows.is_empty() {
                 self.table.print(&table).and_then(|()| output::line(""))?;
             }

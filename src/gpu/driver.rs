@@ -36,18 +36,21 @@ thread_local! {
 pub enum Target {
     Gpu(usize),
     Emulator {
-        /// Judge every memory access. It is several times slower.
+        /// Also look for races and reads of uninitialised memory, which is slower.
         checked: bool,
         /// CPU seconds for one launch, beside an allowance for its shape.
         time_limit: f64,
+        /// Of the card whose limits apply: 90 for sm_90.
+        architecture: u32,
     },
 }
 
 impl Target {
     pub const DEFAULT_TIME_LIMIT: f64 = 5.0;
+    pub const DEFAULT_ARCHITECTURE: u32 = 90;
 
     pub fn emulator(checked: bool) -> Self {
-        Self::Emulator { checked, time_limit: Self::DEFAULT_TIME_LIMIT }
+        Self::Emulator { checked, time_limit: Self::DEFAULT_TIME_LIMIT, architecture: Self::DEFAULT_ARCHITECTURE }
     }
 
     pub fn device(self) -> Device {
@@ -88,6 +91,9 @@ impl Target {
 
     /// 90 for sm_90.
     pub fn architecture(self) -> Result<u32> {
+        if let Self::Emulator { architecture, .. } = self {
+            return Ok(architecture);
+        }
         let (major, minor) = self.context()?.compute_capability()?;
         Ok((major * 10 + minor) as u32)
     }
@@ -114,6 +120,10 @@ pub fn emulator() -> Result<&'static Emulator> {
         Some(loaded) => loaded.as_ref().map_err(Clone::clone),
         None => Err(Error::Invalid("this process already uses a GPU, and cannot run the emulator too".into())),
     }
+}
+
+pub(super) fn loaded_emulator() -> Option<&'static Emulator> {
+    EMULATOR.get()?.as_ref()?.as_ref().ok()
 }
 
 pub fn device_count() -> usize {

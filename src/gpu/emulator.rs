@@ -1,100 +1,125 @@
-//! Loads the stand-in driver that runs kernels on the CPU, and reads its fault reports.
+//! The virtual GPU's driver inside this process, where it runs kernels on CPU tensors and needs no CUDA half.
 #![allow(unsafe_code)]
 
 use std::{
-    ffi::CStr,
-    fs::File,
-    io::{self, Write},
-    os::fd::{AsRawFd, FromRawFd},
-    path::{Path, PathBuf},
-    process::Command,
-    sync::Mutex,
+    cell::{Cell, RefCell},
+    ffi::{CStr, CString},
 };
 
-pub use control::LltmExtent;
+use libloading::Library;
 
+use super::{
+    Target, driver,
+    library::memory_file,
+    virtual_gpu::{
+        self, Fault, Options,
+        control::{Declaration, ENTRY_POINT, EntryPoint, Extent, Findings, Reply, Request, Totals},
+    },
+};
 use crate::{Error, Result};
 
-#[allow(clippy::undocumented_unsafe_blocks, clippy::missing_safety_doc)]
-mod control {
-    include!(concat!(env!("OUT_DIR"), "/control.rs"));
+/// How launches run while they are observed. [`Options`] explains each field.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Observation {
+    pub profiled: bool,
+    pub exact: bool,
+    pub keeps_going: bool,
+    pub sampled: Option<u64>,
 }
 
-pub const DRIVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libcuda.so"));
+thread_local! {
+    static OBSERVATION: Cell<Observation> = Cell::default();
+    /// An error keeps only its text on its way through libtorch.
+    static LAST_FAULT: RefCell<Option<Fault>> = const { RefCell::new(None) };
+}
 
-pub struct Emulator(control::Control);
+pub struct Emulator {
+    entry_point: EntryPoint,
+    _library: Library,
+}
 
 impl Emulator {
     /// Its soname is `libcuda.so`, so cudarc finds it from now on, ahead of any real driver.
     pub(super) fn load() -> Result<Self> {
-        // SAFETY: the library is ours, and has the functions of the header that the bindings came from.
-        let control = unsafe { control::Control::new(embedded_file(DRIVER)?) };
-        control.map(Self).map_err(|cause| Error::Unavailable(format!("cannot load the emulator: {cause:?}")))
+        let trouble = |cause: libloading::Error| Error::Unavailable(format!("cannot load the emulator: {cause:?}"));
+        // SAFETY: the library is ours, and was compiled with the same `control.rs`.
+        unsafe {
+            let library = Library::new(memory_file(&virtual_gpu::library_for_this_process())?).map_err(trouble)?;
+            Ok(Self { entry_point: *library.get(ENTRY_POINT).map_err(trouble)?, _library: library })
+        }
     }
 
-    /// Says what this thread's next launches may touch. The names must be static.
-    pub(crate) fn declare(&self, extents: &[LltmExtent], seconds: f64) {
-        // SAFETY: the driver copies that many extents.
-        unsafe { self.0.lltm_emulator_declare(extents.as_ptr(), extents.len() as _, seconds) }
+    fn ask(&self, request: &Request) -> Result<Reply> {
+        let refusal =
+            |cause: &dyn std::fmt::Display| Error::Invalid(format!("the emulator refused a request: {cause}"));
+        let request = serde_json::to_vec(request).map_err(|cause| refusal(&cause))?;
+        let request = CString::new(request).map_err(|cause| refusal(&cause))?;
+        // SAFETY: the request ends with a zero. So does the reply, which lives until this thread's next request.
+        let reply = unsafe { CStr::from_ptr((self.entry_point)(request.as_ptr())) };
+        match serde_json::from_slice(reply.to_bytes()).map_err(|cause| refusal(&cause))? {
+            Reply::Refused(cause) => Err(refusal(&cause)),
+            reply => Ok(reply),
+        }
     }
 
-    /// How many launches this thread has made.
-    pub fn launches(&self) -> u64 {
-        // SAFETY: it reads a thread-local counter.
-        unsafe { self.0.lltm_emulator_launches() }
+    /// What this thread has launched and filled.
+    pub fn totals(&self) -> Result<Totals> {
+        Ok(if let Reply::Totals(totals) = self.ask(&Request::Totals)? { totals } else { Totals::default() })
     }
 
-    /// How many bytes this thread has had the driver fill.
-    pub fn filled_bytes(&self) -> u64 {
-        // SAFETY: it reads a thread-local counter.
-        unsafe { self.0.lltm_emulator_filled_bytes() }
+    /// Whether it has every instruction of this PTX.
+    pub fn supports(&self, ptx: &str) -> Result<bool> {
+        Ok(self.ask(&Request::Supports(ptx.into()))? == Reply::Supported(true))
     }
 
-    /// Why this thread's last launch failed, with the source lines of `module`.
-    pub(crate) fn fault(&self, module: &Path) -> Option<String> {
-        // SAFETY: the string is this thread's own, and lives until its next launch.
-        let raw = unsafe { CStr::from_ptr(self.0.lltm_emulator_fault()) }.to_string_lossy();
-        let mut pieces = raw.split("@{");
-        let head = pieces.next().filter(|head| !head.is_empty())?.to_owned();
-        Some(pieces.filter_map(|piece| piece.split_once('}')).fold(head, |text, (address, rest)| {
-            text + &source_line(module, address).unwrap_or_else(|| format!("offset 0x{address}")) + rest
-        }))
+    fn take_findings(&self) -> Result<Findings> {
+        Ok(if let Reply::Findings(findings) = self.ask(&Request::TakeFindings)? {
+            findings
+        } else {
+            Findings::default()
+        })
     }
 }
 
-/// The innermost line that is not in one of our headers, and the lines that it was inlined into.
-fn source_line(module: &Path, address: &str) -> Option<String> {
-    let printed = Command::new("addr2line").args(["-i", "-s", "-e"]).arg(module).arg(address).output().ok()?.stdout;
-    let ours = ["lltm.h:", "cuda_runtime.h:", "atomics.h:", "maths.h:", "vectors.h:", "warp.h:", "cmath:", "??"];
-    let printed = String::from_utf8_lossy(&printed);
-    let lines = printed.lines().filter(|line| !ours.iter().any(|name| line.starts_with(name)));
-    let lines: Vec<&str> = lines.filter_map(|line| line.split(" (discriminator").next()).take(2).collect();
-    (!lines.is_empty()).then(|| lines.join(", called from "))
+impl Target {
+    /// Says all the memory that this thread's next launches may touch, and the seconds that they may take beside the
+    /// time limit. A GPU needs neither.
+    ///
+    /// # Safety
+    /// Each extent that is not sparse stays valid for those launches.
+    pub unsafe fn declare(self, extents: impl FnOnce() -> Vec<Extent>, allowance: f64) -> Result<()> {
+        let Self::Emulator { checked, time_limit, architecture } = self else { return Ok(()) };
+        LAST_FAULT.set(None);
+        let Observation { profiled, exact, keeps_going, sampled } = OBSERVATION.get();
+        // A sample skips the blocks that would write what its own read.
+        let (checked, time_limit) = (checked && sampled.is_none(), time_limit + allowance);
+        let options = Some(Options { checked, time_limit, profiled, exact, keeps_going, sampled });
+        let declaration =
+            Declaration { options, architecture: Some(architecture), extents: Some(extents()), host_tensors: true };
+        driver::emulator()?.ask(&Request::Declare(declaration)).map(drop)
+    }
+
+    /// The emulator's account of a call that has just failed, if it has one.
+    pub(super) fn explain(self, error: Error) -> Error {
+        let reply = self.gpu_index().is_none().then(|| driver::emulator()?.ask(&Request::TakeFault));
+        let Some(Ok(Reply::Fault(Some(fault)))) = reply else { return error };
+        let error = if fault.is_limitation() { Error::Invalid } else { Error::Failed }(fault.message.clone());
+        LAST_FAULT.set(Some(fault));
+        error
+    }
 }
 
-/// A path to bytes of this program. They stay in memory, so that no folder needs to be writable.
-pub fn embedded_file(bytes: &'static [u8]) -> Result<PathBuf> {
-    static FILES: Mutex<Vec<(usize, File)>> = Mutex::new(Vec::new());
-    let mut files = FILES.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-    let key = bytes.as_ptr() as usize;
-    let index = files.iter().position(|file| file.0 == key).unwrap_or(files.len());
-    if index == files.len() {
-        let file =
-            memory_file(bytes).map_err(|cause| Error::Unavailable(format!("cannot unpack the emulator: {cause}")))?;
-        files.push((key, file));
-    }
-    // Not /proc/self, which would mean addr2line's own process to it.
-    let process = std::fs::canonicalize("/proc/self").map_err(|cause| Error::file(Path::new("/proc/self"), cause))?;
-    Ok(process.join(format!("fd/{}", files[index].1.as_raw_fd())))
+/// The emulator's fault that ended this thread's last pass, if one did.
+pub fn last_fault() -> Option<Fault> {
+    LAST_FAULT.with_borrow(Clone::clone)
 }
 
-fn memory_file(bytes: &[u8]) -> io::Result<File> {
-    // SAFETY: the name is a C string.
-    let descriptor = unsafe { libc::memfd_create(c"lltm-emulator".as_ptr(), libc::MFD_CLOEXEC) };
-    if descriptor < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    let mut file = unsafe { File::from_raw_fd(descriptor) };
-    file.write_all(bytes).map(|()| file)
+/// Gives what the emulator found in this thread's launches during `work`; nothing if they went elsewhere.
+pub fn observe<T>(observation: Observation, work: impl FnOnce() -> T) -> Result<(T, Findings)> {
+    let take = || driver::loaded_emulator().map_or_else(|| Ok(Findings::default()), Emulator::take_findings);
+    take()?;
+    let outer = OBSERVATION.replace(observation);
+    let value = work();
+    OBSERVATION.set(outer);
+    Ok((value, take()?))
 }

@@ -1,12 +1,17 @@
 //! Opens NVIDIA's driver library, and makes cudarc use that one.
 #![allow(unsafe_code)]
 
-use std::sync::LazyLock;
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::fd::{FromRawFd, IntoRawFd},
+    path::PathBuf,
+    sync::LazyLock,
+};
 
 use cudarc::driver::sys;
 use libloading::Library;
 
-use super::emulator::embedded_file;
 use crate::{Error, Result};
 
 /// The name under which a driver is installed, and which libtorch opens.
@@ -78,7 +83,7 @@ pub fn installed_driver() -> Result<&'static Library> {
 pub fn bind_cudarc_to_driver() -> Result<()> {
     static BOUND: LazyLock<Result<()>> = LazyLock::new(|| {
         let driver = installed_driver()?;
-        if let Ok(path) = embedded_file(ALIAS) {
+        if let Ok(path) = memory_file(ALIAS) {
             // SAFETY: the alias has no code. If it cannot be loaded, cudarc's own search may still be right.
             std::mem::forget(unsafe { Library::new(path) });
         }
@@ -95,4 +100,19 @@ pub fn bind_cudarc_to_driver() -> Result<()> {
 fn address(library: &Library, function: &str) -> Option<usize> {
     // SAFETY: the function is not called.
     unsafe { library.get::<unsafe extern "C" fn()>(function) }.ok().map(|symbol| *symbol as usize)
+}
+
+/// A path to a library that stays in memory, so that no folder needs to be writable or executable.
+pub(super) fn memory_file(bytes: &[u8]) -> Result<PathBuf> {
+    let trouble = |cause| Error::Unavailable(format!("cannot unpack a library: {cause}"));
+    // SAFETY: the name is a C string.
+    let descriptor = unsafe { libc::memfd_create(c"lltm-bench".as_ptr(), libc::MFD_CLOEXEC) };
+    if descriptor < 0 {
+        return Err(trouble(io::Error::last_os_error()));
+    }
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    let mut file = unsafe { File::from_raw_fd(descriptor) };
+    file.write_all(bytes).map_err(trouble)?;
+    // It stays open, since the loader would take a later file of the same path for this one.
+    Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
 }

@@ -1,7 +1,7 @@
 //! Loaded device code, and launches of its kernels.
 #![allow(unsafe_code)]
 
-use std::{ffi::CStr, path::Path, sync::Arc};
+use std::{ffi::CStr, sync::Arc};
 
 use cudarc::{
     driver::{
@@ -16,12 +16,6 @@ use crate::{Error, Result};
 /// A kernel may have 48 KiB without asking, static and dynamic together. Half of that is left for the static part.
 const SHARED_BYTES_WITHOUT_OPT_IN: u32 = 24 << 10;
 
-pub enum Image<'a> {
-    /// A fatbin, a cubin, or PTX that ends with a zero.
-    Bytes(&'a [u8]),
-    File(&'a Path),
-}
-
 pub struct Module {
     target: Target,
     context: Arc<CudaContext>,
@@ -29,20 +23,19 @@ pub struct Module {
 }
 
 impl Module {
-    pub fn load(target: Target, image: Image) -> Result<Self> {
-        let image = match image {
-            Image::Bytes(bytes) => Ptx::from_binary(bytes.into()),
-            Image::File(path) => {
-                Ptx::from_file(path.to_str().ok_or_else(|| Error::file(path, "the path is not UTF-8"))?)
-            }
-        };
+    /// The image is a fatbin, a cubin, or PTX that ends with a zero.
+    pub fn load(target: Target, image: &[u8]) -> Result<Self> {
         let context = target.context()?;
-        Ok(Self { target, module: context.load_module(image)?, context })
+        // SAFETY: there are no extents. This chooses the emulator's card.
+        unsafe { target.declare(Vec::new, 0.0) }?;
+        let module =
+            context.load_module(Ptx::from_binary(image.into())).map_err(|cause| target.explain(cause.into()))?;
+        Ok(Self { target, module, context })
     }
 
     pub fn function(&self, entry: &str) -> Result<Function> {
         let missing = |cause| Error::Invalid(format!("the entry point {entry} is missing ({cause:?})"));
-        let function = self.module.load_function(entry).map_err(|cause| missing(cause.0))?;
+        let function = self.module.load_function(entry).map_err(|cause| self.target.explain(missing(cause.0)))?;
         Ok(Function { target: self.target, context: self.context.clone(), entry: entry.into(), function })
     }
 }
@@ -67,15 +60,19 @@ impl Function {
     /// # Safety
     /// The kernel takes one parameter, laid out as `T`. What it points to stays valid until the kernel has run.
     pub unsafe fn launch<T: Copy>(&self, config: LaunchConfig, argument: &T) -> Result<()> {
+        let refusal =
+            |cause| self.target.explain(Error::Failed(format!("launching {}: {}", self.entry, Error::from(cause))));
         if config.shared_mem_bytes > SHARED_BYTES_WITHOUT_OPT_IN {
             self.context.bind_to_thread()?;
             let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            self.function.set_attribute(attribute, config.shared_mem_bytes as i32)?;
+            self.function.set_attribute(attribute, config.shared_mem_bytes as i32).map_err(refusal)?;
         }
         let stream = self.target.stream(&self.context)?;
         fault::noting_launch(self.target, Some(&self.entry), || {
             // SAFETY: the caller vouches for the argument.
-            Ok(unsafe { stream.launch_builder(&self.function).arg(&Argument(*argument)).launch(config) }.map(drop)?)
+            unsafe { stream.launch_builder(&self.function).arg(&Argument(*argument)).launch(config) }
+                .map(drop)
+                .map_err(refusal)
         })
     }
 }
@@ -89,7 +86,7 @@ impl EmptyKernel {
         .visible .entry empty(.param .u32 unused)\n{\n  ret;\n}\n";
 
     pub fn load(target: Target) -> Result<Self> {
-        Module::load(target, Image::Bytes(Self::PTX.to_bytes_with_nul()))?.function("empty").map(Self)
+        Module::load(target, Self::PTX.to_bytes_with_nul())?.function("empty").map(Self)
     }
 
     pub fn launch(&self) -> Result<()> {

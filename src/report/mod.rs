@@ -4,6 +4,7 @@ pub mod compare;
 pub mod csv;
 pub mod html;
 pub mod json;
+pub mod profile;
 mod record;
 mod results;
 pub mod statistics;

@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::virtual_gpu::Counters;
+
 /// Results carry over only where all of this is the same.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Key {
@@ -89,6 +91,9 @@ pub struct Tried {
     #[serde(flatten)]
     pub outcome: Outcome,
     pub resources: Option<Resources>,
+    /// The pass's, on the emulator.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub counters: Option<Counters>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

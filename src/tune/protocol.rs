@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{Fault, Key, Pass};
-use crate::report::ClockKind;
+use crate::{gpu::virtual_gpu::Counters, report::ClockKind};
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
@@ -29,6 +29,8 @@ pub struct Job {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Effort {
     CheckOnly,
+    /// The emulator's counters.
+    Count,
     /// A short look, cut shorter if the last is not `cutoff` times as fast as the first.
     Screen {
         cutoff: Option<f64>,
@@ -43,6 +45,7 @@ pub struct Measured {
     /// For each of the job's settings, the pass's seconds in the order taken.
     pub samples: Vec<Vec<f64>>,
     pub stopped_early: bool,
+    pub counters: Option<Counters>,
 }
 
 #[derive(Serialize, Deserialize)]

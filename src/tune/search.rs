@@ -13,6 +13,7 @@ use super::{
 use crate::{
     Error, Result,
     cell::{Dtype, Settings, Shape},
+    gpu::virtual_gpu::Counters,
     interrupt,
     report::{
         ClockKind,
@@ -171,11 +172,11 @@ impl<'a> Tuner<'a> {
                 return Ok(());
             }
             for (settings, prepared) in batch.iter().zip(self.prepare(&batch, space.pass)?) {
-                let (outcome, resources) = match prepared {
+                let ((outcome, counters), resources) = match prepared {
                     Ok(resources) => (self.screen(settings, standing)?, resources),
-                    Err(outcome) => (outcome, None),
+                    Err(outcome) => ((outcome, None), None),
                 };
-                let tried = Tried { settings: (*settings).into(), outcome, resources };
+                let tried = Tried { settings: (*settings).into(), outcome, resources, counters };
                 let kind = if settings.is_empty() { Event::Default } else { Event::Candidate };
                 self.record(standing, kind(tried.clone()))?;
                 self.announce(standing, &tried, report);
@@ -201,17 +202,17 @@ impl<'a> Tuner<'a> {
     }
 
     /// Checks one candidate, and times it in turns with the default.
-    fn screen(&mut self, settings: &str, standing: &Standing) -> Result<Outcome> {
+    fn screen(&mut self, settings: &str, standing: &Standing) -> Result<(Outcome, Option<Counters>)> {
         let cutoff = standing.ranked().first().and_then(|best| best.speed_up()).map(|best| best * CLEAR_LOSS);
-        let effort = if self.subject.is_on_emulator() { Effort::CheckOnly } else { Effort::Screen { cutoff } };
+        let effort = if self.subject.is_on_emulator() { Effort::Count } else { Effort::Screen { cutoff } };
         let entrants: Vec<&str> = standing.default_is_timed().then_some("").into_iter().chain([settings]).collect();
-        let Measured { samples, stopped_early } = match self.run(&entrants, standing.pass, effort)? {
+        let Measured { samples, stopped_early, counters } = match self.run(&entrants, standing.pass, effort)? {
             Ok(measured) => measured,
-            Err((fault, cause)) => return Ok(fault.because(cause)),
+            Err((fault, cause)) => return Ok((fault.because(cause), None)),
         };
-        let Some(own) = samples.last() else { return Ok(Outcome::Verified) };
+        let Some(own) = samples.last() else { return Ok((Outcome::Verified, counters)) };
         let speed_up = entrants[0].is_empty().then(|| Estimate::of_paired_ratio(&samples[0], own).value);
-        Ok(Outcome::Timed { seconds: median(own), speed_up, runs: own.len(), stopped_early })
+        Ok((Outcome::Timed { seconds: median(own), speed_up, runs: own.len(), stopped_early }, None))
     }
 
     fn hold_final(&mut self, standing: &mut Standing, seconds: f64, report: Report) -> Result<()> {
@@ -248,7 +249,12 @@ impl<'a> Tuner<'a> {
         for &settings in entrants {
             let effort = Effort::Final { seconds: 2.0 * seconds / entrants.len() as f64 };
             if let Err((fault, cause)) = self.run(&[settings], pass, effort)? {
-                return Ok(Some(Tried { settings: settings.into(), outcome: fault.because(cause), resources: None }));
+                return Ok(Some(Tried {
+                    settings: settings.into(),
+                    outcome: fault.because(cause),
+                    resources: None,
+                    counters: None,
+                }));
             }
         }
         Ok(None)

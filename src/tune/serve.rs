@@ -25,9 +25,14 @@ use crate::{
     bench::{CellWorkload, Mode},
     cell::{Cell, Dtype, Shape},
     check::{Passes, Recipe, Rigour, Trial, Verified, when},
-    gpu, interrupt,
+    counts::Counts,
+    gpu::{
+        self,
+        virtual_gpu::{Counters, FaultKind},
+    },
+    interrupt,
     report::{
-        Phase,
+        Phase, profile,
         statistics::{median, minimum},
     },
     timing::{Clock, Runs, Sampling, UNQUEUEABLE, Workload, measure},
@@ -90,15 +95,12 @@ fn serve_shape(line: &Line, subject: &Subject, shape: Shape, dtype: Dtype, seed:
     }
 }
 
-/// The checker has one kind of error for all that a kernel can do wrong, so its words decide.
 fn classify(error: &Error, device: Device) -> Fault {
-    let (Error::Failed(cause), None) = (error, gpu::known_fault(device)) else { return Fault::Crash };
-    if cause.contains("time limit:") {
-        Fault::Hang
-    } else if ["CUDA error", "CUDA_ERROR", "crash:"].iter().any(|sign| cause.contains(sign)) {
-        Fault::Crash
-    } else {
-        Fault::Wrong
+    let (Error::Failed(_), None) = (error, gpu::known_fault(device)) else { return Fault::Crash };
+    match gpu::emulator::last_fault().map(|fault| fault.kind) {
+        Some(FaultKind::TimeLimit | FaultKind::Deadlock) => Fault::Hang,
+        Some(FaultKind::Crash | FaultKind::Assertion) => Fault::Crash,
+        _ => Fault::Wrong,
     }
 }
 
@@ -130,6 +132,10 @@ impl Bench<'_, '_> {
         let clock = || self.subject.clock(job.clock);
         match job.effort {
             Effort::CheckOnly => Ok(Measured::default()),
+            Effort::Count => {
+                let counters = verified.last().map(|candidate| count(candidate, job.pass)).transpose()?;
+                Ok(Measured { counters, ..Measured::default() })
+            }
             Effort::Screen { cutoff } => screen(&verified, job.pass, &mut *clock()?, cutoff),
             Effort::Final { seconds } => {
                 let measured = final_rounds(&verified, job.pass, &mut *clock()?, seconds)?;
@@ -142,15 +148,24 @@ impl Bench<'_, '_> {
     }
 }
 
+fn count(verified: &Verified, pass: Pass) -> Result<Counters> {
+    let counts = Counts::of(verified)?;
+    Ok(profile::total(&match pass {
+        Pass::Forward => counts.forward,
+        Pass::Backward => counts.backward,
+        Pass::Both => counts.both(),
+    }))
+}
+
 fn screen(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, cutoff: Option<f64>) -> Result<Measured> {
     let mut workloads = workloads(verified)?;
     let samples = sample(&mut workloads, pass, clock, &GLANCE)?;
     if let (Some(cutoff), [default, candidate]) = (cutoff, &samples[..])
         && median(default) / minimum(candidate) < cutoff
     {
-        return Ok(Measured { samples, stopped_early: true });
+        return Ok(Measured { samples, stopped_early: true, counters: None });
     }
-    Ok(Measured { samples: sample(&mut workloads, pass, clock, &SCREEN)?, stopped_early: false })
+    Ok(Measured { samples: sample(&mut workloads, pass, clock, &SCREEN)?, stopped_early: false, counters: None })
 }
 
 /// Where tensors lie in memory changes a time by a few percent, so each round places them afresh in another order.
@@ -166,7 +181,7 @@ fn final_rounds(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, secon
         }
         order.rotate_left(1);
     }
-    Ok(Measured { samples, stopped_early: false })
+    Ok(Measured { samples, stopped_early: false, counters: None })
 }
 
 fn workloads<'a>(verified: &[&Verified<'a>]) -> Result<Vec<CellWorkload<'a>>> {

@@ -12,17 +12,12 @@ use crate::{
         Cell, Dtype, Parameter, Settings, Shape, cpu,
         cuda::{self, Source},
     },
-    gpu::{
-        self, Target,
-        compile::{self, Compiler},
-    },
+    gpu::{self, Target, compile::Toolchain},
     host,
     report::ClockKind,
     timing::{Clock, WallClock, clock_of},
 };
 
-/// With no GPU, resources are those on an H100.
-const EMULATED_ARCHITECTURE: u32 = 90;
 const PLANS: [&str; 2] = ["FORWARD_PLAN", "BACKWARD_PLAN"];
 
 pub enum Subject {
@@ -131,11 +126,7 @@ impl Subject {
 
     /// 90 for sm_90. Absent where there are no resources to report.
     pub fn architecture(&self) -> Result<Option<u32>> {
-        Ok(match self {
-            Self::Cuda { target: target @ Target::Gpu(_), .. } => Some(target.architecture()?),
-            Self::Cuda { .. } => Compiler::nvcc().ok().map(|_| EMULATED_ARCHITECTURE),
-            Self::Cpu => None,
-        })
+        if let Self::Cuda { target, .. } = self { target.architecture().map(Some) } else { Ok(None) }
     }
 
     /// Drops a candidate that cannot launch, and compiles any other into the cache. It runs none of its code.
@@ -158,11 +149,11 @@ impl Subject {
             Err(cause) => return Ok(Err(Fault::Dropped.because(cause))),
         };
         let compiled = || {
-            if let Target::Emulator { checked, .. } = *target {
-                compile::emulated(&source, checked)?;
+            if target.device() == Device::Cpu {
+                source.image(*target)?;
             }
             let Some(architecture) = architecture else { return Ok(None) };
-            compile::cubin(&source, architecture)?;
+            source.unit().machine_code(architecture)?;
             Ok(resources(&source, architecture, pass, (step, dtype)))
         };
         match compiled() {
@@ -180,11 +171,7 @@ impl Subject {
     pub fn key(&self, shape: Shape, dtype: Dtype) -> Result<Key> {
         let compiler = match self {
             Self::Cpu => this_build()?,
-            Self::Cuda { target: Target::Gpu(_), .. } => Compiler::nvcc()?.version,
-            Self::Cuda { .. } => {
-                let nvcc = Compiler::nvcc().map_or("no nvcc".into(), |nvcc| nvcc.version);
-                format!("{}; {nvcc}", Compiler::host()?.version)
-            }
+            Self::Cuda { .. } => Toolchain::find()?.version().into(),
         };
         Ok(Key { compiler, ..self.key_for_any_compiler(shape, dtype) })
     }
@@ -193,9 +180,9 @@ impl Subject {
     pub fn key_for_any_compiler(&self, shape: Shape, dtype: Dtype) -> Key {
         let (name, device) = match self {
             Self::Cpu => ("cpp".into(), format!("{} ({})", host::cpu_name(), cpu::instruction_sets()[0])),
-            Self::Cuda { target: Target::Emulator { checked, .. }, source, .. } => {
+            Self::Cuda { target: Target::Emulator { checked, architecture, .. }, source, .. } => {
                 let kind = if *checked { "checked" } else { "unchecked" };
-                (source.name(), format!("the {kind} emulator, with resources for sm_{EMULATED_ARCHITECTURE}"))
+                (source.name(), format!("the {kind} emulator, with resources for sm_{architecture}"))
             }
             Self::Cuda { target, source, .. } => (source.name(), gpu::device_name(target.device())),
         };
@@ -231,7 +218,9 @@ fn this_build() -> Result<String> {
 /// Absent on a GPU whose limits are not known, which can be tuned all the same.
 fn resources(source: &Source, architecture: u32, pass: Pass, step: (Shape, Dtype)) -> Option<Resources> {
     let kernels = cuda::resources(source, architecture, step.0).ok()?.into_iter().filter(|kernel| {
-        kernel.dtype == step.1 && pass.includes(if kernel.is_forward { Pass::Forward } else { Pass::Backward })
+        kernel.role.is_some_and(|role| {
+            role.dtype == step.1 && pass.includes(if role.is_forward { Pass::Forward } else { Pass::Backward })
+        })
     });
     let each = kernels.map(|kernel| Resources {
         registers: kernel.registers.into(),

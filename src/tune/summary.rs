@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::{Finalist, Outcome, Resources, Standing, Tried};
 use crate::report::{
     html::tuning::Search,
+    profile::against_ideal,
     table::Table,
     text::{duration, percent, printable},
 };
@@ -84,6 +85,23 @@ pub fn ranking(standing: &Standing) -> Table {
     table.without_empty_columns()
 }
 
+/// What the emulator counted, with sectors and wavefronts against their ideals.
+pub fn counters(standing: &Standing) -> Table {
+    let mut counted: Vec<_> = standing.all().filter_map(|tried| Some((&tried.settings, tried.counters?))).collect();
+    counted.sort_by_key(|&(settings, _)| settings);
+    let mut table = Table::new(["instructions", "sectors", "wavefronts", "barriers", "settings"]);
+    for (settings, counters) in counted {
+        table.row([
+            counters.instructions.to_string(),
+            against_ideal(counters.global_sectors, counters.ideal_global_sectors),
+            against_ideal(counters.shared_wavefronts, counters.ideal_shared_wavefronts),
+            counters.barriers.to_string(),
+            name(settings).into(),
+        ]);
+    }
+    table
+}
+
 fn resource_cells(Resources { registers, shared_bytes, spill_bytes, occupancy }: Resources) -> [String; 4] {
     [registers.to_string(), format!("{shared_bytes} B"), format!("{spill_bytes} B"), percent(occupancy)]
 }
@@ -121,6 +139,6 @@ pub fn for_page(standing: &Standing) -> Search {
         notes: format!("{}. {} Source {}; {}.", counts(standing, None), verdict(standing), key.source, key.compiler),
         has_speed_ups,
         values: standing.candidates.iter().map(value).collect(),
-        tables: vec![ranking(standing), failures(standing)],
+        tables: vec![ranking(standing), counters(standing), failures(standing)],
     }
 }

@@ -69,6 +69,14 @@ pub fn skip(reason: &str) {
     std::io::stderr().write_all(format!("SKIPPED {name}: {reason}\n").as_bytes()).unwrap();
 }
 
+pub fn wait_until(what: &str, condition: impl Fn() -> bool) {
+    let is_met = (0..12_000).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        condition()
+    });
+    assert!(is_met, "gave up waiting until {what}");
+}
+
 /// Python, if it has the comma-separated `modules`. Otherwise the test is reported as skipped.
 pub fn python(modules: &str) -> Option<Command> {
     static PYTHON: LazyLock<String> = LazyLock::new(|| std::env::var("LLTM_PYTHON").unwrap_or("python3".into()));

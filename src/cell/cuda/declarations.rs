@@ -24,35 +24,36 @@ pub struct Declarations {
     pub conditions: Vec<(String, Expression)>,
     pub forward: Vec<Launch>,
     pub backward: Vec<Launch>,
+    has_contract: bool,
 }
 
 impl Declarations {
-    /// An error starts with `LINE: ` or with a space, to follow `FILE:`.
+    /// An error starts with `LINE: `, to follow `FILE:`.
     pub fn parse(text: &str) -> Result<Self, String> {
         let code = code_only(text);
         let mut declarations = Self::default();
-        let mut has_contract = false;
         for (offset, word) in tokens(&code) {
             if ["LLTM_CONTRACT", "LLTM_PARAM", "LLTM_REQUIRE", "LLTM_FORWARD", "LLTM_BACKWARD"].contains(&word) {
-                has_contract |= word == "LLTM_CONTRACT";
+                declarations.has_contract |= word == "LLTM_CONTRACT";
                 let added =
                     arguments(&code, offset + word.len()).and_then(|found| declarations.add(word, &code, &found));
                 added.map_err(|cause| format!("{}: {word}: {cause}", line_of(&code, offset)))?;
             }
         }
+        Ok(declarations)
+    }
+
+    pub fn require_whole(&self) -> Result<(), String> {
         for (missing, example) in [
-            (declarations.forward.is_empty(), "forward entry point; add LLTM_FORWARD(kernel, block(...), grid(...));"),
-            (
-                declarations.backward.is_empty(),
-                "backward entry point; add LLTM_BACKWARD(kernel, block(...), grid(...));",
-            ),
-            (!has_contract, "contract version; add LLTM_CONTRACT(1);"),
+            (self.forward.is_empty(), "forward entry point; add LLTM_FORWARD(kernel, block(...), grid(...));"),
+            (self.backward.is_empty(), "backward entry point; add LLTM_BACKWARD(kernel, block(...), grid(...));"),
+            (!self.has_contract, "contract version; add LLTM_CONTRACT(1);"),
         ] {
             if missing {
-                return Err(format!(" no {example} (`lltm-bench new-kernel` writes a file to start from)"));
+                return Err(format!("no {example} (`lltm-bench new-kernel` writes a file to start from)"));
             }
         }
-        Ok(declarations)
+        Ok(())
     }
 
     pub fn defaults(&self) -> Vec<i64> {
@@ -132,7 +133,7 @@ fn line_of(text: &str, offset: usize) -> usize {
 }
 
 /// The text with comments, strings and preprocessor lines blanked. Offsets and lines stay as they were.
-pub fn code_only(text: &str) -> String {
+fn code_only(text: &str) -> String {
     let mut code = String::with_capacity(text.len());
     let mut rest = text;
     while let Some(first) = rest.chars().next() {

@@ -3,15 +3,16 @@
 mod declarations;
 mod expression;
 mod geometry;
+mod image;
 mod launcher;
 mod resources;
-pub(crate) mod source;
-pub(crate) mod subset;
+mod source;
+mod sparse;
 
 pub use expression::Expression;
 pub use geometry::Launch;
 use launcher::Launcher;
-pub use resources::{KernelResources, Multiprocessor, resources};
+pub use resources::{KernelResources, Multiprocessor, USUAL_THREADS, resources};
 pub use source::Source;
 
 use super::{
@@ -65,6 +66,10 @@ impl Kernels {
         Ok(Self { fused, pointwise: pointwise.transpose()?, plans })
     }
 
+    pub fn is_substitute(&self) -> bool {
+        self.fused.is_substitute
+    }
+
     fn with_plan<R>(&self, plan: Plan, shape: Shape, run: impl FnOnce(&dyn Step) -> R) -> R {
         gpu::announce_work(shape.products());
         match &self.pointwise {
@@ -90,6 +95,11 @@ impl Fused for Kernels {
 
     fn backward(&self, call: &Call, pass: Backward) -> Result<Gradients> {
         self.with_plan(self.plans[1], call.problem.shape, |step| stepwise::backward(step, call, pass))
+    }
+
+    fn check_addresses(&self, shape: Shape) -> Result<bool> {
+        let mut launchers = [&self.fused].into_iter().chain(&self.pointwise);
+        launchers.try_fold(false, |has_run, launcher| Ok(launcher.check_addresses(shape)? | has_run))
     }
 }
 

@@ -1,17 +1,25 @@
-//! What each kernel takes from a multiprocessor, and how many of its warps then fit. It needs nvcc and no GPU.
+//! What each kernel takes from a multiprocessor, and how many of its warps then fit. It needs no GPU.
 
 use super::Source;
 use crate::{
     Error, Result,
     cell::{Dtype, Shape},
-    gpu::compile,
 };
+
+/// The size of a block that nothing in the file gives.
+pub const USUAL_THREADS: u32 = 256;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Role {
+    pub dtype: Dtype,
+    pub is_forward: bool,
+}
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct KernelResources {
     pub entry: String,
-    pub dtype: Dtype,
-    pub is_forward: bool,
+    /// Absent for a kernel that is not declared as a launch.
+    pub role: Option<Role>,
     /// In a block.
     pub threads: u32,
     /// For a thread.
@@ -28,35 +36,58 @@ pub struct KernelResources {
     pub limiter: &'static str,
 }
 
-/// One entry for each launch and dtype, forward first. `shape` decides the dynamic shared memory.
+/// One entry for each launch and dtype, forward first, and then one for each other kernel. `shape` decides the
+/// dynamic shared memory.
 pub fn resources(source: &Source, architecture: u32, shape: Shape) -> Result<Vec<KernelResources>> {
     let multiprocessor = Multiprocessor::of(architecture)?;
     let configs = [source.configs(shape, Dtype::F32)?, source.configs(shape, Dtype::F64)?];
-    let report = compile::cubin(source, architecture)?.report;
+    let report = source.unit().machine_code(architecture)?.report;
+    let describe = |entry: &str, role, threads, dynamic_shared_bytes: u32| {
+        let Usage { registers, shared_bytes, spill_bytes, local_bytes } = Usage::parse(&report, entry)
+            .ok_or_else(|| Error::Invalid(format!("{}: the entry point {entry} is missing", source.name())))?;
+        let (entry, shared_bytes) = (demangled(entry), shared_bytes + dynamic_shared_bytes);
+        let (occupancy, limiter) = multiprocessor.occupancy(threads, registers, shared_bytes);
+        Ok::<_, Error>(KernelResources {
+            entry,
+            role,
+            threads,
+            registers,
+            shared_bytes,
+            spill_bytes,
+            local_bytes,
+            occupancy,
+            limiter,
+        })
+    };
     let mut found = Vec::new();
     for (index, launch) in source.launches().enumerate() {
         for (dtype, configs) in [Dtype::F32, Dtype::F64].into_iter().zip(&configs) {
-            let (entry, config) = (launch.entry(dtype), configs[index]);
-            let usage = Usage::parse(&report, &entry)
-                .ok_or_else(|| Error::Invalid(format!("{}: the entry point {entry} is missing", source.name())))?;
+            let (role, config) =
+                (Role { dtype, is_forward: index < source.declarations.forward.len() }, configs[index]);
             let threads = <[u32; 3]>::from(config.block_dim).iter().product();
-            let shared_bytes = usage.shared_bytes + config.shared_mem_bytes;
-            let (occupancy, limiter) = multiprocessor.occupancy(threads, usage.registers, shared_bytes);
-            found.push(KernelResources {
-                entry,
-                dtype,
-                is_forward: index < source.declarations.forward.len(),
-                threads,
-                registers: usage.registers,
-                shared_bytes,
-                spill_bytes: usage.spill_bytes,
-                local_bytes: usage.local_bytes,
-                occupancy,
-                limiter,
-            });
+            found.push(describe(&launch.entry(dtype), Some(role), threads, config.shared_mem_bytes)?);
         }
     }
+    let entries = report.split("Compiling entry function '").skip(1).filter_map(|rest| rest.split('\'').next());
+    let mut others: Vec<&str> = entries.filter(|entry| found.iter().all(|known| known.entry != *entry)).collect();
+    others.sort();
+    let ptx = if others.is_empty() { String::new() } else { source.unit().ptx(architecture)? };
+    for entry in others {
+        found.push(describe(entry, None, launch_bound(&ptx, entry).unwrap_or(USUAL_THREADS), 0)?);
+    }
     Ok(found)
+}
+
+fn demangled(symbol: &str) -> String {
+    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
+    let parsed = symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok()).flatten();
+    parsed.and_then(|parsed| parsed.demangle(&options).ok()).unwrap_or_else(|| symbol.into())
+}
+
+/// The threads that `__launch_bounds__` allows.
+fn launch_bound(ptx: &str, entry: &str) -> Option<u32> {
+    let head = ptx.split_once(&format!(".entry {entry}("))?.1.split('{').next()?;
+    head.split_once(".maxntid")?.1.lines().next()?.split(',').map(|size| size.trim().parse::<u32>().ok()).product()
 }
 
 /// What `ptxas -v` says of one entry point.

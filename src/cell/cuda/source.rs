@@ -5,8 +5,6 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use sha2::{Digest, Sha256};
-
 use super::{
     declarations::Declarations,
     geometry::{Launch, variables},
@@ -15,32 +13,20 @@ use crate::{
     Error, Result,
     cell::{Dtype, Parameter, Settings, Shape},
     files,
-    gpu::LaunchConfig,
+    gpu::{LaunchConfig, compile::hash},
 };
 
 const MOST_SOURCE_BYTES: u64 = 1 << 20;
 pub const HEADER: &str = include_str!("../../../kernels/lltm.h");
 
-/// A file as build.rs compiled it.
-#[derive(Debug)]
-pub struct Prebuilt {
-    /// Empty if the build had no nvcc.
-    pub fatbin: &'static [u8],
-    pub unchecked: &'static [u8],
-    pub checked: &'static [u8],
-}
-
 macro_rules! built_in {
     ($name:literal) => {{
-        static PREBUILT: Prebuilt = Prebuilt {
-            fatbin: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".fatbin")),
-            unchecked: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, "-unchecked.so")),
-            checked: include_bytes!(concat!(env!("OUT_DIR"), "/", $name, "-checked.so")),
-        };
+        static FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".fatbin"));
         let text = include_str!(concat!("../../../kernels/", $name, ".cu"))
             .replace("#include \"gates.cuh\"\n", include_str!("../../../kernels/gates.cuh"));
         let declarations = Declarations::parse(&text).expect("the built-in kernels are declared rightly");
-        Source { path: None, text, included: String::new(), declarations, prebuilt: Some(&PREBUILT) }
+        let fatbin = (!FATBIN.is_empty()).then_some(FATBIN);
+        Source { path: None, text, included: String::new(), declarations, fatbin }
     }};
 }
 
@@ -48,11 +34,12 @@ macro_rules! built_in {
 pub struct Source {
     /// Absent for the built-in kernels.
     pub(super) path: Option<PathBuf>,
-    pub(crate) text: String,
+    pub(super) text: String,
     /// The text of the user's own headers, which only the hash needs.
-    included: String,
+    pub(super) included: String,
     pub(super) declarations: Declarations,
-    pub(super) prebuilt: Option<&'static Prebuilt>,
+    /// As build.rs compiled it, if it had nvcc.
+    pub(super) fatbin: Option<&'static [u8]>,
 }
 
 impl Source {
@@ -71,12 +58,23 @@ impl Source {
         Self::built_in().text.replacen("#include \"lltm.h\"\n", &header, 1)
     }
 
+    /// A file that has both passes.
     pub fn read(path: &Path) -> Result<Self> {
-        let text = files::read_text(path, MOST_SOURCE_BYTES)?.replace("\r\n", "\n");
+        let source = Self::read_any(path)?;
+        source.declarations.require_whole().map_err(|cause| Error::file(path, cause)).map(|()| source)
+    }
+
+    /// Any CUDA file. Bytes that are not UTF-8 are no obstacle, since a compiler takes them in comments.
+    pub fn read_any(path: &Path) -> Result<Self> {
+        let bytes = files::read_bytes(path, MOST_SOURCE_BYTES)?;
+        if bytes.contains(&0) {
+            return Err(Error::file(path, "not UTF-8 text; save it as UTF-8"));
+        }
+        let text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let declarations =
             Declarations::parse(&text).map_err(|cause| Error::Invalid(format!("{}:{cause}", path.display())))?;
         let included = included_text(path, &text, &mut BTreeSet::new());
-        Ok(Self { path: Some(path.into()), text, included, declarations, prebuilt: None })
+        Ok(Self { path: Some(path.into()), text, included, declarations, fatbin: None })
     }
 
     /// The user's file.
@@ -106,7 +104,7 @@ impl Source {
             if let Some(value) = value.filter(|&value| value != constant.values[0]) {
                 let lines = "\n".repeat(self.text[constant.place.clone()].matches('\n').count());
                 source.text.replace_range(constant.place.clone(), &format!(" {value}{lines}"));
-                source.prebuilt = None;
+                source.fatbin = None;
             }
         }
         source.declarations = Declarations::parse(&source.text).map_err(Error::Invalid)?;
@@ -129,10 +127,6 @@ impl Source {
         let variables = variables(shape, dtype, [true; 5], &self.declarations.defaults());
         self.launches().map(|launch| launch.config(&variables)).collect()
     }
-}
-
-pub fn hash(parts: &[&str]) -> String {
-    Sha256::digest(parts.join("\0")).iter().take(12).map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The text of every file that `#include "..."` reaches from this one.

@@ -10,7 +10,7 @@ use crate::support::{bench, expect, skip};
 /// Of forward and of backward.
 fn launches(settings: &str, shape: Shape, wanted: [bool; 5]) -> [u64; 2] {
     let (cell, case) = (cuda(settings, true), case(shape, Dtype::F32));
-    let (direct, count) = (cell.direct(None).unwrap(), || emulator().unwrap().launches());
+    let (direct, count) = (cell.direct(None).unwrap(), || emulator().unwrap().totals().unwrap().launches);
     let before = count();
     let forward = direct.forward(case.inputs.each_ref(), true).unwrap();
     let between = count();

@@ -40,13 +40,13 @@ fn neither_the_hosts_time_nor_the_flush_is_counted() {
     let Some(target) = emulator(60.0) else { return };
     for method in METHODS {
         let mut timer = Timer::new(target, method).unwrap();
-        let filled = gpu::emulator().unwrap().filled_bytes();
+        let filled = gpu::emulator().unwrap().totals().unwrap().filled_bytes;
         timer.start(false).unwrap();
         sleep(Duration::from_millis(30));
         let seconds = timer.stop().unwrap().unwrap();
         // A graph's short hold may run out on a busy machine.
         assert!(seconds == 0.0 || method == Method::Graph, "{method:?}: {seconds}");
-        let flushed = gpu::emulator().unwrap().filled_bytes() - filled;
+        let flushed = gpu::emulator().unwrap().totals().unwrap().filled_bytes - filled;
         assert_eq!(flushed, if method == Method::Flushed { 2 << 20 } else { 0 });
     }
 }

@@ -101,3 +101,10 @@ fn cub_and_cooperative_groups_give_right_answers_with_no_alarm() {
         }
     }
 }
+
+#[test]
+fn a_tiled_product_is_right_and_raises_no_alarm() {
+    if let Some(program) = built("tiled", "") {
+        assert_eq!(expect(emulate("").unwrap().arg(program), 0, &[]).stdout, "0 elements are wrong\n");
+    }
+}

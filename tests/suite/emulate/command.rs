@@ -126,3 +126,25 @@ fn a_stray_library_in_cargos_folders_is_found_first_and_the_main_job_still_runs(
     expect(as_cargo_runs().arg(&naive), 101, &[]);
     expect(as_cargo_runs().arg(program()).args(MAIN_JOB), 0, &["Forward: ", "emulated"]);
 }
+
+/// A library with only the symbol that the program refers to takes the CUDA half's place.
+#[test]
+fn without_libtorchs_cuda_half_only_the_flag_works() {
+    let folder = tempfile::tempdir().unwrap();
+    let source = folder.path().join("empty.cpp");
+    std::fs::write(&source, "namespace at::cuda { int warp_size() { return 0; } }").unwrap();
+    let mut compiler = std::process::Command::new("g++");
+    crate::support::succeed(
+        compiler.args(["-shared", "-fPIC", "-o"]).args([folder.path().join("libtorch_cuda.so"), source]),
+    );
+    let mut folders = vec![folder.path().to_owned()];
+    folders.extend(std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default()));
+    for (arguments, code, phrase) in [
+        ("doctor", 0, "CPU only"),
+        ("cuda --emulate -b 2 -f 3 -s 4 -r 2 --clock graph-replay", 0, "(emulated on CPU, not GPU time)"),
+        ("check --emulate -b 2 --kernel tests/fixtures/kernels/per-element-v1.cu", 0, "per-element-v1.cu: Ok"),
+        ("emulate -- true", 3, "`emulate` needs a libtorch with its CUDA half"),
+    ] {
+        expect(bench(arguments).env("LD_LIBRARY_PATH", std::env::join_paths(&folders).unwrap()), code, &[phrase]);
+    }
+}

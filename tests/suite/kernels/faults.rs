@@ -4,6 +4,7 @@ use super::{
     Kernel,
     wrong::{NEW_H, SMALL},
 };
+use crate::support::expect;
 
 const BARRIER: &str = "  __syncthreads();";
 const D_OLD_CELL: &str = "if (a.d_old_cell) a.d_old_cell[element] = d_cell;";
@@ -25,8 +26,9 @@ fn a_write_past_the_end() {
     let kernel = with_statement("if (element == 5) a.d_gates[3 * a.batch * state] = 0;");
     let thread = "in kernel backward_gates_f32, block (0, 0, 0), thread (5, 0, 0)";
     is_blamed(&kernel, "", &["out-of-bounds write of 4 bytes", "past the end of `d_gates`", thread]);
+    is_blamed(&kernel, "--unchecked", &["out-of-bounds write", "past the end of `d_gates`"]);
     // The margins, which are all that a GPU has, find it too.
-    kernel.is_rejected(&format!("{SMALL} --unchecked"), &["out-of-bounds write past the end of `d_gates`"]);
+    kernel.is_rejected_on_a_gpu(&["out-of-bounds write past the end of `d_gates`"]);
 }
 
 #[test]
@@ -45,7 +47,7 @@ fn an_input_modified() {
         &format!("{NEW_H}\nconst_cast<T*>(a.old_cell)[row * state + column] = cell; // FAULT"),
     )]);
     is_blamed(&kernel, "", &["write to an input: byte 0 of `old_cell`", "in kernel forward_fused_f32"]);
-    kernel.is_rejected(&format!("{SMALL} --unchecked"), &["write to an input: element 0 of `old_cell` has changed"]);
+    kernel.is_rejected_on_a_gpu(&["write to an input: element 0 of `old_cell` has changed"]);
 }
 
 #[test]
@@ -59,7 +61,8 @@ fn one_pointer_whose_alignment_is_not_tested() {
 #[test]
 fn a_missing_barrier() {
     let place = "in kernel backward_products_f32";
-    Kernel::starter(&[(BARRIER, "")]).is_rejected(SMALL, &["uninitialised shared memory", "`partial`", place]);
+    let phrases = ["race in shared memory", "uninitialised shared memory", "`partial`", place];
+    expect(&mut Kernel::starter(&[(BARRIER, "")]).command(&format!("check --emulate {SMALL}")), 1, &phrases);
 }
 
 #[test]
@@ -129,7 +132,7 @@ fn a_lane_outside_its_own_mask() {
 fn a_crash() {
     let kernel = with_statement("if (element == 2) *reinterpret_cast<volatile T*>(a.d_gates - a.d_gates + 64) = 0;");
     is_blamed(&kernel, "", &["out-of-bounds write", "a null pointer plus 0x40"]);
-    is_blamed(&kernel, "--unchecked", &["crash: bad address 0x40", "thread (2, 0, 0)"]);
+    is_blamed(&kernel, "--unchecked", &["a null pointer plus 0x40", "thread (2, 0, 0)"]);
 }
 
 #[test]

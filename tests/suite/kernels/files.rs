@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::{
-    Kernel, STARTER, nvcc,
+    Kernel, PER_ELEMENT, STARTER, nvcc,
     wrong::{NEW_H, SMALL},
 };
 use crate::support::{bench, expect};
@@ -18,7 +18,7 @@ fn a_new_kernel_passes_and_is_timed() {
     expect(bench("new-kernel").arg(&kernel.path), 2, &["it exists", "--force"]);
     assert_eq!(fs::read_to_string(&kernel.path).unwrap(), "mine");
     expect(bench("new-kernel --force").arg(&kernel.path), 0, &["Wrote"]);
-    expect(&mut check(&kernel), 0, &["my.cu: Ok (1 case on the emulator", "there is no nvcc"]);
+    expect(&mut check(&kernel), 0, &["my.cu: Ok (1 case on the emulator"]);
     let timed = expect(&mut kernel.command(&format!("cuda --emulate --threads 1 -r 2 {SMALL}")), 0, &["Forward: "]);
     assert!(timed.stdout.ends_with("(emulated on CPU, not GPU time)\n"));
 }
@@ -27,48 +27,39 @@ fn a_new_kernel_passes_and_is_timed() {
 fn an_awkward_path_with_crlf_and_a_byte_order_mark() {
     let text = fs::read_to_string(STARTER).unwrap().replace(NEW_H, "a.new_h[-1] = 0; // FAULT").replace('\n', "\r\n");
     let kernel = Kernel::named("a folder/it's \"my\" $kernel é.cu", format!("\u{feff}{text}"));
-    let mut command = check(&kernel);
-    if let Some(nvcc) = nvcc() {
-        command.env("NVCC", nvcc);
-    }
     let phrases = ["before the start of `new_h`", &kernel.place("// FAULT")];
-    kernel.replays(&expect(&mut command, 1, &phrases), &phrases);
+    kernel.replays(&expect(&mut check(&kernel), 1, &phrases), &phrases);
 }
 
 #[test]
-fn the_cache_follows_the_content_of_headers() {
-    let kernel = Kernel::edited("tests/fixtures/kernels/atomics-v1.cu", &[]);
-    let (path, header) = (kernel.path.with_file_name("pointwise.cuh"), "tests/fixtures/kernels/pointwise.cuh");
-    let libraries = || {
-        let entries =
-            fs::read_dir(kernel.folder.path().join("cache/kernels")).unwrap().map(|entry| entry.unwrap().path());
-        entries.filter(|path| path.extension().is_some_and(|extension| extension == "so")).collect::<Vec<_>>()
-    };
-    expect(&mut check(&kernel), 0, &[]);
-    let library = libraries().remove(0);
-    let written = fs::metadata(&library).unwrap().modified().unwrap();
-    expect(&mut check(&kernel), 0, &[]);
-    assert_eq!(fs::metadata(&library).unwrap().modified().unwrap(), written);
+fn a_latin_1_byte_in_a_comment() {
+    let kernel = Kernel::starter(&[]);
+    fs::write(&kernel.path, [b"// 5 \xb5s\n", kernel.text.as_bytes()].concat()).unwrap();
+    kernel.passes(SMALL, &[]);
+}
 
-    fs::write(&library, &fs::read(&library).unwrap()[..5000]).unwrap();
-    expect(&mut check(&kernel), 0, &[]);
-
-    fs::write(path, fs::read_to_string(header).unwrap().replace("a.new_h[at]", "a.new_h[at + 1]")).unwrap();
-    expect(&mut check(&kernel), 1, &["past the end of `new_h`", "at pointwise.cuh:11"]);
+#[test]
+fn a_file_that_includes_itself_gets_the_error() {
+    let Some(_) = nvcc() else { return };
+    let kernel = Kernel::named("my.cu", format!("#include \"my.cu\"\n{}", fs::read_to_string(PER_ELEMENT).unwrap()));
+    let found = expect(&mut check(&kernel), 2, &["error: #include nested depth"]);
+    assert!(!found.stderr.contains("included from"), "{}", found.stderr);
 }
 
 #[test]
 fn a_compiler_error_has_the_users_line() {
     let kernel = Kernel::starter(&[(NEW_H, "a.new_h[0] = misspelt;")]);
-    expect(&mut check(&kernel), 2, &["does not compile", &format!("{}:", kernel.place("misspelt")), "misspelt"]);
+    expect(&mut check(&kernel), 2, &["does not compile", &kernel.compiler_place("misspelt"), "misspelt"]);
 }
 
 #[test]
-fn what_only_nvcc_refuses_is_refused() {
-    let Some(nvcc) = nvcc() else { return };
+fn a_host_function_is_refused() {
     let kernel = Kernel::starter(&[("__device__ __forceinline__ T sigmoid", "T sigmoid")]);
-    let place = format!("my.cu({})", &kernel.place("sigmoid(i + bias")["my.cu:".len()..]);
-    expect(check(&kernel).env("NVCC", nvcc), 2, &["does not compile with nvcc", &place, "__host__ function"]);
+    expect(
+        &mut check(&kernel),
+        2,
+        &["does not compile", &kernel.compiler_place("sigmoid(i + bias"), "__host__ function"],
+    );
 }
 
 #[test]
@@ -79,26 +70,11 @@ fn a_missing_entry_point_is_named() {
     expect(
         &mut check(&undefined),
         2,
-        &["forward_fused", "not declared", &undefined.place("LLTM_FORWARD(forward_fused")],
+        &["forward_fused", "undefined", &undefined.compiler_place("LLTM_FORWARD(forward_fused")],
     );
     let hidden = Kernel::starter(&[("LLTM_BACKWARD(backward_products,", "#if 0\nLLTM_BACKWARD(backward_products,")]);
     fs::write(&hidden.path, format!("{}#endif\n", hidden.text)).unwrap();
     expect(&mut check(&hidden), 2, &["the entry point backward_products_f32 is missing"]);
-}
-
-#[test]
-fn a_construct_that_the_emulator_lacks_is_named() {
-    for (line, what) in [
-        ("asm(\"tanh.approx.f32 %0, %0;\" : \"+f\"(z));", "inline PTX (`asm`)"),
-        ("asm volatile(\"membar.gl;\");", "inline PTX (`asm`)"),
-        ("__threadfence();", "memory fences (`__threadfence`)"),
-        ("#include <cooperative_groups.h>", "cooperative groups"),
-    ] {
-        let kernel = Kernel::starter(&[(NEW_H, &format!("{NEW_H}\n{line}\n"))]);
-        expect(&mut check(&kernel), 2, &[&format!("{}: the emulator lacks {what}", kernel.place(line))]);
-    }
-    let guarded = format!("{NEW_H}\n// #include <mma.h>\n#ifndef LLTM_EMULATOR\n__threadfence();\n#endif\n");
-    expect(&mut check(&Kernel::starter(&[(NEW_H, &guarded)])), 0, &["my.cu: Ok"]);
 }
 
 #[test]
@@ -125,5 +101,4 @@ fn a_file_that_is_no_kernel_is_refused() {
     expect(&mut check(&kernel), 2, &["my.cu: not UTF-8"]);
     fs::remove_file(&kernel.path).unwrap();
     expect(&mut check(&kernel), 2, &["my.cu: No such file"]);
-    expect(check(&Kernel::starter(&[])).env("LLTM_CXX", "/nonexistent"), 3, &["no g++", "LLTM_CXX"]);
 }

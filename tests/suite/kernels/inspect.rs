@@ -2,12 +2,9 @@
 
 use std::{fmt::Write, fs, path::PathBuf, process::Command};
 
-use lltm::unstable::{
-    cell::{
-        Shape,
-        cuda::{Multiprocessor, Source, resources},
-    },
-    gpu::compile::{self, Compiler},
+use lltm::unstable::cell::{
+    Dtype, Shape,
+    cuda::{Multiprocessor, Source, resources},
 };
 
 use super::{Kernel, nvcc};
@@ -34,9 +31,10 @@ fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
     for (source, count) in [(Source::built_in(), 6), (Source::pointwise(), 4)] {
         let kernels = resources(&source, 90, Shape::new(16, 32, 128)).unwrap();
         assert_eq!(kernels.len(), count);
-        let cubin = compile::cubin(&source, 90).unwrap().path;
+        let image = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&image, source.unit().machine_code(90).unwrap().image).unwrap();
         let folder = cuobjdump.parent().unwrap();
-        let listing = succeed(Command::new(&cuobjdump).env("NVDISASM_PATH", folder).arg("-sass").arg(cubin));
+        let listing = succeed(Command::new(&cuobjdump).env("NVDISASM_PATH", folder).arg("-sass").arg(image.path()));
         for kernel in kernels {
             assert_eq!((kernel.spill_bytes, kernel.local_bytes), (0, 0), "{kernel:?}");
             let code = listing.split("Function : ").find(|code| code.starts_with(&kernel.entry)).unwrap();
@@ -45,7 +43,7 @@ fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
                 ["DADD", "DMUL", "DFMA", "DSETP"].contains(&parts.next().unwrap()) || parts.any(|part| part == "F64")
             };
             let doubles: Vec<&str> = code.split_whitespace().filter(is_double).collect();
-            assert_eq!(doubles.is_empty(), kernel.dtype.bytes() == 4, "{}: {doubles:?}", kernel.entry);
+            assert_eq!(doubles.is_empty(), kernel.role.unwrap().dtype == Dtype::F32, "{}: {doubles:?}", kernel.entry);
         }
     }
 }
@@ -53,7 +51,6 @@ fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
 #[test]
 fn occupancy_is_what_nvidias_calculator_gives() {
     let Some(header) = beside_nvcc("../include/cuda_occupancy.h") else { return };
-    let Ok(compiler) = Compiler::host() else { return skip("needs g++") };
     let (mut questions, mut ours) = (String::new(), Vec::new());
     for known @ Multiprocessor { architecture, warps, shared_bytes: capacity, .. } in Multiprocessor::KNOWN {
         for threads in [1_u32, 32, 33, 96, 128, 160, 256, 416, 1024] {
@@ -68,7 +65,7 @@ fn occupancy_is_what_nvidias_calculator_gives() {
     }
     let folder = tempfile::tempdir().unwrap();
     let (program, input) = (folder.path().join("occupancy"), folder.path().join("questions"));
-    let mut build = Command::new(compiler.program);
+    let mut build = Command::new("g++");
     succeed(
         build
             .args(["tests/fixtures/kernels/occupancy.cpp", "-I"])
@@ -125,5 +122,20 @@ fn bad_requests_are_named() {
     expect(&mut bench("inspect --arch hopper"), 2, &["hopper", "such as sm_90"]);
     expect(&mut bench("inspect --config TILE=2"), 2, &["`TILE` cannot be set", "FORWARD_ROWS"]);
     expect(&mut bench("inspect --config FORWARD_THREADS=48"), 2, &["LLTM_REQUIRE(FORWARD_THREADS % 32 == 0"]);
-    expect(bench("inspect").env("NVCC", "/nonexistent"), 3, &["no nvcc", "set NVCC"]);
+}
+
+#[test]
+fn plain_kernels_are_listed_alone_or_beside_a_files_launches() {
+    let plain = "template <int N> __global__ void __launch_bounds__(N) scale(float* x) { x[threadIdx.x] *= 2; }
+        template __global__ void scale<64>(float*);
+        __global__ void shift(float* x) { __shared__ float tile[100]; tile[threadIdx.x] = *x; __syncthreads(); *x = tile[9]; }";
+    for (before, rows) in [(String::new(), 2), (fs::read_to_string(super::PER_ELEMENT).unwrap(), 10)] {
+        let table = expect(&mut Kernel::named("my.cu", before + plain).command("inspect"), 0, &["or else 256"]).stdout;
+        assert_eq!(
+            [row(&table, "scale<64>")[1], row(&table, "shift")[1], row(&table, "shift")[3]],
+            ["64", "256", "400"]
+        );
+        assert_eq!(table.lines().count(), 1 + rows, "{table}");
+    }
+    expect(&mut Kernel::named("my.cu", "int main() {}".into()).command("inspect"), 2, &["it has no kernel"]);
 }

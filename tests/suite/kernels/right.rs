@@ -9,13 +9,9 @@ use lltm::unstable::{
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::nvcc;
-use crate::support::{has_gpu, target};
+use crate::support::target;
 
 fn passes_every_seed(name: &str, seeds: u64) {
-    if has_gpu() && nvcc().is_none() {
-        return;
-    }
     let source = Source::read(&Path::new("tests/fixtures/kernels").join(name)).unwrap();
     let cell = Cell::cuda(target(true), &source, &Settings::default()).unwrap();
     for seed in 0..seeds {

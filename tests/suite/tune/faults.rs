@@ -4,17 +4,15 @@ use std::{
     fs,
     os::unix::fs::symlink,
     process::{Command, Stdio},
-    thread,
-    time::Duration,
 };
 
 use lltm::unstable::{
-    gpu::compile::Compiler,
-    tune::{Fault, Outcome},
+    cell::{Dtype, Parameter, Shape},
+    tune::{Fault, Options, Outcome, Request, Subject, Tuner, summary},
 };
 
 use super::{Home, candidates, sorted_settings};
-use crate::support::{bench, cuda_here, expect, has_gpu, program, skip};
+use crate::support::{bench, cuda_here, expect, has_gpu, program, skip, wait_until};
 
 const KERNEL: &str = "tests/fixtures/tuning-faults.cu";
 
@@ -35,7 +33,8 @@ fn every_kind_of_failure_is_named_and_the_search_goes_on() {
     let arguments =
         format!("{} --kernel {KERNEL} {space} --require FORWARD_FAULT==0||FORWARD_THREADS==32", cuda_here());
     let phrases = ["1 wrong, 1 crashed, 1 hung, 1 not compiled, 2 dropped", "five is refused"];
-    expect(&mut search(&home, &arguments), 0, &phrases);
+    let printed = expect(&mut search(&home, &arguments), 0, &phrases).stdout;
+    assert_eq!(printed.contains("instructions"), !has_gpu(), "{printed}");
     let tried = candidates(&home.path("log"));
     let find = |settings: &str| tried.iter().find(|tried| tried.settings == settings).unwrap();
     for (settings, fault, cause) in [
@@ -51,7 +50,8 @@ fn every_kind_of_failure_is_named_and_the_search_goes_on() {
         assert!(found.0 == fault && found.1.contains(cause), "{settings}: {found:?}");
     }
     let right = find("FORWARD_FAULT=1");
-    assert_eq!(right.resources.is_some_and(|found| found.registers > 0), Compiler::nvcc().is_ok());
+    assert!(right.resources.is_some_and(|found| found.registers > 0));
+    assert_eq!(right.counters.is_some_and(|found| found.global_sectors > 0), !has_gpu(), "only the emulator counts");
     assert_eq!(right.outcome == Outcome::Verified, !has_gpu(), "only a GPU gives a time");
     assert_eq!(home.winners().len(), usize::from(has_gpu()), "only a GPU gives a winner");
 
@@ -62,12 +62,27 @@ fn every_kind_of_failure_is_named_and_the_search_goes_on() {
     assert_eq!(candidates(&home.path("log")).len(), tried.len() + 1);
 }
 
+/// No kernel can end or stop its process on the emulator, so a script plays the worker.
 #[test]
 fn a_worker_that_dies_or_sleeps_is_replaced() {
-    let arguments = format!("cuda --emulate --kernel {KERNEL} --param FORWARD_FAULT=6,7,1");
-    let phrases = ["1 verified, 1 crashed, 1 hung", "the worker died (exit status: 9)", "nothing is ranked"];
-    // Resources are not the point here, and nvcc is slow.
-    expect(search(&Home::new(), &arguments).env("NVCC", "/nowhere"), 0, &phrases);
+    let script = r#"while read -r order; do case $order in
+        *Open*) printf '%s\n' "$0" ;;
+        *BLOCK=6*) exit 9 ;;
+        *BLOCK=7*) echo '"Alive"'; exec sleep 600 ;;
+        *) echo '{"Done": {"samples": [], "stopped_early": false}}' ;;
+    esac >&0; done"#;
+    let (shapes, dtype) = ([Shape::new(2, 3, 5)], Dtype::F32);
+    let opened = serde_json::json!({"Opened": {"key": Subject::Cpu.key(shapes[0], dtype).unwrap()}});
+    let mut worker = Command::new("sh");
+    worker.args(["-c", script, &opened.to_string()]);
+    let request = Request { parameters: vec![Parameter::new("BACKWARD_DEPTH_BLOCK", [6, 7, 1])], ..Request::default() };
+    let options =
+        Options { request, dtype, seed: 0, budget: None, most_candidates: 9, time_limit: 1.0, retry_failed: false };
+    let (standing, _) =
+        Tuner::new(&Subject::Cpu, &shapes, options, worker).tune(0, &mut |_| {}).unwrap().standings.remove(0);
+    assert_eq!(summary::counts(&standing, None), "3 candidates: 1 timed, 1 crashed, 1 hung");
+    let crash = standing.find("BACKWARD_DEPTH_BLOCK=6").unwrap().fault().unwrap();
+    assert_eq!(crash, (Fault::Crash, "the worker died (exit status: 9)"));
 }
 
 #[test]
@@ -79,17 +94,9 @@ fn an_edited_kernel_is_measured_afresh() {
     for (text, code, lines) in [(text.clone(), 0, 1), (text.clone(), 0, 1), (text.replace("tanh(cell)", "cell"), 1, 2)]
     {
         fs::write(home.path("own.cu"), text).unwrap();
-        expect(home.bench(arguments).env("NVCC", "/nowhere"), code, &["1 dropped"]);
+        expect(&mut home.bench(arguments), code, &["1 dropped"]);
         assert_eq!(candidates(&home.path("log")).len(), lines);
     }
-}
-
-fn wait_until(what: &str, condition: impl Fn() -> bool) {
-    let is_met = (0..12_000).any(|_| {
-        thread::sleep(Duration::from_millis(10));
-        condition()
-    });
-    assert!(is_met, "gave up waiting until {what}");
 }
 
 #[test]

@@ -1,0 +1,53 @@
+//! How many warp instructions the emulator runs in a second, on one core, in the built-in kernels.
+//!
+//!     scripts/cargo bench --bench emulator
+
+use std::time::{Duration, Instant};
+
+use lltm::unstable::{
+    cell::{Cell, Dtype, Shape, cuda::Source},
+    check::{Passes, Recipe, Rigour, Verified},
+    gpu::{
+        Target,
+        emulator::{Observation, observe},
+    },
+    report::{
+        statistics::median,
+        table::{Style, Table},
+    },
+};
+
+const SHAPES: [Shape; 3] = [Shape::new(16, 32, 128), Shape::new(7, 131, 127), Shape::new(64, 64, 256)];
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// Of one forward and one backward.
+fn instructions_per_second(verified: &Verified) -> lltm::Result<f64> {
+    let (direct, case) = (verified.cell().direct(None).expect("it has kernels"), verified.case());
+    let (inputs, incoming) = (case.inputs.each_ref(), case.incoming.each_ref().map(Option::as_ref));
+    let began = Instant::now();
+    let run = || direct.backward(inputs, &direct.forward(inputs, true)?, incoming, [true; 5]);
+    let (gradients, findings) = observe(Observation::default(), run)?;
+    gradients.map(|_| findings.instructions as f64 / began.elapsed().as_secs_f64())
+}
+
+fn main() -> lltm::Result<()> {
+    tch::set_num_threads(1);
+    let settings = "FORWARD_PLAN=fused,BACKWARD_PLAN=fused".parse()?;
+    let cell = |checked| Cell::cuda(Target::emulator(checked), &Source::built_in(), &settings);
+    let cells = [cell(false)?, cell(true)?];
+    let mut table = Table::new(["shape", "dtype", "unchecked, millions a second", "checked"]);
+    for (shape, dtype) in SHAPES.into_iter().flat_map(|shape| [(shape, Dtype::F32), (shape, Dtype::F64)]) {
+        let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(42, Passes::Both)?;
+        let verified = [Verified::new(&cells[0], &trial)?, Verified::new(&cells[1], &trial)?];
+        let (began, mut rates) = (Instant::now(), [Vec::new(), Vec::new()]);
+        while began.elapsed() < PATIENCE {
+            for (verified, rates) in verified.iter().zip(&mut rates) {
+                rates.push(instructions_per_second(verified)?);
+            }
+        }
+        let medians = rates.map(|rates| format!("{:.0}", median(&rates) / 1e6));
+        table.row([shape.to_string(), dtype.to_string()].into_iter().chain(medians));
+    }
+    println!("{}", table.render(Style::Markdown));
+    Ok(())
+}

@@ -1,0 +1,93 @@
+//! `profile`.
+
+use std::fs;
+
+use lltm::unstable::gpu::virtual_gpu::{Counters, Profile};
+
+use super::{Kernel, PER_ELEMENT, modern::with_new_h};
+use crate::support::{bench, expect};
+
+/// One warp takes 32 columns of one row.
+const ONE_WARP: &str = "-b 1 -f 0 -s 32 --config WIDE=32,HIGH=1";
+
+fn saved(mut command: assert_cmd::Command, phrases: &[&str]) -> Profile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    expect(command.arg("--json").arg(file.path()), 0, phrases);
+    serde_json::from_slice(&fs::read(file).unwrap()).unwrap()
+}
+
+#[test]
+fn counts_are_those_worked_out_by_hand_and_the_waste_is_named() {
+    let kernel = Kernel::edited(PER_ELEMENT, &[]);
+    let phrases = ["none of them is a time", "times the sectors it needs"];
+    let profile = saved(kernel.command(&format!("profile {ONE_WARP}")), &phrases);
+    let names: Vec<&str> = profile.kernels.iter().map(|kernel| &*kernel.name).collect();
+    assert_eq!(names, ["forward_f32", "gates_f32", "inputs_f32", "parameters_f32"]);
+    let of_line = |phrase| {
+        let place = kernel.place(phrase);
+        let found = profile.kernels[0].lines.iter().find(|found| format!("{}:{}", found.file, found.line) == place);
+        found.map(|found| {
+            [found.counters.global_requests, found.counters.global_sectors, found.counters.ideal_global_sectors]
+        })
+    };
+    // Each lane reads its own row of the weights, once for each of 3 gates and 32 terms.
+    assert_eq!(of_line("gate[g] = fma"), Some([96, 96 * 32, 96 * 4]));
+    assert_eq!(of_line("a.new_cell[at] = cell"), Some([1, 4, 4]));
+    // Lanes are 16 bytes apart, in each of 4 stores.
+    assert_eq!(of_line("a.saved[4 * at + n]"), Some([4, 4 * 16, 4 * 4]));
+    let sentence =
+        format!("{} reads 8 times the sectors it needs (3072), in forward_f32", kernel.place("gate[g] = fma"));
+    expect(&mut kernel.command(&format!("profile {ONE_WARP}")), 0, &[&sentence]);
+}
+
+#[test]
+fn a_sequence_sums_each_kernels_launches_and_lines_add_up() {
+    let profile = saved(bench("profile -b 3 -f 5 -s 8 --steps 4"), &["forward_fused_f32 (4x)"]);
+    assert_eq!((&*profile.format, profile.version, profile.kernels.len()), ("lltm-profile", 1, 3));
+    for kernel in profile.kernels {
+        let mut sum = Counters::default();
+        kernel.lines.iter().for_each(|line| sum += line.counters);
+        assert_eq!((kernel.launches, kernel.counters), (4, sum));
+    }
+}
+
+#[test]
+fn the_first_format_opens() {
+    let profile: Profile = serde_json::from_slice(&fs::read("tests/fixtures/profile-v1.json").unwrap()).unwrap();
+    assert!(profile.kernels.iter().all(|kernel| kernel.counters.instructions > 0 && !kernel.lines.is_empty()));
+}
+
+#[test]
+fn two_files_stand_side_by_side() {
+    let conflicting =
+        "__shared__ volatile T spread[32][32]; spread[column][0] = o; a.new_h[at] = tanh(cell) * spread[column][0];";
+    let (first, second) = (Kernel::edited(PER_ELEMENT, &[]), with_new_h(conflicting));
+    let sentence = format!("{} takes 32 times the shared wavefronts it needs (64)", second.place("spread"));
+    let found =
+        expect(first.command(&format!("profile {ONE_WARP}")).arg("--versus").arg(&second.path), 0, &[&sentence]).stdout;
+    let row =
+        |name| found.lines().find_map(|line| line.strip_prefix(name)).unwrap().split_whitespace().collect::<Vec<_>>();
+    assert_eq!([row("shared wavefronts"), row("launches")], [&["0", "64"][..], &["4", "4", "1.00"]]);
+}
+
+#[test]
+fn a_wrong_file_is_not_counted_and_no_file_is_lost() {
+    let kernel = with_new_h("a.new_h[at] = o;");
+    assert_eq!(expect(&mut kernel.command("profile"), 1, &["my.cu at 16x32x128 f32", "`new_h` is wrong"]).stdout, "");
+    expect(kernel.command("profile").arg("--json").arg(&kernel.path), 2, &["would overwrite"]);
+    expect(&mut bench("profile --json /nonexistent/counts.json"), 2, &["cannot write"]);
+    assert_eq!(fs::read_to_string(&kernel.path).unwrap(), kernel.text);
+}
+
+#[test]
+fn the_manuals_tuning_step_removes_the_conflicts() {
+    let (original, manual) = (Kernel::starter(&[]), fs::read_to_string("docs/profiling.md").unwrap());
+    let padded = Kernel::named("padded.cu", original.text.replace("[BACKWARD_SLICES][", "[BACKWARD_SLICES + 1]["));
+    let findings = |kernel: &Kernel| {
+        let printed = expect(&mut kernel.command("profile"), 0, &[]).stdout;
+        printed.lines().filter(|line| line.contains("shared wavefronts it needs")).map(String::from).collect::<Vec<_>>()
+    };
+    let [finding] = &findings(&original)[..] else { panic!("not one finding") };
+    assert!(manual.contains(finding), "{finding}");
+    assert_eq!(findings(&padded), [""; 0]);
+}
