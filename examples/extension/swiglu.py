@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.cpp_extension import load
 
 HERE = Path(__file__).resolve().parent
@@ -21,6 +22,13 @@ class SwiGlu(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(kernels.backward(grad, *context.saved_tensors))
+
+
+class ModelNew(nn.Module):
+    """The extension in place of reference.py's `Model`."""
+
+    def forward(self, gate: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return SwiGlu.apply(gate, value)
 
 
 def main() -> None:
