@@ -5,8 +5,12 @@
 use std::time::{Duration, Instant};
 
 use lltm::unstable::{
-    cell::{Cell, Dtype, Shape, cuda::Source},
-    check::{Passes, Recipe, Rigour, Verified},
+    cell::{
+        Cell, Dtype, PerInput, Shape,
+        cuda::Source,
+        op::{Recipe, incoming, inputs},
+    },
+    check::{Passes, Rigour, Verified},
     gpu::{
         Target,
         emulator::{Observation, observe},
@@ -21,11 +25,11 @@ const SHAPES: [Shape; 3] = [Shape::new(16, 32, 128), Shape::new(7, 131, 127), Sh
 const PATIENCE: Duration = Duration::from_secs(3);
 
 /// Of one forward and one backward.
-fn instructions_per_second(verified: &Verified) -> lltm::Result<f64> {
-    let (direct, case) = (verified.cell().direct(None).expect("it has kernels"), verified.case());
-    let (inputs, incoming) = (case.inputs.each_ref(), case.incoming.each_ref().map(Option::as_ref));
+fn instructions_per_second(cell: &Cell, verified: &Verified) -> lltm::Result<f64> {
+    let (direct, case) = (cell.direct(None).expect("it has kernels"), verified.case());
+    let (inputs, incoming) = (inputs(&case.inputs), incoming(&case.incoming));
     let began = Instant::now();
-    let run = || direct.backward(inputs, &direct.forward(inputs, true)?, incoming, [true; 5]);
+    let run = || direct.backward(inputs, &direct.forward(inputs, true)?, incoming, PerInput::all(true));
     let (gradients, findings) = observe(Observation::default(), run)?;
     gradients.map(|_| findings.instructions as f64 / began.elapsed().as_secs_f64())
 }
@@ -41,8 +45,8 @@ fn main() -> lltm::Result<()> {
         let verified = [Verified::new(&cells[0], &trial)?, Verified::new(&cells[1], &trial)?];
         let (began, mut rates) = (Instant::now(), [Vec::new(), Vec::new()]);
         while began.elapsed() < PATIENCE {
-            for (verified, rates) in verified.iter().zip(&mut rates) {
-                rates.push(instructions_per_second(verified)?);
+            for ((cell, verified), rates) in cells.iter().zip(&verified).zip(&mut rates) {
+                rates.push(instructions_per_second(cell, verified)?);
             }
         }
         let medians = rates.map(|rates| format!("{:.0}", median(&rates) / 1e6));

@@ -6,10 +6,11 @@ mod shapes;
 
 use clap::Parser;
 use lltm::unstable::{
-    bench::{self, Mode},
-    cell::{Cell, cpu, cuda},
-    check::{Passes, Recipe, Rigour, Verified},
+    bench,
+    cell::{Cell, cpu, cuda, op::Recipe},
+    check::{Passes, Rigour, Verified},
     gpu,
+    op::Mode,
     report::{Results, summary, table::Style},
     timing::{Runs, Sampling, WallClock},
 };

@@ -8,9 +8,12 @@ use std::{env, fs, process::Command};
 
 use clap::Parser;
 use lltm::unstable::{
-    cell::{Cell, Dtype, Settings, Shape},
-    check::{Answers, Case, Values},
+    cell::{
+        Cell, Dtype, Settings, Shape,
+        op::{INPUT_NAMES, Values, generate},
+    },
     memory::peak_resident,
+    op::{Call, Case, Implementation},
 };
 use shapes::Outcome;
 use tch::Device;
@@ -50,11 +53,8 @@ fn main() -> Outcome<()> {
 }
 
 fn added_bytes(cell: &Cell, shape: Shape, dtype: Dtype) -> Outcome<f64> {
-    let prepare =
-        |shape| Case::generate(shape, dtype, Values::Normal, 42).and_then(|case| Ok((case.leaves(Device::Cpu)?, case)));
-    let run = |(leaves, case): &([tch::Tensor; 5], Case)| {
-        Answers::through_autograd(cell, leaves.each_ref(), case.incoming.each_ref().map(Option::as_ref)).map(drop)
-    };
+    let prepare = |shape| generate(shape, dtype, Values::Normal, 42);
+    let run = |case: &Case| cell.call(&Call::through_autograd(case, &INPUT_NAMES)).map(drop).map_err(lltm::Error::from);
     // A tiny run first, so that loading libtorch's code is not counted.
     run(&prepare(Shape::new(2, 2, 2).over(shape.steps.map(|_| 2)))?)?;
     let prepared = prepare(shape)?;

@@ -13,6 +13,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import socket
 import statistics
 import subprocess
 import sys
@@ -28,7 +29,6 @@ LIMIT = 1.05
 
 # Lets the OpenMP workers of the side that has just run stop spinning.
 SETTLE_SECONDS = 0.03
-MARK = "\x1elltm-bench "
 
 # The samples of each phase in seconds, and under "memory" the process's peak resident bytes.
 Samples = dict[str, list[float]]
@@ -39,6 +39,8 @@ def serve_pytorch(name: str, batch: int, runs: int) -> None:
     import torch
     import torchvision  # type: ignore[import-untyped]
 
+    line = socket.socket(fileno=0).makefile("rw")
+    line.readline()
     torch.manual_seed(42)
     model = torchvision.models.get_model(name)
     images = torch.randn(batch, 3, 224, 224)
@@ -68,29 +70,29 @@ def serve_pytorch(name: str, batch: int, runs: int) -> None:
         taken.clear()
     for done in range(1, runs + 1):
         run()
-        print(MARK + json.dumps({"Progress": {"runs_done": done}}), flush=True)
-        input()
+        print(json.dumps({"Progress": {"runs_done": done, "runs_planned": runs}}), file=line, flush=True)
+        line.readline()
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     phases = [{"name": phase, "samples": taken} for phase, taken in samples.items()]
-    print(MARK + json.dumps({"Done": {"phases": phases, "peak_memory_bytes": peak}}), flush=True)
+    print(json.dumps({"Done": {"phases": phases, "peak_memory_bytes": peak}}), file=line, flush=True)
 
 
 class Side:
-    """A process that warms up and makes its first run at once, and each later run when told to."""
+    """A worker, as src/worker/protocol.rs describes it. It warms up and makes its first run at once, and each later
+    run when told to."""
 
     def __init__(self, command: list[str]) -> None:
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(command, stdin=theirs.fileno())
+        self.line = ours.makefile("rw")
         self.samples: Samples = {}
-        self.listen()
+        self.take_turn()
 
     def take_turn(self) -> None:
         time.sleep(SETTLE_SECONDS)
-        print(file=self.process.stdin, flush=True)
-        self.listen()
-
-    def listen(self) -> None:
-        assert self.process.stdout
-        message = json.loads(self.process.stdout.readline().removeprefix(MARK) or "{}")
+        print(json.dumps("Go"), file=self.line, flush=True)
+        message: dict[str, Any] = next((reply for reply in map(json.loads, self.line) if reply != "Alive"), {})
         if done := message.get("Done"):
             self.samples = {phase["name"]: phase["samples"] for phase in done["phases"]}
             self.samples["memory"] = [done["peak_memory_bytes"]]

@@ -1,4 +1,4 @@
-"""Runs a command with libtorch, nvcc and libclang in its environment.
+"""Runs a command with libtorch, nvcc, libclang and ninja in its environment.
 
 Usage: toolchain.py [--with tests,lint] COMMAND...
 
@@ -43,10 +43,10 @@ NVCC = Component(
     ),
 )
 LIBCLANG = Component("libclang", "25 MB, 60 MB on disk", ("libclang==18.1.1",))
+NINJA = Component("ninja", "0.2 MB, 0.5 MB on disk", ("ninja>=1.11,<2",))
 OPTIONAL = {
     "tests": (
         Component("tests", "40 MB, 130 MB on disk", ("numpy>=2,<3", "pandas>=2,<4", "pillow", "safetensors")),
-        Component("ninja", "0.2 MB, 0.5 MB on disk", ("ninja>=1.11,<2",)),
         # Its dependencies would be a second PyTorch.
         Component("torchvision", "8 MB, 25 MB on disk", ("torchvision==0.26.0",), False),
     ),
@@ -155,6 +155,9 @@ def main(arguments: list[str]) -> None:
     os.environ.pop("LIBTORCH_USE_PYTORCH", None)
     os.environ["NVCC"] = own_nvcc() or str(install(NVCC) / "nvidia/cu13/bin/nvcc")
     os.environ["LIBCLANG_PATH"] = own_libclang() or str(install(LIBCLANG) / "clang/native")
+    # PyTorch builds extensions with it. lltm-bench remembers this one, for users who have none.
+    os.environ["NINJA"] = str(install(NINJA) / "bin/ninja")
+    prepend("PATH", install(NINJA) / "bin")
     if arguments[0] == "cargo":
         # NVCC has taken its place. cudarc is rebuilt whenever this changes, as it does under `lltm-bench emulate`.
         os.environ.pop("CUDA_HOME", None)
@@ -165,7 +168,7 @@ def main(arguments: list[str]) -> None:
     for extra in extras:
         for component in OPTIONAL[extra]:
             prepend("PYTHONPATH", folder := install(component))
-            if component.name in ("lint", "ninja"):
+            if component.name == "lint":
                 prepend("PATH", folder / "bin")
     os.execvp(arguments[0], arguments)
 

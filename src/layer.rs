@@ -4,7 +4,10 @@ use std::borrow::Borrow;
 
 use tch::{Kind, Tensor, nn};
 
-use crate::{Error, Result, cell::Cell};
+use crate::{
+    Error, Result,
+    cell::{Cell, PerInput},
+};
 
 /// A trainable LLTM layer with `F` features and a state of size `S`, in f32 or f64.
 ///
@@ -84,7 +87,7 @@ impl Lltm {
     /// If a tensor has the wrong shape, dtype or device, or the outputs do not fit in memory.
     pub fn forward(&self, input: &Tensor, old_h: &Tensor, old_cell: &Tensor) -> Result<(Tensor, Tensor)> {
         let cell = Cell::fastest(self.weights.device())?;
-        let run = || cell.forward([input, &self.weights, &self.bias, old_h, old_cell]);
+        let run = || cell.forward(PerInput { input, weights: &self.weights, bias: &self.bias, old_h, old_cell });
         // The kernels read libtorch's products as the inputs' dtype. tch has autocast for CUDA alone.
         if cell.device().is_cuda() { tch::autocast(false, run) } else { run() }
     }

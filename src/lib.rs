@@ -25,29 +25,45 @@
 //! println!("cargo::rustc-link-arg=-Wl,-rpath,{libtorch}");
 //! ```
 //!
+//! # Features
+//!
+//! `cli`, which is on by default, is the `lltm-bench` program. [`Lltm`] does not need it.
+//!
 //! # From PyTorch
 //!
 //! The crate also builds `liblltm.so`, which `torch.ops.load_library` turns into `torch.ops.lltm.cell`.
 //! `docs/library.md` in the package covers that, and what a build needs.
 
+#[cfg(feature = "cli")]
 mod bench;
 mod cell;
+#[cfg(feature = "cli")]
 mod check;
+#[cfg(feature = "cli")]
 mod cli;
-mod counts;
 mod error;
 mod files;
 mod gpu;
+#[cfg(feature = "cli")]
 mod host;
 mod interrupt;
 mod layer;
+#[cfg(feature = "cli")]
 mod memory;
+#[cfg(feature = "cli")]
 mod models;
+mod op;
+#[cfg(feature = "cli")]
 mod report;
+#[cfg(feature = "cli")]
 mod tensors;
+#[cfg(feature = "cli")]
 mod timing;
 mod torch;
+#[cfg(feature = "cli")]
 mod tune;
+#[cfg(feature = "cli")]
+mod worker;
 
 pub use error::{Error, Result};
 pub use layer::Lltm;
@@ -58,7 +74,7 @@ pub mod unstable {
     macro_rules! expose {
         ($($name:ident),*) => { $(pub mod $name { pub use crate::$name::*; })* };
     }
-    expose!(
-        bench, cell, check, cli, counts, files, gpu, interrupt, memory, models, report, tensors, timing, torch, tune
-    );
+    expose!(cell, files, gpu, interrupt, op, torch);
+    #[cfg(feature = "cli")]
+    expose!(bench, check, cli, memory, models, report, tensors, timing, tune, worker);
 }

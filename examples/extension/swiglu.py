@@ -15,7 +15,7 @@ kernels = load("swiglu_kernels", [str(HERE / "swiglu.cpp"), str(HERE / "swiglu_k
 
 class SwiGlu(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, gate: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    def forward(context: Any, gate: torch.Tensor, value: torch.Tensor) -> Any:
         context.save_for_backward(gate, value)
         return kernels.forward(gate, value)
 
@@ -27,14 +27,14 @@ class SwiGlu(torch.autograd.Function):
 class ModelNew(nn.Module):
     """The extension in place of reference.py's `Model`."""
 
-    def forward(self, gate: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        return SwiGlu.apply(gate, value)
+    def forward(self, gate: torch.Tensor, value: torch.Tensor) -> Any:
+        return SwiGlu.apply(gate, value)  # type: ignore[no-untyped-call]
 
 
 def main() -> None:
     torch.manual_seed(0)
     gate, value = torch.randn(2, 9, 300, device="cuda")
-    torch.testing.assert_close(SwiGlu.apply(gate, value), torch.nn.functional.silu(gate) * value)
+    torch.testing.assert_close(ModelNew()(gate, value), torch.nn.functional.silu(gate) * value)
     inputs = [torch.randn(3, 5, dtype=torch.float64, device="cuda", requires_grad=True) for _ in range(2)]
     print("gradcheck:", torch.autograd.gradcheck(SwiGlu.apply, inputs))
 

@@ -4,17 +4,19 @@ use std::ops::Deref;
 
 use tch::Tensor;
 
-use super::{Dtype, GRADIENT_NAMES, Gradients, Inputs, Problem, Shape};
+use super::{Dtype, PerInput, Problem, Shape};
 use crate::{
     Error, Result,
+    op::Allocator,
     torch::{self, View},
 };
 
-/// An explicit forward and backward. Tensors fit the call's problem, the batch is not empty, and
-/// all but the incoming gradients are contiguous.
+/// An explicit forward and backward. [`Call`] passes tensors that fit its problem, with a batch that is not empty, and
+/// all contiguous but the incoming gradients. Memory safety does not rest on that: an implementation checks each tensor
+/// as it takes its address.
 pub(super) trait Fused: Send + Sync {
-    fn forward(&self, call: &Call, inputs: Inputs, save: bool) -> Result<Forward>;
-    fn backward(&self, call: &Call, pass: Backward) -> Result<Gradients>;
+    fn forward(&self, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward>;
+    fn backward(&self, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>>;
 
     /// See [`Cell::check_addresses`](super::Cell::check_addresses).
     fn check_addresses(&self, _shape: Shape) -> Result<bool> {
@@ -40,13 +42,7 @@ pub(super) struct Backward<'a> {
     /// Absent for an output that was not used.
     pub grad_h: Option<&'a Tensor>,
     pub grad_cell: Option<&'a Tensor>,
-    pub wanted: [bool; 5],
-}
-
-/// Where outputs come from. The checker supplies poisoned and guarded ones.
-pub trait Allocator {
-    /// A contiguous tensor with arbitrary contents.
-    fn empty(&self, name: &'static str, sizes: &[usize], problem: &Problem) -> Result<Tensor>;
+    pub wanted: PerInput<bool>,
 }
 
 pub(super) struct Call<'a> {
@@ -60,10 +56,16 @@ impl Call<'_> {
     }
 
     pub fn empty(&self, name: &'static str, sizes: &[usize]) -> Result<Tensor> {
-        match self.allocator {
-            Some(allocator) => allocator.empty(name, sizes, &self.problem),
-            None => torch::empty(sizes, self.problem.dtype.bytes(), self.problem.device),
+        let Problem { dtype, device, .. } = self.problem;
+        let Some(allocator) = self.allocator else { return torch::empty(sizes, dtype.bytes(), device) };
+        let tensor = allocator.empty(name, sizes, dtype, device)?;
+        let view = View::of(&tensor)?;
+        if view.sizes() != sizes || !view.is_contiguous() || !view.has_elements_of(dtype.bytes(), device) {
+            return Err(Error::Invalid(format!(
+                "the allocator's `{name}` must be a contiguous {dtype} tensor of shape {sizes:?} on {device:?}"
+            )));
         }
+        Ok(tensor)
     }
 
     pub fn empty_outputs(&self, save: bool) -> Result<Forward> {
@@ -75,32 +77,28 @@ impl Call<'_> {
         })
     }
 
-    pub fn empty_gradients(&self, wanted: [bool; 5]) -> Result<Gradients> {
-        let mut sizes = self.problem.shape.input_sizes();
+    pub fn empty_gradients(&self, wanted: PerInput<bool>) -> Result<PerInput<Option<Tensor>>> {
+        let mut sizes = self.problem.shape.sizes_per_input();
         if !self.problem.bias_is_row {
-            sizes[2].remove(0);
+            sizes.bias.remove(0);
         }
-        let mut gradients = Gradients::default();
-        for index in (0..5).filter(|&index| wanted[index]) {
-            gradients[index] = Some(self.empty(GRADIENT_NAMES[index], &sizes[index])?);
-        }
-        Ok(gradients)
+        let described = PerInput::GRADIENT_NAMES.zip(sizes.each_ref());
+        wanted.zip(described).try_map(|(wanted, (name, sizes))| wanted.then(|| self.empty(name, sizes)).transpose())
     }
 
-    pub fn forward(&self, operation: &dyn Fused, inputs: Inputs, save: bool) -> Result<Forward> {
+    pub fn forward(&self, operation: &dyn Fused, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
         if self.problem.shape.batch == 0 {
             return self.empty_outputs(save);
         }
-        let [input, weights, bias, old_h, old_cell] = inputs.map(Dense::of);
-        operation.forward(self, [&*input?, &*weights?, &*bias?, &*old_h?, &*old_cell?], save)
+        let dense = inputs.try_map(Dense::of)?;
+        operation.forward(self, dense.each_ref().map(Dense::deref), save)
     }
 
-    pub fn backward(&self, operation: &dyn Fused, pass: Backward) -> Result<Gradients> {
+    pub fn backward(&self, operation: &dyn Fused, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
         let shape = self.problem.shape;
         if shape.batch == 0 {
-            let mut gradients = self.empty_gradients(pass.wanted)?;
-            gradients.iter_mut().flatten().try_for_each(|gradient| gradient.f_zero_().map(drop))?;
-            return Ok(gradients);
+            let zeroed = |mut gradient: Tensor| Ok(gradient.f_zero_()?);
+            return self.empty_gradients(pass.wanted)?.try_map(|gradient| gradient.map(zeroed).transpose());
         }
         self.problem.require_incoming([pass.grad_h, pass.grad_cell])?;
         let dtype = self.problem.dtype;
@@ -116,6 +114,12 @@ impl Call<'_> {
         };
         operation.backward(self, pass)
     }
+}
+
+/// The error for a tensor that a kernel cannot be given.
+#[cold]
+pub(super) fn misfit(name: &str) -> Error {
+    Error::Invalid(format!("`{name}` does not have the size, dtype, device or layout that the kernels need"))
 }
 
 /// A contiguous tensor, copied only if it was not one.
@@ -135,10 +139,9 @@ impl<'a> Dense<'a> {
 
     /// `set_data` can swap a saved tensor unseen by autograd, and kernels must not then read past its end.
     fn holding(tensor: &'a Tensor, elements: usize, dtype: Dtype, device: tch::Device) -> Result<Self> {
-        let view = View::of(tensor)?;
-        view.require_usable("a saved tensor", tensor)?;
+        let view = View::of_usable("a saved tensor", tensor)?;
         if view.sizes().iter().product::<usize>() != elements
-            || Dtype::of_view(&view) != dtype
+            || view.element_bytes() != dtype.bytes()
             || view.device() != device
         {
             return Err(Error::Invalid("an input's size, dtype or device changed between forward and backward".into()));

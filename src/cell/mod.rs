@@ -6,22 +6,24 @@ pub mod cuda;
 mod fastest;
 mod fused;
 mod naive;
-mod settings;
+#[cfg(feature = "cli")]
+pub mod op;
 mod shape;
 mod stepwise;
 mod tensor_ops;
 
 use std::sync::Arc;
 
-pub use fused::{Allocator, Forward};
-use fused::{Backward, Call, Fused};
-pub use settings::{Parameter, Settings};
-pub use shape::{Dtype, GRADIENT_NAMES, Gradients, INPUT_NAMES, Inputs, Problem, Shape};
+pub use fused::Forward;
+use fused::{Backward, Call, Fused, misfit};
+pub use shape::{PerInput, Problem, Shape};
 use tch::{Device, Tensor};
 
+pub use crate::op::{Dtype, Parameter, Settings};
 use crate::{
     Error, Result,
     gpu::{self, Target},
+    op::{Allocator, Identity},
     torch,
 };
 
@@ -34,30 +36,14 @@ pub struct Cell {
     identity: Identity,
 }
 
-/// What a result says about the implementation that it is for.
-#[derive(Debug, Clone, Default)]
-pub struct Identity {
-    /// `py`, `cpp`, `cuda`, or the name of the user's kernel file.
-    pub name: String,
-    /// It runs on the emulator or on the virtual GPU.
-    pub emulated: bool,
-    /// A kernel file's `LLTM_EMULATOR` branch runs in place of the one that a GPU gets.
-    pub is_substitute: bool,
-    pub instruction_set: Option<&'static str>,
-    pub kernel_hash: Option<String>,
-    pub settings: Settings,
-}
-
-impl Identity {
-    fn on(device: Device, name: &str) -> Self {
-        Self { name: name.into(), emulated: gpu::is_emulated(device), ..Self::default() }
-    }
+fn identity_on(device: Device, name: &str) -> Identity {
+    Identity { name: name.into(), emulated: gpu::is_emulated(device), ..Identity::default() }
 }
 
 impl Cell {
     /// `py`.
     pub fn naive(device: Device) -> Self {
-        Self { fused: None, device, identity: Identity::on(device, "py") }
+        Self { fused: None, device, identity: identity_on(device, "py") }
     }
 
     /// `cpp`: SIMD kernels on the CPU, and tensor ops on a GPU.
@@ -75,7 +61,7 @@ impl Cell {
 
     /// What `cpp` is on a GPU, on any device.
     pub fn tensor_ops(device: Device) -> Self {
-        let identity = Identity::on(device, "cpp");
+        let identity = identity_on(device, "cpp");
         Self { fused: Some(Arc::new(tensor_ops::TensorOps)), device, identity }
     }
 
@@ -86,9 +72,9 @@ impl Cell {
             name: source.name(),
             emulated: target.device() == Device::Cpu || gpu::is_emulated(target.device()),
             is_substitute: kernels.is_substitute(),
-            instruction_set: None,
             kernel_hash: Some(source.hash()),
             settings: settings.clone(),
+            ..Identity::default()
         };
         Ok(Self { fused: Some(Arc::new(kernels)), device: target.device(), identity })
     }
@@ -103,7 +89,8 @@ impl Cell {
     }
 
     /// `new_h` and `new_cell` of one step or a sequence, differentiable through autograd.
-    pub fn forward(&self, inputs: Inputs) -> Result<(Tensor, Tensor)> {
+    pub fn forward<'a>(&self, inputs: impl Into<PerInput<&'a Tensor>>) -> Result<(Tensor, Tensor)> {
+        let inputs = inputs.into();
         let problem = self.problem(inputs)?;
         match &self.fused {
             None => naive::forward(inputs),
@@ -127,7 +114,7 @@ impl Cell {
         self.fused.as_ref().map_or(Ok(false), |fused| fused.check_addresses(shape))
     }
 
-    fn problem(&self, inputs: Inputs) -> Result<Problem> {
+    fn problem(&self, inputs: PerInput<&Tensor>) -> Result<Problem> {
         let problem = Problem::of(inputs)?;
         if problem.device != self.device {
             return Err(Error::Invalid(format!("`input` is on {:?}; expected {:?}", problem.device, self.device)));
@@ -144,7 +131,7 @@ pub struct Direct<'a> {
 
 impl Direct<'_> {
     /// With `save`, the result can be passed to [`backward`](Self::backward).
-    pub fn forward(&self, inputs: Inputs, save: bool) -> Result<Forward> {
+    pub fn forward(&self, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
         let _untracked = tch::no_grad_guard();
         self.call(inputs)?.forward(self.fused, inputs, save)
     }
@@ -152,21 +139,22 @@ impl Direct<'_> {
     /// `incoming` is `grad_h` and `grad_cell`.
     pub fn backward(
         &self,
-        inputs: Inputs,
+        inputs: PerInput<&Tensor>,
         forward: &Forward,
         incoming: [Option<&Tensor>; 2],
-        wanted: [bool; 5],
-    ) -> Result<Gradients> {
+        wanted: PerInput<bool>,
+    ) -> Result<PerInput<Option<Tensor>>> {
         let _untracked = tch::no_grad_guard();
         let call = self.call(inputs)?;
-        let ([input, weights, _, old_h, _], [grad_h, grad_cell]) = (inputs, incoming);
+        let (PerInput { input, weights, old_h, .. }, [grad_h, grad_cell]) = (inputs, incoming);
         let saved =
             forward.saved.as_ref().ok_or_else(|| Error::Invalid("forward saved nothing for backward".into()))?;
         let new_h = (call.problem.shape.step_count() > 1).then_some(&forward.new_h);
-        call.backward(self.fused, Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted })
+        let pass = Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted };
+        call.backward(self.fused, pass)
     }
 
-    fn call(&self, inputs: Inputs) -> Result<Call<'_>> {
+    fn call(&self, inputs: PerInput<&Tensor>) -> Result<Call<'_>> {
         Ok(Call { problem: self.cell.problem(inputs)?, allocator: self.allocator })
     }
 }

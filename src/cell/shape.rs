@@ -2,18 +2,90 @@
 
 use std::fmt;
 
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
-use crate::{Error, Result, torch::View};
+use crate::{Error, Result, op::Dtype, torch::View};
 
-pub const INPUT_NAMES: [&str; 5] = ["input", "weights", "bias", "old_h", "old_cell"];
-pub const GRADIENT_NAMES: [&str; 5] = ["d_input", "d_weights", "d_bias", "d_old_h", "d_old_cell"];
+/// One value for each of the cell's inputs: its tensor, its gradient, its sizes, or whether its gradient is wanted.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct PerInput<T> {
+    pub input: T,
+    pub weights: T,
+    pub bias: T,
+    pub old_h: T,
+    pub old_cell: T,
+}
 
-/// In the order of [`INPUT_NAMES`].
-pub type Inputs<'a> = [&'a Tensor; 5];
+impl PerInput<&'static str> {
+    pub const NAMES: Self =
+        Self { input: "input", weights: "weights", bias: "bias", old_h: "old_h", old_cell: "old_cell" };
+    pub const GRADIENT_NAMES: Self =
+        Self { input: "d_input", weights: "d_weights", bias: "d_bias", old_h: "d_old_h", old_cell: "d_old_cell" };
+}
 
-/// In the order of [`GRADIENT_NAMES`]; absent where not wanted.
-pub type Gradients = [Option<Tensor>; 5];
+impl<T: Copy> PerInput<T> {
+    pub const fn all(value: T) -> Self {
+        Self { input: value, weights: value, bias: value, old_h: value, old_cell: value }
+    }
+}
+
+/// Every method visits the fields in the order of their declaration, which is that of the cell's arguments.
+impl<T> PerInput<T> {
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> PerInput<U> {
+        PerInput {
+            input: convert(self.input),
+            weights: convert(self.weights),
+            bias: convert(self.bias),
+            old_h: convert(self.old_h),
+            old_cell: convert(self.old_cell),
+        }
+    }
+
+    /// Stops at the first error.
+    pub fn try_map<U>(self, mut convert: impl FnMut(T) -> Result<U>) -> Result<PerInput<U>> {
+        Ok(PerInput {
+            input: convert(self.input)?,
+            weights: convert(self.weights)?,
+            bias: convert(self.bias)?,
+            old_h: convert(self.old_h)?,
+            old_cell: convert(self.old_cell)?,
+        })
+    }
+
+    pub fn zip<U>(self, other: PerInput<U>) -> PerInput<(T, U)> {
+        PerInput {
+            input: (self.input, other.input),
+            weights: (self.weights, other.weights),
+            bias: (self.bias, other.bias),
+            old_h: (self.old_h, other.old_h),
+            old_cell: (self.old_cell, other.old_cell),
+        }
+    }
+
+    pub fn each_ref(&self) -> PerInput<&T> {
+        let Self { input, weights, bias, old_h, old_cell } = self;
+        PerInput { input, weights, bias, old_h, old_cell }
+    }
+
+    pub fn into_array(self) -> [T; 5] {
+        [self.input, self.weights, self.bias, self.old_h, self.old_cell]
+    }
+}
+
+impl<T> From<[T; 5]> for PerInput<T> {
+    fn from([input, weights, bias, old_h, old_cell]: [T; 5]) -> Self {
+        Self { input, weights, bias, old_h, old_cell }
+    }
+}
+
+impl<T> IntoIterator for PerInput<T> {
+    type Item = T;
+    type IntoIter = std::array::IntoIter<T, 5>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.into_array().into_iter()
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
@@ -57,10 +129,15 @@ impl Shape {
         self.steps.into_iter().chain([self.batch, width]).collect()
     }
 
-    /// In the order of [`INPUT_NAMES`].
-    pub fn input_sizes(self) -> [Vec<usize>; 5] {
-        let (gates, state) = (3 * self.state, vec![self.batch, self.state]);
-        [self.per_step(self.features), vec![gates, self.depth()], vec![1, gates], state.clone(), state]
+    /// The sizes of each input, with the bias as a row.
+    pub fn sizes_per_input(self) -> PerInput<Vec<usize>> {
+        PerInput {
+            input: self.per_step(self.features),
+            weights: vec![3 * self.state, self.depth()],
+            bias: vec![1, 3 * self.state],
+            old_h: vec![self.batch, self.state],
+            old_cell: vec![self.batch, self.state],
+        }
     }
 
     /// `BxFxS`.
@@ -73,36 +150,6 @@ impl fmt::Display for Shape {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(&self.label())?;
         self.steps.map_or(Ok(()), |steps| write!(out, " over {steps} steps"))
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Dtype {
-    F32,
-    F64,
-}
-
-impl Dtype {
-    pub(super) fn of_view(view: &View) -> Self {
-        if view.element_bytes() == Self::F32.bytes() { Self::F32 } else { Self::F64 }
-    }
-
-    pub fn kind(self) -> Kind {
-        if self == Self::F32 { Kind::Float } else { Kind::Double }
-    }
-
-    pub fn bytes(self) -> usize {
-        self.kind().elt_size_in_bytes()
-    }
-
-    pub fn epsilon(self) -> f64 {
-        if self == Self::F32 { f32::EPSILON.into() } else { f64::EPSILON }
-    }
-}
-
-impl fmt::Display for Dtype {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        out.write_str(if *self == Self::F32 { "f32" } else { "f64" })
     }
 }
 
@@ -119,51 +166,48 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub fn of(inputs: Inputs) -> Result<Self> {
-        let mut views = [View::default(); 5];
-        for ((view, tensor), name) in views.iter_mut().zip(inputs).zip(INPUT_NAMES) {
-            *view = View::of(tensor)?;
-            view.require_usable(name, tensor)?;
-        }
-        let [input, weights, bias, old_h, old_cell] = views.each_ref().map(View::sizes);
-        let misshapen = |index: usize, expected: &str| wrong_shape(INPUT_NAMES[index], inputs[index], expected);
+    pub fn of<'a>(inputs: impl Into<PerInput<&'a Tensor>>) -> Result<Self> {
+        let named = PerInput::NAMES.zip(inputs.into());
+        let views = named.try_map(|(name, tensor)| View::of_usable(name, tensor))?;
+        let PerInput { input, weights, bias, old_h, old_cell } = views.each_ref().map(View::sizes);
+        let misshapen = |(name, tensor), expected: &str| Err(wrong_shape(name, tensor, expected));
         let (steps, batch, features) = match *input {
             [batch, features] => (None, batch, features),
             [steps @ (1..), batch, features] => (Some(steps), batch, features),
-            _ => return Err(misshapen(0, "[B, F], or [T, B, F] with at least one step")),
+            _ => return misshapen(named.input, "[B, F], or [T, B, F] with at least one step"),
         };
         let state = match *old_h {
             [rows, state @ (1..)] if rows == batch => state,
-            _ => return Err(misshapen(3, &format!("[{batch}, S] with S at least 1, as `input` has {batch} rows"))),
+            _ => {
+                return misshapen(named.old_h, &format!("[{batch}, S] with S at least 1, as `input` has {batch} rows"));
+            }
         };
         let (gates, depth) = (state.saturating_mul(3), state.saturating_add(features));
         if old_cell != old_h {
-            return Err(misshapen(4, &format!("{old_h:?}, like `old_h`")));
+            return misshapen(named.old_cell, &format!("{old_h:?}, like `old_h`"));
         }
         if weights != [gates, depth] {
-            return Err(misshapen(1, &format!("[{gates}, {depth}], which is [3S, S+F]")));
+            return misshapen(named.weights, &format!("[{gates}, {depth}], which is [3S, S+F]"));
         }
         if bias != [gates] && bias != [1, gates] {
-            return Err(misshapen(2, &format!("[1, {gates}] or [{gates}]")));
+            return misshapen(named.bias, &format!("[1, {gates}] or [{gates}]"));
         }
         let problem = Self {
             shape: Shape { batch, features, state, steps },
-            dtype: Dtype::of_view(&views[0]),
-            device: views[0].device(),
+            dtype: dtype_of(&views.input),
+            device: views.input.device(),
             bias_is_row: bias.len() == 2,
-            differentiable: views.iter().any(View::requires_grad),
+            differentiable: views.each_ref().into_iter().any(View::requires_grad),
         };
-        views.iter().zip(INPUT_NAMES).try_for_each(|(view, name)| problem.require_alike(name, view))?;
+        PerInput::NAMES.zip(views.each_ref()).try_map(|(name, view)| problem.require_alike(name, view))?;
         Ok(problem)
     }
 
-    /// Checks `grad_h` and `grad_cell`.
-    pub fn require_incoming(&self, incoming: [Option<&Tensor>; 2]) -> Result<()> {
-        let expected = [self.shape.per_step(self.shape.state), vec![self.shape.batch, self.shape.state]];
-        for ((tensor, name), sizes) in incoming.into_iter().zip(["grad_h", "grad_cell"]).zip(expected) {
+    /// Checks the gradients of the two outputs.
+    pub fn require_incoming(&self, [grad_h, grad_cell]: [Option<&Tensor>; 2]) -> Result<()> {
+        for (name, tensor, shape) in [("grad_h", grad_h, self.shape), ("grad_cell", grad_cell, self.shape.over(None))] {
             let Some(tensor) = tensor else { continue };
-            let view = View::of(tensor)?;
-            view.require_usable(name, tensor)?;
+            let (view, sizes) = (View::of_usable(name, tensor)?, shape.per_step(shape.state));
             if view.sizes() != sizes {
                 return Err(wrong_shape(name, tensor, &format!("{sizes:?}")));
             }
@@ -173,7 +217,7 @@ impl Problem {
     }
 
     fn require_alike(&self, name: &str, view: &View) -> Result<()> {
-        let (dtype, device) = (Dtype::of_view(view), view.device());
+        let (dtype, device) = (dtype_of(view), view.device());
         if dtype != self.dtype {
             return Err(Error::Invalid(format!("`{name}` is {dtype}; expected {}, like `input`", self.dtype)));
         }
@@ -181,6 +225,15 @@ impl Problem {
             return Err(Error::Invalid(format!("`{name}` is on {device:?}; expected {:?}, like `input`", self.device)));
         }
         Ok(())
+    }
+}
+
+/// Of a view from [`View::of_usable`].
+fn dtype_of(view: &View) -> Dtype {
+    match view.element_bytes() {
+        4 => Dtype::F32,
+        8 => Dtype::F64,
+        other => unreachable!("a usable tensor has no elements of {other} bytes"),
     }
 }
 

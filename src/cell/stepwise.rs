@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{Backward, Call, Forward, Gradients, Inputs, Shape};
+use super::{Backward, Call, Forward, PerInput, Shape};
 use crate::Result;
 
 /// One step. The fields are those of `LltmForward` in `kernels/lltm.h`.
@@ -32,7 +32,7 @@ pub struct StepBackward<'a> {
     pub grad_h_later: Option<&'a Tensor>,
     pub grad_cell: Option<&'a Tensor>,
     pub d_gates: &'a Tensor,
-    pub gradients: [Option<&'a Tensor>; 5],
+    pub gradients: PerInput<Option<&'a Tensor>>,
 }
 
 pub trait Step {
@@ -40,8 +40,8 @@ pub trait Step {
     fn backward(&self, call: &Call, step: StepBackward) -> Result<()>;
 }
 
-pub fn forward(kernels: &dyn Step, call: &Call, inputs: Inputs, save: bool) -> Result<Forward> {
-    let [input, weights, bias, old_h, old_cell] = inputs;
+pub fn forward(kernels: &dyn Step, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
+    let PerInput { input, weights, bias, old_h, old_cell } = inputs;
     let shape = call.problem.shape;
     let outputs = call.empty_outputs(save)?;
     let (new_h, new_cell, saved) = (&outputs.new_h, &outputs.new_cell, outputs.saved.as_ref());
@@ -55,7 +55,7 @@ pub fn forward(kernels: &dyn Step, call: &Call, inputs: Inputs, save: bool) -> R
     let recurrent = recurrent.f_contiguous()?;
     let projected = bias.f_addmm(&flatten(input)?, &projection.f_tr()?)?;
     let spare_cell = call.empty("new_cell", &[shape.batch, shape.state])?;
-    // The two take turns, so that the last step writes the output.
+    // Steps alternate between the two buffers, in such a way that the last step writes `new_cell`.
     let cell_after = |time: usize| if (steps - time) % 2 == 1 { new_cell } else { &spare_cell };
     let mut previous_h = old_h.shallow_clone();
     for time in 0..steps {
@@ -77,7 +77,7 @@ pub fn forward(kernels: &dyn Step, call: &Call, inputs: Inputs, save: bool) -> R
     Ok(outputs)
 }
 
-pub fn backward(kernels: &dyn Step, call: &Call, pass: Backward) -> Result<Gradients> {
+pub fn backward(kernels: &dyn Step, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
     let Backward { input, weights, old_h, saved, grad_h, grad_cell, .. } = pass;
     let shape = call.problem.shape;
     let gradients = call.empty_gradients(pass.wanted)?;
@@ -107,14 +107,16 @@ pub fn backward(kernels: &dyn Step, call: &Call, pass: Backward) -> Result<Gradi
 fn backward_through_time(kernels: &dyn Step, call: &Call, whole: StepBackward) -> Result<()> {
     let shape = whole.shape;
     let recurrent = split_weights(whole.weights, shape)?.0.f_contiguous()?;
-    let pair = |name| [0, 1].map(|_| call.empty(name, &[shape.batch, shape.state]));
-    let ([even_h, odd_h], [even_cell, odd_cell]) = (pair("d_old_h"), pair("d_old_cell"));
-    let carried = [[even_h?, even_cell?], [odd_h?, odd_cell?]];
-    let mut incoming = [None, whole.grad_cell];
+    // A step reads the gradients that the step after it wrote, so even and odd steps write to different buffers.
+    let buffer = |name| call.empty(name, &[shape.batch, shape.state]);
+    let (even_h, odd_h) = (buffer("d_old_h")?, buffer("d_old_h")?);
+    let (even_cell, odd_cell) = (buffer("d_old_cell")?, buffer("d_old_cell")?);
+    let (mut grad_h_later, mut grad_cell) = (None, whole.grad_cell);
     for time in (0..shape.step_count()).rev() {
-        let [d_old_h, d_old_cell] = match time {
-            0 => [whole.gradients[3], whole.gradients[4]],
-            _ => carried[time % 2].each_ref().map(Some),
+        let (d_old_h, d_old_cell) = match time {
+            0 => (whole.gradients.old_h, whole.gradients.old_cell),
+            _ if time % 2 == 0 => (Some(&even_h), Some(&even_cell)),
+            _ => (Some(&odd_h), Some(&odd_cell)),
         };
         let grad_h = whole.grad_h.map(|grad_h| at(grad_h, time)).transpose()?;
         let step = StepBackward {
@@ -125,37 +127,36 @@ fn backward_through_time(kernels: &dyn Step, call: &Call, whole: StepBackward) -
             old_h: whole.old_h,
             saved: &at(whole.saved, time)?,
             grad_h: grad_h.as_ref(),
-            grad_h_later: incoming[0],
-            grad_cell: incoming[1],
+            grad_h_later,
+            grad_cell,
             d_gates: &at(whole.d_gates, time)?,
-            gradients: [None, None, None, d_old_h, d_old_cell],
+            gradients: PerInput { old_h: d_old_h, old_cell: d_old_cell, ..PerInput::default() },
         };
         kernels.backward(call, step)?;
-        incoming = [d_old_h, d_old_cell];
+        (grad_h_later, grad_cell) = (d_old_h, d_old_cell);
     }
     Ok(())
 }
 
 /// `d_input`, `d_weights` and `d_bias`, each over all steps at once.
 fn sequence_products(whole: StepBackward, new_h: Option<&Tensor>) -> Result<()> {
-    let [d_input, d_weights, d_bias, ..] = whole.gradients;
-    let earlier_h = match new_h.filter(|_| d_weights.is_some()) {
+    let earlier_h = match new_h.filter(|_| whole.gradients.weights.is_some()) {
         Some(new_h) => Tensor::f_cat(&[whole.old_h, &flatten(&new_h.f_slice(0, 0, -1, 1)?)?], 0)?,
         None => whole.old_h.shallow_clone(),
     };
-    let (input, d_input) = (whole.input.map(flatten).transpose()?, d_input.map(flatten).transpose()?);
+    let (input, d_input) = (whole.input.map(flatten).transpose()?, whole.gradients.input.map(flatten).transpose()?);
     products(StepBackward {
         input: input.as_ref(),
         old_h: &earlier_h,
         d_gates: &flatten(whole.d_gates)?,
-        gradients: [d_input.as_ref(), d_weights, d_bias, None, None],
+        gradients: PerInput { input: d_input.as_ref(), old_h: None, old_cell: None, ..whole.gradients },
         ..whole
     })
 }
 
 /// Every wanted gradient that follows from `d_gates`, by libtorch.
 fn products(step: StepBackward) -> Result<()> {
-    let [d_input, d_weights, d_bias, d_old_h, _] = step.gradients;
+    let PerInput { input: d_input, weights: d_weights, bias: d_bias, old_h: d_old_h, .. } = step.gradients;
     let (recurrent, projection) = split_weights(step.weights, step.shape)?;
     for (gradient, weights) in [(d_old_h, recurrent), (d_input, projection)] {
         gradient.map(|gradient| step.d_gates.f_mm_out(gradient, &weights)).transpose()?;

@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use super::{
-    Backward, Call, Forward, Fused, Gradients, Inputs,
+    Backward, Call, Forward, Fused, PerInput,
     stepwise::{self, Step, StepBackward, StepForward, WithLibrary},
 };
 use crate::Result;
@@ -11,11 +11,11 @@ use crate::Result;
 pub struct TensorOps;
 
 impl Fused for TensorOps {
-    fn forward(&self, call: &Call, inputs: Inputs, save: bool) -> Result<Forward> {
+    fn forward(&self, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
         stepwise::forward(&WithLibrary(self), call, inputs, save)
     }
 
-    fn backward(&self, call: &Call, pass: Backward) -> Result<Gradients> {
+    fn backward(&self, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
         stepwise::backward(&WithLibrary(self), call, pass)
     }
 }
@@ -50,6 +50,6 @@ impl Step for TensorOps {
         for ((incoming, slope), d_gate) in [&d_cell, &d_h, &d_cell].into_iter().zip(&slopes).zip(&d_gates) {
             let _ = incoming.f_mul_out(d_gate, slope)?;
         }
-        Ok(step.gradients[4].map_or(Ok(()), |d_old_cell| d_old_cell.shallow_clone().f_copy_(&d_cell))?)
+        Ok(step.gradients.old_cell.map_or(Ok(()), |d_old_cell| d_old_cell.shallow_clone().f_copy_(&d_cell))?)
     }
 }

@@ -1,23 +1,23 @@
 //! The ways in which one case is put to an implementation.
 
-use tch::Tensor;
+use std::rc::Rc;
 
 use super::{
-    Agreement, Answers, Case, Defect, Failure, Reference,
-    answers::NAMES,
-    guard::{Guards, Misaligned},
-    reference::MOST_TAME_STEPS,
+    Agreement, Reference,
+    guard::Misaligned,
+    stage::{Layout, Stage, Way},
 };
 use crate::{
     Error, Result,
-    cell::{Cell, Gradients, INPUT_NAMES},
     gpu::{
-        self,
         emulator::{Observation, observe},
         virtual_gpu::Approximation,
     },
-    interrupt,
+    op::{Attempt, Case, Defect, Fault, Implementation, Op, Stop},
 };
+
+/// A whole network has hundreds of parameters, and each would cost a call.
+const MOST_GRADIENTS_ALONE: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, PartialOrd)]
 pub enum Rigour {
@@ -41,224 +41,199 @@ pub enum Passes {
 
 /// A case, ready to be put to any number of implementations.
 pub struct Trial {
+    pub op: Rc<dyn Op>,
     pub first: Reference,
     /// Other values of the same shape, which a stale answer does not fit.
     second: Option<Reference>,
-    /// The start of a long sequence, whose tolerance is much tighter than the whole one's.
-    opening: Option<Reference>,
+    opening: Option<(String, Reference)>,
     pub rigour: Rigour,
     pub passes: Passes,
 }
 
+/// A trial in which nothing was wrong.
+#[derive(Debug, Default)]
+pub struct Passed {
+    /// How close the first call came.
+    pub agreements: Vec<Agreement>,
+    /// Each layout that a module answered with an exception.
+    pub refusals: Vec<String>,
+    unjudged: Option<String>,
+}
+
+impl Passed {
+    pub fn judged(&self) -> impl Iterator<Item = &Agreement> {
+        self.agreements.iter().filter(|agreement| !agreement.is_vacuous)
+    }
+
+    pub fn why_not_judged(&self) -> Option<&str> {
+        self.unjudged.as_deref().or(self.judged().next().is_none().then_some("zeros would pass"))
+    }
+}
+
 impl Trial {
-    pub fn new(case: Case, rigour: Rigour, passes: Passes) -> Result<Self> {
-        let second =
-            (rigour > Rigour::Once).then(|| Reference::of(case.map(|tensor| Ok(tensor.f_mul_scalar(-0.75)?))?));
-        let opening = (case.shape.step_count() > MOST_TAME_STEPS)
-            .then(|| Reference::of(case.cropped(case.shape.over(Some(MOST_TAME_STEPS)))?));
-        Ok(Self {
-            second: second.transpose()?,
-            opening: opening.transpose()?,
-            first: Reference::of(case)?,
-            rigour,
-            passes,
-        })
+    pub fn new(op: Rc<dyn Op>, case: Case, rigour: Rigour, passes: Passes) -> Result<Self> {
+        let solved = |case| Reference::of(&*op, case);
+        let opening = op.opening(&case)?.map(|(name, case)| solved(case).map(|reference| (name, reference)));
+        let (opening, first) = (opening.transpose()?, solved(case)?);
+        let has_second = rigour > Rigour::Once && first.why_not_judged().is_none();
+        let second = has_second.then(|| solved(op.other_values(&first.case)?)).transpose()?;
+        Ok(Self { op, first, second, opening, rigour, passes })
     }
 
-    /// How close the first call came. A wrong answer or a fault is [`Error::Failed`].
-    pub fn run(&self, cell: &Cell) -> Result<Vec<Agreement>> {
-        self.first_failure(cell)?.map_err(|failure| Error::Failed(failure.message))
+    /// A wrong answer or a fault is [`Error::Failed`].
+    pub fn run(&self, implementation: &dyn Implementation) -> Result<Passed> {
+        self.first_fault(implementation)?.map_err(|fault| Error::Failed(fault.message))
     }
 
-    /// How close the first call came, unless something fails.
-    pub fn first_failure(&self, cell: &Cell) -> Result<Result<Vec<Agreement>, Failure>> {
-        let Findings { agreements, failures, .. } = self.examine(cell, false)?;
-        Ok(failures.into_iter().next().map_or(Ok(agreements), Err))
+    pub fn first_fault(&self, implementation: &dyn Implementation) -> Result<Result<Passed, Fault>> {
+        let Findings { passed, faults, .. } = self.examine(implementation, false)?;
+        Ok(faults.into_iter().next().map_or(Ok(passed), Err))
     }
 
     /// The emulator goes on from faults, and every call is made that can be.
-    pub fn all_failures(&self, cell: &Cell) -> Result<Vec<Failure>> {
-        Ok(self.examine(cell, true)?.failures)
+    pub fn all_faults(&self, implementation: &dyn Implementation) -> Result<Vec<Fault>> {
+        Ok(self.examine(implementation, true)?.faults)
     }
 
     /// Adds to a wrong answer that the emulator's approximate instructions are its cause, if they are.
-    pub fn blame_approximations(&self, cell: &Cell, mut failure: Failure) -> Result<Failure> {
-        if !matches!(failure.defect, Defect::Answer(_)) || !cell.identity().emulated {
-            return Ok(failure);
+    pub fn blame_approximations(&self, implementation: &dyn Implementation, mut fault: Fault) -> Result<Fault> {
+        let identity = implementation.identity();
+        if !matches!(fault.defect, Defect::Answer(_)) || !identity.emulated || identity.is_module {
+            return Ok(fault);
         }
         let (verdict, found) =
-            observe(Observation { exact: true, ..Observation::default() }, || self.first_failure(cell))?;
+            observe(Observation { exact: true, ..Observation::default() }, || self.first_fault(implementation))?;
         if let (Ok(_), Some(Approximation { instruction, place, bound })) = (verdict?, found.approximations.first()) {
-            failure.message += &format!(
+            fault.message += &format!(
                 "\n  It is right when approximate instructions are exact. The coarsest is `{instruction}` at {place}, \
                  which may err by {bound:.1e}."
             );
         }
-        Ok(failure)
+        Ok(fault)
     }
 
-    fn examine(&self, cell: &Cell, keeps_going: bool) -> Result<Findings> {
-        let mut found = Findings { keeps_going, is_over: false, agreements: Vec::new(), failures: Vec::new() };
-        let (all, first) = ([self.passes != Passes::Forward; 5], &self.first);
-        let stage = |case, misaligned| Stage::new(cell, case, misaligned, self.passes);
-        if let Some(opening) = &self.opening {
-            let context = format!("in the first {MOST_TAME_STEPS} steps: ");
-            found.call(&context, || stage(&opening.case, Misaligned::None)?.call(opening, all, Route::Direct))?;
+    fn examine(&self, implementation: &dyn Implementation, keeps_going: bool) -> Result<Findings> {
+        let (first, signature) = (&self.first, self.op.signature());
+        let passed = Passed { unjudged: first.why_not_judged().map(String::from), ..Passed::default() };
+        let mut found = Findings { keeps_going, is_over: passed.unjudged.is_some(), passed, faults: Vec::new() };
+        let passes = if implementation.has_backward() { self.passes } else { Passes::Forward };
+        let all = &if passes == Passes::Forward { Vec::new() } else { signature.differentiable() };
+        let stage = |case, layout| Stage::new(implementation, signature, case, layout, passes);
+        if let Some((name, opening)) = &self.opening {
+            let context = format!("in {name}: ");
+            found.call(&context, || stage(&opening.case, Layout::default())?.call(opening, all, Way::Direct))?;
         }
         if found.is_over {
             return Ok(found);
         }
-        let mut usual = stage(&first.case, Misaligned::None)?;
-        found.agreements = found.call("", || usual.call(first, all, Route::Direct))?;
+        let mut usual = stage(&first.case, Layout::default())?;
+        found.passed.agreements = found.call("", || usual.call(first, all, Way::Direct))?;
         let Some(second) = &self.second else { return Ok(found) };
-        found.call("on a second call, with new values: ", || {
-            usual.refill(&second.case)?.call(second, all, Route::Direct)
-        })?;
-        found.call("through autograd: ", || usual.refill(&first.case)?.call(first, all, Route::Autograd))?;
-        if self.rigour >= Rigour::Full {
-            found.call("with gradients off: ", || usual.call(first, [false; 5], Route::Direct))?;
-            for index in (0..5).filter(|&index| all[index]) {
-                let context = format!("with only `{}` requiring a gradient: ", INPUT_NAMES[index]);
-                found
-                    .call(&context, || usual.call(first, std::array::from_fn(|other| other == index), Route::Direct))?;
-            }
-            let context = "with misaligned tensors and strided gradients: ";
-            found.call(context, || stage(&first.case, Misaligned::All)?.call(first, all, Route::Direct))?;
+
+        let is_module = implementation.identity().is_module;
+        // New values, since memory that is read too early may still hold the last call's answer.
+        let (context, way) = match is_module && implementation.target().is_some() {
+            true => ("on a second call, with new values and other streams held back: ", Way::OneStream),
+            false => ("on a second call, with new values: ", Way::Direct),
+        };
+        found.call(context, || usual.refill(&second.case)?.call(second, all, way))?;
+        let in_layout = |layout| stage(&first.case, layout)?.call(first, all, Way::Direct);
+        let strided_gradients = Layout { strided_gradients: true, ..Layout::default() };
+        if found.is_over {
+            return Ok(found);
         }
-        for name in INPUT_NAMES.into_iter().chain(NAMES).filter(|_| self.rigour == Rigour::Exhaustive) {
-            let context = format!("with only `{name}` misaligned: ");
-            found.call(&context, || stage(&first.case, Misaligned::Only(name))?.call(first, all, Route::Direct))?;
+        usual.refill(&first.case)?;
+        if is_module {
+            // The gradient of a sum, which is what gets timed, is strided.
+            found.call("with strided gradients: ", || in_layout(strided_gradients))?;
+        } else {
+            found.call("through autograd: ", || usual.call(first, all, Way::Autograd))?;
+        }
+        if self.rigour < Rigour::Full {
+            return Ok(found);
+        }
+
+        found.call("with gradients off: ", || usual.call(first, &[], Way::Direct))?;
+        for name in all.iter().take(MOST_GRADIENTS_ALONE).filter(|_| all.len() > 1) {
+            let context = format!("with only `{name}` requiring a gradient: ");
+            found.call(&context, || usual.call(first, &[name], Way::Direct))?;
+        }
+        if is_module {
+            let misaligned = Layout { misaligned: Misaligned::All, ..Layout::default() };
+            found.offer("misaligned tensors", || in_layout(misaligned))?;
+            found.offer("non-contiguous inputs", || {
+                in_layout(Layout { strided_arguments: true, ..Layout::default() })
+            })?;
+            return Ok(found);
+        }
+        let context = "with misaligned tensors and strided gradients: ";
+        found.call(context, || in_layout(Layout { misaligned: Misaligned::All, ..strided_gradients }))?;
+        let inputs = first.case.inputs.iter().map(|(name, _)| name);
+        let names = inputs.chain(first.expected().iter().map(|expected| expected.name.as_str()));
+        for name in names.filter(|_| self.rigour == Rigour::Exhaustive) {
+            let layout = Layout { misaligned: Misaligned::Only(name), ..Layout::default() };
+            found.call(&format!("with only `{name}` misaligned: "), || in_layout(layout))?;
         }
         Ok(found)
     }
 }
 
 /// What one call comes to.
-type Verdicts = Vec<Result<Agreement, Failure>>;
+type Verdicts = Attempt<Vec<Attempt<Agreement>>>;
 
 struct Findings {
     keeps_going: bool,
     /// No more calls are made.
     is_over: bool,
-    agreements: Vec<Agreement>,
-    failures: Vec<Failure>,
+    passed: Passed,
+    faults: Vec<Fault>,
 }
 
 impl Findings {
-    /// Makes a call, and notes its failures after `context`.
-    fn call(&mut self, context: &str, call: impl FnOnce() -> Result<Verdicts>) -> Result<Vec<Agreement>> {
+    /// Makes a call, and notes its faults after `context`.
+    fn call(&mut self, context: &str, call: impl FnOnce() -> Verdicts) -> Result<Vec<Agreement>> {
         let (mut verdicts, mut agreements) = (Vec::new(), Vec::new());
         if self.is_over {
             return Ok(agreements);
         }
         let called = if self.keeps_going {
             let (called, found) = observe(Observation { keeps_going: true, ..Observation::default() }, call)?;
-            verdicts.extend(found.survived.into_iter().map(|fault| Err(fault.into())));
+            verdicts.extend(found.survived.into_iter().map(|fault| Err(Fault::from(fault).into())));
             called
         } else {
             call()
         };
         self.is_over = called.is_err();
-        verdicts.extend(called.or_else(|error| Failure::of_launch(error).map(|failure| vec![Err(failure)]))?);
+        verdicts.extend(called.unwrap_or_else(|stop| vec![Err(stop)]));
         for verdict in verdicts {
             match verdict {
                 Ok(agreement) => agreements.push(agreement),
-                Err(Failure { defect, message }) => {
-                    self.failures.push(Failure { defect, message: format!("{context}{message}") })
+                Err(stop) => {
+                    let Fault { defect, message } = stop.into_fault()?;
+                    self.faults.push(Fault::new(defect, format!("{context}{message}")));
                 }
             }
         }
-        self.is_over |= !self.keeps_going && !self.failures.is_empty();
+        self.is_over |= !self.keeps_going && !self.faults.is_empty();
         Ok(agreements)
+    }
+
+    /// A call in a layout that may be refused. An exception is no wrong answer.
+    fn offer(&mut self, layout: &str, call: impl FnOnce() -> Verdicts) -> Result<()> {
+        let mut refusal = None;
+        self.call(&format!("with {layout}: "), || match call() {
+            Err(Stop::Fault(Fault { defect: Defect::Exception { .. }, message })) => {
+                refusal = Some(format!("It refuses {layout}: {}", message.lines().next().unwrap_or_default()));
+                Ok(Vec::new())
+            }
+            other => other,
+        })?;
+        self.passed.refusals.extend(refusal);
+        Ok(())
     }
 }
 
 /// Adds the circumstances to a failure.
 pub fn when(context: &str) -> impl Fn(Error) -> Error {
     move |error| if let Error::Failed(text) = error { Error::Failed(format!("{context}: {text}")) } else { error }
-}
-
-#[derive(PartialEq)]
-enum Route {
-    /// With guarded outputs, where the implementation allows it.
-    Direct,
-    Autograd,
-}
-
-/// A case's tensors in guarded memory on an implementation's device.
-struct Stage<'a> {
-    cell: &'a Cell,
-    guards: Guards,
-    case: Case,
-    misaligned: Misaligned,
-    passes: Passes,
-}
-
-impl<'a> Stage<'a> {
-    fn new(cell: &'a Cell, case: &Case, misaligned: Misaligned, passes: Passes) -> Result<Self> {
-        let guards = Guards::new(misaligned);
-        let incoming_names = ["grad_h", "grad_cell"].into_iter().zip(&case.incoming).filter(|pair| pair.1.is_some());
-        let mut names = INPUT_NAMES.into_iter().chain(incoming_names.map(|pair| pair.0));
-        let staged = case.map(|tensor| {
-            let name = names.next().unwrap_or_default();
-            let copy = |values: &Tensor| guards.input(name, values, case.dtype, cell.device());
-            if misaligned != Misaligned::All || INPUT_NAMES.contains(&name) {
-                return copy(tensor);
-            }
-            let first = tensor.f_reshape(-1)?.f_narrow(0, 0, 1)?;
-            if tensor.f_equal(&first.f_expand_as(tensor)?)? {
-                return Ok(copy(&first)?.f_expand_as(tensor)?);
-            }
-            Ok(copy(&tensor.f_transpose(0, -1)?)?.f_transpose(0, -1)?)
-        })?;
-        Ok(Self { cell, guards, case: staged, misaligned, passes })
-    }
-
-    fn refill(&mut self, case: &Case) -> Result<&Self> {
-        let targets = self.case.inputs.iter_mut().chain(self.case.incoming.iter_mut().flatten());
-        for (target, values) in targets.zip(case.inputs.iter().chain(case.incoming.iter().flatten())) {
-            target.f_copy_(values)?;
-        }
-        self.guards.accept_inputs().map(|()| &*self)
-    }
-
-    fn call(&self, reference: &Reference, wanted: [bool; 5], route: Route) -> Result<Verdicts> {
-        interrupt::check()?;
-        let (outputs, device) = (Guards::new(self.misaligned), self.cell.device());
-        let answers = self.answer(&outputs, wanted, route).map_err(|error| gpu::blame_fault(device, error))?;
-        gpu::synchronize(device)?;
-        let mut verdicts = Vec::new();
-        if let Err(error) = self.guards.inspect().and_then(|()| outputs.inspect()) {
-            verdicts.push(Err(Failure::of(Defect::Guard, error)?));
-        }
-        let judged =
-            std::array::from_fn(|index| if index < 2 { self.passes != Passes::Backward } else { wanted[index - 2] });
-        for (name, verdict) in reference.judge_each(&answers, judged) {
-            verdicts.push(match verdict {
-                Ok(agreement) => Ok(agreement),
-                Err(error) => Err(Failure::of(Defect::Answer(name), error)?),
-            });
-        }
-        Ok(verdicts)
-    }
-
-    fn answer(&self, outputs: &Guards, wanted: [bool; 5], route: Route) -> Result<Answers> {
-        let (inputs, incoming) = (self.case.inputs.each_ref(), self.case.incoming.each_ref().map(Option::as_ref));
-        Ok(match self.cell.direct(Some(outputs)).filter(|_| route == Route::Direct) {
-            Some(direct) => {
-                let backward = wanted.contains(&true);
-                let forward = direct.forward(inputs, backward)?;
-                // A fault is then known to be one pass's.
-                gpu::synchronize(self.cell.device())?;
-                let gradients =
-                    if backward { direct.backward(inputs, &forward, incoming, wanted)? } else { Gradients::default() };
-                Answers::new(forward.new_h, forward.new_cell, gradients)
-            }
-            None => {
-                let leaves: [Tensor; 5] =
-                    std::array::from_fn(|index| inputs[index].detach().set_requires_grad(wanted[index]));
-                Answers::through_autograd(self.cell, leaves.each_ref(), incoming)?
-            }
-        })
-    }
 }

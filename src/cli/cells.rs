@@ -13,12 +13,14 @@ use crate::{
     cell::{
         Cell, Dtype, Settings, Shape, cpu,
         cuda::{self, Source},
+        op::memory_needed,
     },
     gpu::{self, Target, compile::Toolchain, virtual_gpu::Card},
+    op::Value,
 };
 
 #[derive(clap::ValueEnum, Debug, Clone, Copy, PartialEq)]
-pub enum Implementation {
+pub enum BuiltIn {
     #[value(alias = "naive")]
     Py,
     #[value(alias = "fused")]
@@ -77,6 +79,11 @@ pub struct ShapeListArgs {
 }
 
 impl ShapeListArgs {
+    /// Whether they are anything but the default shape.
+    pub fn is_given(&self) -> bool {
+        self.shapes().is_ok_and(|shapes| shapes != [DEFAULT_SHAPE])
+    }
+
     /// Refuses at once if any shape would not fit in memory.
     pub fn shapes(&self) -> Result<Vec<Shape>> {
         const MOST_SHAPES: usize = 10_000;
@@ -92,8 +99,7 @@ impl ShapeListArgs {
                 }
             }
         }
-        let fits =
-            |&shape| crate::memory::require(&format!("shape {shape}"), crate::check::memory_needed(shape), available);
+        let fits = |&shape| crate::memory::require(&format!("shape {shape}"), memory_needed(shape), available);
         shapes.iter().try_for_each(fits).map(|()| shapes)
     }
 }
@@ -107,7 +113,11 @@ pub struct DtypeArgs {
 
 impl DtypeArgs {
     pub fn dtype(self) -> Dtype {
-        if self.double { Dtype::F64 } else { Dtype::F32 }
+        self.chosen().unwrap_or(Dtype::F32)
+    }
+
+    pub fn chosen(self) -> Option<Dtype> {
+        self.double.then_some(Dtype::F64)
     }
 }
 
@@ -115,7 +125,7 @@ impl DtypeArgs {
 pub struct CellArgs {
     #[command(flatten)]
     pub machine: MachineArgs,
-    /// Run the CUDA kernels on the CPU
+    /// Run the CUDA kernels, or --module, on a virtual GPU
     #[arg(long)]
     pub emulate: bool,
     /// Use the kernels in this file in place of the built-in ones. It is code, and runs with your rights
@@ -133,7 +143,7 @@ pub struct CellArgs {
 
 #[derive(clap::Args, Debug, Clone, Copy)]
 pub struct EmulatorArgs {
-    /// Seconds after which a kernel counts as hung, beside an allowance for large shapes
+    /// Seconds after which a kernel or a module counts as hung, beside an allowance for large shapes
     #[arg(long, value_name = "SECONDS", default_value_t = Target::DEFAULT_TIME_LIMIT, value_parser = positive)]
     pub time_limit: f64,
     /// Emulate without looking for races or reads of uninitialised memory, which is faster
@@ -160,7 +170,7 @@ pub fn read_source(path: Option<&Path>) -> Result<Source> {
 pub fn with_plan(config: Option<Settings>, plan: Option<&str>) -> Settings {
     let mut settings = config.unwrap_or_default();
     for name in ["FORWARD_PLAN", "BACKWARD_PLAN"] {
-        settings.0.extend(plan.map(|plan| (name.to_owned(), plan.to_owned())));
+        plan.iter().for_each(|plan| settings.set(name, Value::parse(plan)));
     }
     settings
 }
@@ -211,12 +221,12 @@ impl CellArgs {
         if self.falls_back_to_emulator() { Ok(self.emulator(checked)) } else { self.target(checked) }
     }
 
-    pub fn one(&self, implementation: Implementation) -> Result<Cell> {
+    pub fn one(&self, implementation: BuiltIn) -> Result<Cell> {
         self.one_with(implementation, &self.settings())
     }
 
-    pub fn one_with(&self, implementation: Implementation, settings: &Settings) -> Result<Cell> {
-        if implementation == Implementation::Cuda {
+    pub fn one_with(&self, implementation: BuiltIn, settings: &Settings) -> Result<Cell> {
+        if implementation == BuiltIn::Cuda {
             self.machine.apply_threads()?;
             let source = self.source()?;
             return self.cuda(self.target(false)?, &source, settings);
@@ -226,7 +236,7 @@ impl CellArgs {
         }
         let device = self.machine.apply()?;
         match implementation {
-            Implementation::Py => settings.require_known(&[]).map(|()| Cell::naive(device)),
+            BuiltIn::Py => settings.require_known(&[]).map(|()| Cell::naive(device)),
             _ => Cell::fused(device, settings),
         }
     }

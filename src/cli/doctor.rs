@@ -8,8 +8,9 @@ use crate::{
     cell::{
         Cell, Dtype, Settings, Shape, cpu,
         cuda::{self, Source},
+        op::Recipe,
     },
-    check::{Passes, Recipe, Rigour},
+    check::{Passes, Rigour},
     files,
     gpu::{
         self, Target,

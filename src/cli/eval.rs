@@ -5,14 +5,16 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 
 use super::{
-    cells::{CellArgs, DtypeArgs, Implementation},
+    cells::{BuiltIn, CellArgs, DtypeArgs},
     eval_model, output,
     save::is_same_file,
 };
 use crate::{
     Error, Result,
-    check::{self, Answers, Case},
-    memory, tensors,
+    cell::{Shape, op},
+    memory,
+    op::{Call, Implementation},
+    tensors,
 };
 
 #[derive(clap::Args)]
@@ -42,7 +44,7 @@ pub fn run(args: Args) -> Result<()> {
     if is_same_file(&args.output, &args.inputs) {
         return Err(Error::file(&args.output, "--output would overwrite --inputs"));
     }
-    let Ok(implementation) = Implementation::from_str(&args.name, false) else {
+    let Ok(implementation) = BuiltIn::from_str(&args.name, false) else {
         let device = args.cells.machine.apply()?;
         return eval_model::run(&args.name, args.weights.as_deref(), &args.inputs, &args.output, device);
     };
@@ -50,23 +52,22 @@ pub fn run(args: Args) -> Result<()> {
         return Err(Error::Invalid("--weights goes with a model; the cell's weights belong in --inputs".into()));
     }
     tensors::check_writable(&args.output)?;
-    let case = Case::read(&args.inputs)?;
-    if let Some(steps) = args.steps.filter(|&steps| steps != case.shape.step_count()) {
-        return Err(Error::file(&args.inputs, format!("its shape is {}, and --steps is {steps}", case.shape)));
+    let case = op::read(&args.inputs, None)?;
+    let shape = Shape::from(&case.dimensions);
+    if let Some(steps) = args.steps.filter(|&steps| steps != shape.step_count()) {
+        return Err(Error::file(&args.inputs, format!("its shape is {shape}, and --steps is {steps}")));
     }
     // No reference is computed, so this needs much less than a check.
-    memory::require(&format!("shape {}", case.shape), check::memory_needed(case.shape) / 3.0, memory::available())?;
+    memory::require(&format!("shape {shape}"), op::memory_needed(shape) / 3.0, memory::available())?;
     let cell = args.cells.one(implementation)?;
-    let kind = if args.dtype.double { args.dtype.dtype() } else { case.dtype }.kind();
-    let case = case.map(|tensor| Ok(tensor.f_to_device(cell.device())?.f_to_kind(kind)?))?;
-    let incoming = case.incoming.each_ref().map(Option::as_ref);
-    match incoming {
+    let kind = args.dtype.chosen().map_or(case.kind(), |dtype| dtype.kind());
+    let case = case.map(|_, tensor| Ok(tensor.f_to_device(cell.device())?.f_to_kind(kind)?))?;
+    match op::incoming(&case.incoming) {
         [Some(_), None] => output::note("note: there is no `grad_cell`, so it is taken as zero"),
         [None, Some(_)] => output::note("note: there is no `grad_h`, so it is taken as zero"),
         _ => {}
     }
-    let differentiate = incoming.iter().any(Option::is_some);
-    let inputs = case.inputs.each_ref().map(|tensor| tensor.detach().set_requires_grad(differentiate));
-    let answers = Answers::through_autograd(&cell, inputs.each_ref(), incoming)?;
-    tensors::write(&args.output, &answers.named().collect::<Vec<_>>())
+    let wanted = if case.incoming.is_empty() { &[][..] } else { &op::INPUT_NAMES };
+    let answers = cell.call(&Call::through_autograd(&case, wanted))?;
+    tensors::write(&args.output, &answers.iter().collect::<Vec<_>>())
 }

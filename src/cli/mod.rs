@@ -12,9 +12,11 @@ mod grad_check;
 mod inspect;
 mod mlp;
 mod models;
+mod modules;
 mod new_kernel;
 mod options;
 mod output;
+mod prefixes;
 mod profile;
 mod report;
 mod save;
@@ -26,8 +28,8 @@ mod watchdog;
 
 use std::{ffi::OsString, process::ExitCode};
 
-use cells::Implementation;
-use clap::{CommandFactory, Parser, Subcommand};
+use cells::BuiltIn;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{Result, gpu, torch};
 
@@ -98,18 +100,19 @@ pub fn main() -> ExitCode {
 
 /// As with argparse, flags may come before the command. A flag's value can look like a command, so each is tried.
 fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
-    let grammar = Cli::command();
+    let grammar = prefixes::keep_released(Cli::command());
+    let try_parse = |words| Cli::from_arg_matches(&grammar.clone().try_get_matches_from(words)?);
     let may_be_late = words.get(1).is_some_and(|word| word.to_string_lossy().starts_with('-'));
     let mut first_error = None;
     for place in (2..words.len()).filter(|&place| may_be_late && grammar.find_subcommand(&words[place]).is_some()) {
         let mut moved = words.clone();
         moved[1..=place].rotate_right(1);
-        match Cli::try_parse_from(moved) {
+        match try_parse(moved) {
             Ok(cli) => return Ok(cli),
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
-    first_error.map_or_else(|| Cli::try_parse_from(words), Err)
+    first_error.map_or_else(|| try_parse(words), Err)
 }
 
 fn run(command: Command) -> Result<ExitCode> {
@@ -119,9 +122,9 @@ fn run(command: Command) -> Result<ExitCode> {
     }
     let done = match command {
         Command::Emulate(args) => return emulate::run(args),
-        Command::Py(args) => time::run(Implementation::Py, args),
-        Command::Cpp(args) => time::run(Implementation::Cpp, args),
-        Command::Cuda(args) => time::run(Implementation::Cuda, args),
+        Command::Py(args) => time::run(BuiltIn::Py, args),
+        Command::Cpp(args) => time::run(BuiltIn::Cpp, args),
+        Command::Cuda(args) => time::run(BuiltIn::Cuda, args),
         Command::All(args) => all::run(args),
         Command::Check(args) => check::run(args),
         Command::GradCheck(args) => grad_check::run(args),

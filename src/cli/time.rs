@@ -1,7 +1,8 @@
 //! `lltm-bench IMPL`.
 
 use super::{
-    cells::{CellArgs, DEFAULT_SHAPE, Implementation, ShapeArgs},
+    cells::{BuiltIn, CellArgs, DEFAULT_SHAPE, ShapeArgs},
+    modules::{ModuleArgs, Request},
     output,
     save::Saver,
     timed::{TimingArgs, require_right},
@@ -9,6 +10,9 @@ use super::{
 };
 use crate::{
     Error, Result,
+    cell::op::Recipe,
+    check::{Passes, Rigour, Trial},
+    op::Implementation,
     report::{
         ClockKind,
         statistics::{mean, minimum},
@@ -35,21 +39,32 @@ pub struct Args {
     #[command(flatten)]
     cells: CellArgs,
     #[command(flatten)]
+    modules: ModuleArgs,
+    #[command(flatten)]
     tuned: TunedArgs,
 }
 
-pub fn run(implementation: Implementation, args: Args) -> Result<()> {
+pub fn run(built_in: BuiltIn, args: Args) -> Result<()> {
     let seed = args.cells.machine.seed;
-    let mut saver = Saver::new(args.timing.save.clone(), seed)?;
-    let shape = args.shape.or(DEFAULT_SHAPE);
-    let cells = args.tuned.apply(
-        &[args.cells.one(implementation)?],
-        &args.cells,
-        shape,
-        args.timing.dtype.dtype(),
-        args.timing.clock,
-    );
-    let records = args.timing.check_and_time(&cells, shape, seed, true)?;
+    let saver = Saver::new(args.timing.save.clone(), seed)?;
+    let (shape, dtype) = (args.shape.or(DEFAULT_SHAPE), args.timing.dtype);
+    let (on_gpu, is_shape_given) = (built_in == BuiltIn::Cuda, args.shape.is_given());
+    let request = Request { on_gpu, shape, is_shape_given, dtype: dtype.chosen() };
+    if let Some(user) = args.modules.start_alone(&args.cells, request)? {
+        let timed = time(&user.module, || user.timing_trial(shape, dtype.dtype()), &args, saver);
+        return timed.inspect_err(|error| args.modules.hint_at_gpu(user.module.target(), error));
+    }
+    let cells = args.tuned.apply(&[args.cells.one(built_in)?], &args.cells, shape, dtype.dtype(), args.timing.clock);
+    time(&cells[0], || Recipe::new(shape, dtype.dtype(), Rigour::Timing).trial(seed, Passes::Both), &args, saver)
+}
+
+fn time(
+    implementation: &dyn Implementation,
+    trial: impl FnOnce() -> Result<Trial>,
+    args: &Args,
+    mut saver: Saver,
+) -> Result<()> {
+    let records = args.timing.check_and_time(&[implementation], trial, true)?;
     let (unit, per_second) = match args.scale {
         Scale::S => ("s", 1.0),
         Scale::Ms => ("ms", 1e3),
@@ -67,11 +82,13 @@ pub fn run(implementation: Implementation, args: Args) -> Result<()> {
             let samples = records[0].samples(phase);
             format!("{:.3}/{:.3} {unit}", minimum(samples) * per_second, mean(samples) * per_second)
         });
-        output::line(format!("Forward: {forward} | Backward {backward}{}", records[0].caveat()))
+        let backward =
+            if implementation.has_backward() { format!("Backward {backward}") } else { "no backward".into() };
+        output::line(format!("Forward: {forward} | {backward}{}", records[0].caveat()))
     });
     saver.add(records)?;
     if args.timing.save.json.is_some() {
-        args.timing.add_ceilings(&cells, &mut saver)?;
+        args.timing.add_ceilings(&[implementation], &mut saver)?;
     }
     verdict
 }

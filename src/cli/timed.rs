@@ -11,12 +11,12 @@ use super::{
     save::{SaveArgs, Saver},
 };
 use crate::{
-    Error, Result,
-    bench::{self, Mode},
-    cell::{Cell, Shape},
-    check::{Passes, Recipe, Rigour, Verified},
+    Error, Result, bench,
+    cell::cpu,
+    check::{Trial, Verified},
     gpu::{self, Target, Throttle},
     memory,
+    op::{Implementation, Mode},
     report::{ClockKind, Record},
     timing::{Runs, Sampling, measure_ceiling},
 };
@@ -63,37 +63,46 @@ impl TimingArgs {
         })))
     }
 
-    /// One record for each cell, in order. One that is wrong has no times, and one on the emulator has them only on request.
-    pub fn check_and_time(&self, cells: &[Cell], shape: Shape, seed: u64, time_emulated: bool) -> Result<Vec<Record>> {
-        let (sampling, dtype) = (self.sampling()?, self.dtype.dtype());
+    /// One record for each, in order. One that is wrong has no times, and kernels on the emulator have them only on
+    /// request.
+    pub fn check_and_time(
+        &self,
+        implementations: &[&dyn Implementation],
+        trial: impl FnOnce() -> Result<Trial>,
+        time_emulated: bool,
+    ) -> Result<Vec<Record>> {
+        let sampling = self.sampling()?;
         let mode = if self.direct { Mode::Direct } else { Mode::Autograd };
         // Each device has its own clock and its own control.
-        let is_timed = |cell: &Cell| time_emulated || !matches!(bench::target_of(cell), Some(Target::Emulator { .. }));
+        let is_timed = |one: &dyn Implementation| {
+            time_emulated || one.identity().is_module || !matches!(one.target(), Some(Target::Emulator { .. }))
+        };
         let mut clocks = Vec::new();
-        for cell in cells.iter().filter(|cell| is_timed(cell)) {
-            if clocks.iter().all(|(device, _)| *device != cell.device()) {
-                clocks.push((cell.device(), bench::clock_for(cell, self.clock)?));
-                note_if_blind_to_throttling(cell);
+        for &one in implementations.iter().filter(|&&one| is_timed(one)) {
+            if clocks.iter().all(|(device, _)| *device != one.runs_on()) {
+                clocks.push((one.runs_on(), bench::clock_for(one, self.clock)?));
+                note_if_blind_to_throttling(one);
             }
         }
-        let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(seed, Passes::Both)?;
-        let describe = |cell| Record { clock: self.clock, ..bench::describe(cell, shape, dtype, mode) };
-        let mut records: Vec<Record> = cells.iter().map(describe).collect();
+        let trial = trial()?;
+        let describe = |&one| Record { clock: self.clock, ..bench::describe(one, &*trial.op, &trial.first.case, mode) };
+        let mut records: Vec<Record> = implementations.iter().map(describe).collect();
         let mut passed = Vec::new();
-        for (cell, record) in cells.iter().zip(&mut records) {
-            if let Some(reason) = bench::lost_device(cell) {
+        for (&one, record) in implementations.iter().zip(&mut records) {
+            // A module that has crashed already is its own cause, and fails its check.
+            if let Some(reason) = one.why_lost().filter(|_| !one.identity().is_module) {
                 record.skipped = Some(reason);
                 continue;
             }
-            let clock = clocks.iter_mut().find(|(device, _)| is_timed(cell) && *device == cell.device());
-            let admitted = Verified::new(cell, &trial).and_then(|verified| match clock {
+            let clock = clocks.iter_mut().find(|(device, _)| is_timed(one) && *device == one.runs_on());
+            let admitted = Verified::new(one, &trial).and_then(|verified| match clock {
                 Some((_, clock)) => Ok((bench::obstacle(&verified, mode, &mut **clock)?, verified)),
-                None => Ok((Some("verified on the emulator, which gives no GPU time"), verified)),
+                None => Ok((Some("verified on the emulator, which gives no GPU time".into()), verified)),
             });
             match admitted {
                 Ok((None, verified)) => passed.push((verified, record)),
                 Ok((Some(obstacle), verified)) => {
-                    (record.numerical_error, record.skipped) = (Some(verified.error()), Some(obstacle.into()))
+                    (record.numerical_error, record.skipped) = (Some(verified.error()), Some(obstacle))
                 }
                 Err(Error::Failed(cause)) => record.failed = Some(cause),
                 Err(other) => return Err(other),
@@ -101,12 +110,12 @@ impl TimingArgs {
         }
         for (device, mut clock) in clocks {
             let (group, places): (Vec<_>, Vec<_>) =
-                passed.extract_if(.., |(found, _)| found.cell().device() == device).unzip();
-            if let Some(reason) = group.first().and_then(|first| bench::lost_device(first.cell())) {
+                passed.extract_if(.., |(found, _)| found.implementation().runs_on() == device).unzip();
+            if let Some(reason) = group.first().and_then(|first| first.implementation().why_lost()) {
                 places.into_iter().for_each(|record| record.skipped = Some(reason.clone()));
                 continue;
             }
-            let bar = output::progress_bar(self.runs, shape.to_string());
+            let bar = output::progress_bar(self.runs, trial.first.case.dimensions.to_string());
             let timed = bench::time(&group, mode, &mut *clock, &sampling, &mut |progress| {
                 bar.set_length(progress.runs_planned as u64);
                 bar.set_position(progress.runs_done as u64);
@@ -116,17 +125,18 @@ impl TimingArgs {
         Ok(records)
     }
 
-    /// Measures and saves the ceilings of the cells' devices, where there are times and no ceiling yet.
-    pub fn add_ceilings(&self, cells: &[Cell], saver: &mut Saver) -> Result<()> {
-        for cell in cells.iter().filter(|cell| !cell.identity().emulated && bench::lost_device(cell).is_none()) {
-            let (results, device) = (saver.results(), gpu::device_name(cell.device()));
+    /// Measures and saves the ceilings of their devices, where there are times and no ceiling yet.
+    pub fn add_ceilings(&self, implementations: &[&dyn Implementation], saver: &mut Saver) -> Result<()> {
+        for one in implementations.iter().filter(|one| !one.identity().emulated && one.why_lost().is_none()) {
+            let (results, device) = (saver.results(), gpu::device_name(one.runs_on()));
             let lacks_ceiling = |record: &Record| {
-                record.device == device && !record.emulated && record.is_timed() && results.ceiling(record).is_none()
+                let has_rates = record.timed_phases().any(|phase| phase.flops.is_some());
+                record.device == device && !record.emulated && has_rates && results.ceiling(record).is_none()
             };
             if !results.records.iter().any(lacks_ceiling) {
                 continue;
             }
-            match measure_ceiling(cell.device(), self.dtype.dtype()) {
+            match measure_ceiling(one.runs_on(), self.dtype.dtype(), cpu::saturate_arithmetic) {
                 Ok(ceiling) => saver.set_ceilings([results.ceilings.clone(), vec![ceiling]].concat())?,
                 Err(Error::Interrupted) => return Err(Error::Interrupted),
                 Err(cause) => output::note(format!("warning: the ceilings cannot be measured: {cause}")),
@@ -136,9 +146,9 @@ impl TimingArgs {
     }
 }
 
-fn note_if_blind_to_throttling(cell: &Cell) {
+fn note_if_blind_to_throttling(one: &dyn Implementation) {
     static NOTED: Once = Once::new();
-    if bench::target_of(cell).is_some_and(|target| Throttle::of(target).is_none()) {
+    if one.target().is_some_and(|target| Throttle::of(target).is_none()) {
         NOTED.call_once(|| output::note("note: NVML does not answer, so throttling will not be flagged"));
     }
 }

@@ -2,9 +2,7 @@
 
 use std::{
     collections::HashSet,
-    env,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use indicatif::ProgressBar;
@@ -27,6 +25,7 @@ use crate::{
         self, Entry, Fault, Log, Options, Progress, Request, Shard, Standing, Subject, Tuned, Tuner, log, summary,
         winners,
     },
+    worker,
 };
 
 /// A space up to this size is searched in full.
@@ -89,7 +88,7 @@ pub struct Args {
 fn parameter(text: &str) -> Result<Parameter, &'static str> {
     let found =
         text.split_once('=').map(|(name, values)| Parameter::new(name.trim(), values.split(',').map(str::trim)));
-    found.filter(|found| !found.values.contains(&String::new())).ok_or("expected NAME=V1,V2,...")
+    found.filter(|found| !found.values.iter().any(|value| value.is_word(""))).ok_or("expected NAME=V1,V2,...")
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -104,7 +103,7 @@ pub fn run(args: Args) -> Result<()> {
     for (folder, is_needed) in [("tuned", stores), ("kernels", matches!(subject, Subject::Cuda { .. }))] {
         is_needed.then(|| files::check_writable(&files::cache_directory(folder)?.join("probe"))).transpose()?;
     }
-    let mut tuner = Tuner::new(&subject, &shapes, options, worker_command());
+    let mut tuner = Tuner::new(&subject, &shapes, options, worker::this_command("--worker"));
     if let Some(path) = &args.log {
         let (log, contents) = Log::open(path)?;
         tuner.resume(log, keep_sound(path, contents));
@@ -204,15 +203,6 @@ fn require_candidates(options: &Options, subject: &Subject, shapes: &[Shape]) ->
     }
     let remedy = "give values with --param or LLTM_PARAM, or loosen --require";
     Err(Error::Invalid(format!("there is nothing to try but the default; {remedy}")))
-}
-
-/// This command again, as a worker.
-fn worker_command() -> Command {
-    // The link still works after an upgrade has replaced the program's file.
-    let program = env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into());
-    let mut command = Command::new(program);
-    command.args(env::args_os().skip(1).filter(|argument| argument != "--")).arg("--worker");
-    command
 }
 
 fn show(progress: Progress, bar: &mut ProgressBar) {

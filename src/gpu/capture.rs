@@ -86,12 +86,15 @@ impl Drop for Diversion {
 pub struct Graph(CudaGraph);
 
 impl Graph {
-    /// libtorch believes that the captured work has run, and will reuse its temporaries. So launch once, and wait
-    /// for the end before libtorch does anything else.
-    pub fn launch(&self, stream: &CudaStream) -> Result<()> {
+    /// Queues the captured work.
+    ///
+    /// # Safety
+    /// All memory that the work uses stays mapped, and is used by nothing else, until the work has finished. libtorch
+    /// takes captured work to have run, and will hand its temporaries out again. So launch once, and wait for the end
+    /// before libtorch does anything else.
+    pub unsafe fn launch(&self, stream: &CudaStream) -> Result<()> {
         stream.context().bind_to_thread()?;
-        // SAFETY: both handles are alive. libtorch's allocator keeps the temporaries mapped, and has given them to
-        // nothing but later work in this same graph.
+        // SAFETY: both handles are alive, and the caller vouches for the memory.
         Ok(unsafe { result::graph::launch(self.0.cu_graph_exec(), stream.cu_stream()) }?)
     }
 }

@@ -25,6 +25,8 @@ impl Hold {
     /// The stream goes on by itself after `limit`. Without that, a full launch queue, or work that waits for the
     /// device, would wait for the hold for ever.
     pub fn new(stream: &CudaStream, limit: Duration) -> Result<Self> {
+        /// # Safety
+        /// `gate` is a leaked `Box<Gate>`, and is not used again.
         unsafe extern "C" fn wait(gate: *mut c_void) {
             // SAFETY: it is the box that `new` gave up, and the driver calls this at most once.
             let gate = unsafe { Box::from_raw(gate.cast::<Gate>()) };

@@ -23,8 +23,9 @@ pub struct Module {
 }
 
 impl Module {
-    /// The image is a fatbin, a cubin, or PTX that ends with a zero.
-    pub fn load(target: Target, image: &[u8]) -> Result<Self> {
+    /// # Safety
+    /// The image is a whole fatbin or cubin, or PTX that ends with a zero: the driver is not told its length.
+    pub unsafe fn load(target: Target, image: &[u8]) -> Result<Self> {
         let context = target.context()?;
         // SAFETY: there are no extents. This chooses the emulator's card.
         unsafe { target.declare(Vec::new, 0.0) }?;
@@ -86,7 +87,8 @@ impl EmptyKernel {
         .visible .entry empty(.param .u32 unused)\n{\n  ret;\n}\n";
 
     pub fn load(target: Target) -> Result<Self> {
-        Module::load(target, Self::PTX.to_bytes_with_nul())?.function("empty").map(Self)
+        // SAFETY: the image is PTX that ends with a zero.
+        unsafe { Module::load(target, Self::PTX.to_bytes_with_nul()) }?.function("empty").map(Self)
     }
 
     pub fn launch(&self) -> Result<()> {

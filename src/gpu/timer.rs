@@ -105,7 +105,9 @@ impl Timer {
                 let Some(graph) = diversion.end()? else { return Ok(None) };
                 let hold = Hold::new(&self.stream, GRAPH_HOLD)?;
                 start.record(&self.stream)?;
-                noting_launch(self.target, None, || graph.launch(&self.stream))?;
+                // SAFETY: this is the only launch, and `elapsed_ms` waits for it. libtorch's allocator keeps freed
+                // temporaries mapped, and has given them to nothing but later work in this same graph.
+                noting_launch(self.target, None, || unsafe { graph.launch(&self.stream) })?;
                 end.record(&self.stream)?;
                 drop(hold);
                 (true, Some(graph))

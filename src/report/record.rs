@@ -10,7 +10,7 @@ pub const EMULATED: &str = "emulated on CPU, not GPU time";
 /// One thing measured at one shape, or the reason why it was not.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// `cell`, `model` or `mlp`.
+    /// `cell`, `model`, `mlp`, or `op` and the name of a reference's file.
     pub workload: String,
     /// An implementation, a kernel file or a model. May be the user's text.
     pub name: String,
@@ -115,6 +115,11 @@ impl Record {
 
     pub fn is_timed(&self) -> bool {
         self.timed_phases().next().is_some()
+    }
+
+    /// Whether its phases are an op's forward and backward.
+    pub fn has_passes(&self) -> bool {
+        matches!(self.workload.split(' ').next(), Some("cell" | "op"))
     }
 
     /// The name, with the configuration if there is one.

@@ -45,7 +45,7 @@ pub fn warnings(record: &Record) -> Vec<String> {
     warnings
 }
 
-/// One row for each record and phase, and one for the cell's two passes together. [`remarks`] says the rest.
+/// One row for each record and phase, and one for an op's two passes together. [`remarks`] says the rest.
 pub fn table(results: &Results) -> Table {
     let records: Vec<Record> = results.records.iter().map(with_both_passes).collect();
     let shared = shared_conditions(&records);
@@ -108,7 +108,10 @@ pub fn remarks(results: &Results) -> Vec<String> {
         let failed =
             record.failed.as_ref().map(|cause| format!("{} {} failed: {cause}", record.variant(), record.size()));
         let skipped = record.skipped.as_ref().map(|reason| format!("{} skipped: {reason}", record.variant()));
-        for remark in failed.into_iter().chain(skipped) {
+        let is_forward_only = record.has_passes() && record.is_timed() && record.samples("backward").is_empty();
+        let forward_only =
+            is_forward_only.then(|| format!("{} has no backward; only forward is checked and timed", record.variant()));
+        for remark in failed.into_iter().chain(skipped).chain(forward_only) {
             if !remarks.contains(&remark) {
                 remarks.push(remark);
             }
@@ -134,7 +137,7 @@ fn shared_conditions(records: &[Record]) -> Vec<String> {
 pub fn with_both_passes(record: &Record) -> Record {
     let mut record = record.clone();
     if let [forward, backward] = &record.phases[..]
-        && record.workload == "cell"
+        && record.has_passes()
         && forward.samples.len() == backward.samples.len()
     {
         let sum = |first: Option<f64>, second: Option<f64>| Some(first? + second?);

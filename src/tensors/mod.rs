@@ -53,7 +53,6 @@ pub fn check_writable(path: &Path) -> Result<()> {
     files::check_writable(path)
 }
 
-/// Writes f32 and f64 tensors.
 pub fn write(path: &Path, tensors: &[(&str, &Tensor)]) -> Result<()> {
     let format = format_of(path)?;
     let raw = tensors.iter().map(|(name, tensor)| to_raw(name, tensor)).collect::<Result<Vec<_>>>()?;
@@ -65,9 +64,6 @@ pub fn write(path: &Path, tensors: &[(&str, &Tensor)]) -> Result<()> {
 
 fn to_raw<'a>(name: &'a str, tensor: &Tensor) -> Result<Raw<'a>> {
     let kind = tensor.f_kind()?;
-    if !matches!(kind, Kind::Float | Kind::Double) {
-        return Err(Error::Invalid(format!("`{name}` is {kind:?}; only f32 and f64 can be written")));
-    }
     let mut bytes = vec![0; tensor.numel() * kind.elt_size_in_bytes()];
     tensor.f_detach()?.f_to_device(Device::Cpu)?.f_contiguous()?.f_copy_data_u8(&mut bytes, tensor.numel())?;
     Ok(Raw { name, kind, shape: tensor.size().iter().map(|&size| size as usize).collect(), bytes })

@@ -41,6 +41,7 @@ fn read_array(mut entry: impl Read) -> Result<Tensor, String> {
         Some("f8") => Kind::Double,
         Some("i4") => Kind::Int,
         Some("i8") => Kind::Int64,
+        Some("b1") => Kind::Bool,
         _ => return Err(format!("its dtype is {code}; expected float32 or float64")),
     };
     let length = byte_count(header.shape(), kind);
@@ -67,7 +68,11 @@ pub fn write(file: impl Write + Seek, tensors: &[Raw]) -> io::Result<()> {
         let shape: Vec<u64> = tensor.shape.iter().map(|&size| size as u64).collect();
         match tensor.kind {
             Kind::Float => write_array(&mut archive, &shape, &tensor.bytes, f32::from_le_bytes),
-            _ => write_array(&mut archive, &shape, &tensor.bytes, f64::from_le_bytes),
+            Kind::Double => write_array(&mut archive, &shape, &tensor.bytes, f64::from_le_bytes),
+            Kind::Int => write_array(&mut archive, &shape, &tensor.bytes, i32::from_le_bytes),
+            Kind::Int64 => write_array(&mut archive, &shape, &tensor.bytes, i64::from_le_bytes),
+            Kind::Bool => write_array(&mut archive, &shape, &tensor.bytes, |[byte]| byte != 0),
+            other => Err(io::Error::other(format!("`{}` is {other:?}; use a .safetensors file", tensor.name))),
         }?;
     }
     archive.finish().map(drop).map_err(io::Error::from)

@@ -3,12 +3,7 @@
 use tch::{Device, Tensor};
 
 use super::{Clock, Runs, Sampling, Stopwatch, WallClock, Workload, measure};
-use crate::{
-    Result,
-    cell::{Dtype, cpu},
-    gpu, memory,
-    report::Ceiling,
-};
+use crate::{Result, gpu, memory, op::Dtype, report::Ceiling};
 
 /// Source and target together are larger than all but the largest caches.
 const CPU_COPY_BYTES: usize = 64 << 20;
@@ -17,23 +12,24 @@ const GPU_MATRIX_SIDE: i64 = 4096;
 const SAMPLING: Sampling =
     Sampling { warm_up_seconds: 0.02, runs: Runs::Budget { seconds: 0.06, least: 3, most: 100 } };
 
-/// With libtorch's present thread count. It leaves libtorch's generator as it was.
-pub fn measure_ceiling(device: Device, dtype: Dtype) -> Result<Ceiling> {
+/// With libtorch's present thread count. It leaves libtorch's generator as it was. `saturate_cpu` keeps every core's
+/// arithmetic busy for a moment, and returns how many operations that took.
+pub fn measure_ceiling(device: Device, dtype: Dtype, saturate_cpu: fn(Dtype) -> f64) -> Result<Ceiling> {
     Ok(Ceiling {
         device: gpu::device_name(device),
         dtype: dtype.to_string(),
         threads: (device == Device::Cpu).then(|| tch::get_num_threads() as usize),
-        flops_per_second: Some(arithmetic(device, dtype)?),
+        flops_per_second: Some(arithmetic(device, dtype, saturate_cpu)?),
         bytes_per_second: Some(bandwidth(device, dtype)?),
     })
 }
 
-fn arithmetic(device: Device, dtype: Dtype) -> Result<f64> {
+fn arithmetic(device: Device, dtype: Dtype, saturate_cpu: fn(Dtype) -> f64) -> Result<f64> {
     let clock = &mut WallClock::new(device);
     if device == Device::Cpu {
-        let operations = cpu::saturate_arithmetic(dtype);
+        let operations = saturate_cpu(dtype);
         return best_rate(operations, clock, || {
-            cpu::saturate_arithmetic(dtype);
+            saturate_cpu(dtype);
             Ok(())
         });
     }

@@ -74,14 +74,33 @@ impl Clock for WallClock {
 
 /// What a workload times its phases with.
 pub struct Stopwatch<'a> {
-    pub(super) clock: &'a mut dyn Clock,
+    clock: &'a mut dyn Clock,
     /// Absent during warm-up.
-    pub(super) phases: Option<&'a mut Vec<Phase>>,
-    /// How many passes [`time_passes`](Self::time_passes) makes.
-    pub(super) passes: usize,
+    phases: Option<&'a mut Vec<Phase>>,
+    passes: usize,
+    pub(super) is_spoiled: bool,
 }
 
-impl Stopwatch<'_> {
+impl<'a> Stopwatch<'a> {
+    pub(super) fn new(clock: &'a mut dyn Clock, phases: Option<&'a mut Vec<Phase>>, passes: usize) -> Self {
+        Self { clock, phases, passes, is_spoiled: false }
+    }
+
+    pub fn clock_kind(&self) -> ClockKind {
+        self.clock.kind()
+    }
+
+    /// How many passes make one sample.
+    pub fn passes(&self) -> usize {
+        self.passes
+    }
+
+    /// One sample that another process took with a clock of the same kind; none if its reading was spoiled.
+    pub fn accept(&mut self, phase: &str, seconds: Option<f64>) {
+        self.is_spoiled |= seconds.is_none();
+        self.file(phase, seconds.unwrap_or(f64::NAN), self.clock.resolution().map(|_| self.passes));
+    }
+
     /// One sample, of one call.
     pub fn time<T>(&mut self, phase: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let (value, seconds) = self.read(work)?;

@@ -63,8 +63,7 @@ impl Clock for DeviceClock {
 
     fn rehearse(&mut self, workload: &mut dyn Workload, passes: usize) -> Result<()> {
         self.rehearsing = true;
-        let outcome =
-            (0..REHEARSALS).try_for_each(|_| workload.run(&mut Stopwatch { clock: self, phases: None, passes }));
+        let outcome = (0..REHEARSALS).try_for_each(|_| workload.run(&mut Stopwatch::new(self, None, passes)));
         (self.rehearsing, self.spoiled) = (false, false);
         outcome
     }

@@ -12,4 +12,4 @@ pub use clock::{Clock, Stopwatch, WallClock};
 pub use control::Control;
 pub use device::clock_of;
 pub use empty::EmptyLaunch;
-pub use sampler::{Progress, Runs, Sampling, UNQUEUEABLE, Workload, can_time, measure};
+pub use sampler::{Halt, Progress, Runs, Sampling, Workload, can_time, measure};

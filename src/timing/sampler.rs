@@ -1,12 +1,15 @@
 //! Warms workloads up, then samples them in turns.
 
+use std::{thread, time::Duration};
+
 use super::{Clock, Stopwatch};
 use crate::{
     Error, Result, interrupt,
     report::{Phase, statistics::Estimate},
 };
 
-/// A turn is long enough to run with warm caches, and short enough to share the machine's moods.
+/// A turn is long enough to run with warm caches, and short enough that every workload meets the same
+/// background load.
 const RUNS_PER_TURN: usize = 10;
 const TURN_SECONDS: f64 = 0.02;
 /// Fewer samples than this can look tight by luck.
@@ -20,13 +23,41 @@ const MOST_CLOCK_STEPS: f64 = 1000.0;
 /// The results of all passes are kept for the next phase, and should stay in the cache.
 const MOST_PASSES: usize = 32;
 
-/// Why [`can_time`] says no.
-pub const UNQUEUEABLE: &str = "the work cannot all be queued before it starts: it has too many launches, or waits for \
-                               the device; use --clock graph-replay or wall";
+/// OpenMP threads spin after their work, and would take the cores from another process for this long.
+const SPINNING: Duration = Duration::from_millis(25);
+/// After that pause, threads and caches need this long to get back to their pace.
+const WAKING: Duration = Duration::from_millis(25);
+const MOST_WAKING_RUNS: usize = 1000;
+
+/// Why sampling ended early.
+#[derive(Debug, thiserror::Error)]
+pub enum Halt {
+    #[error(
+        "the work cannot all be queued before it starts: it has too many launches, or waits for the device; use \
+         --clock graph-replay or wall"
+    )]
+    Unqueueable,
+    #[error(transparent)]
+    Error(#[from] Error),
+}
+
+impl From<Halt> for Error {
+    fn from(halt: Halt) -> Self {
+        if let Halt::Error(error) = halt { error } else { Self::Invalid(halt.to_string()) }
+    }
+}
 
 pub trait Workload {
     /// One run, each phase of it inside [`Stopwatch::time`] or [`Stopwatch::time_passes`].
     fn run(&mut self, watch: &mut Stopwatch) -> Result<()>;
+
+    /// The next calls of [`run`](Self::run) are this many in a row, so that another process can make them in one go.
+    fn announce(&mut self, _runs: usize) {}
+
+    /// The other process that does the work, if one does.
+    fn process(&self) -> Option<u32> {
+        None
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -59,7 +90,7 @@ impl Sampling {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct Progress {
     pub runs_done: usize,
     /// An estimate, under a budget.
@@ -72,9 +103,10 @@ pub fn measure(
     clock: &mut dyn Clock,
     sampling: &Sampling,
     progress: &mut dyn FnMut(Progress),
-) -> Result<Vec<Vec<Phase>>> {
+) -> Result<Vec<Vec<Phase>>, Halt> {
     let warm_up = |workload: &mut &mut dyn Workload| warm_up(*workload, clock, sampling.warm_up_seconds);
-    let paces = workloads.iter_mut().map(warm_up).collect::<Result<Vec<_>>>()?;
+    let paces = workloads.iter_mut().map(warm_up).collect::<Result<Vec<_>, _>>()?;
+    let mut last_process = workloads.last().and_then(|workload| workload.process());
     let round_seconds: f64 = paces.iter().map(|pace| pace.run_seconds).sum();
     let runs_planned = match sampling.runs {
         Runs::Exactly(runs) => runs,
@@ -91,8 +123,15 @@ pub fn measure(
         let runs = turn.min(runs_planned - runs_done);
         for &index in &order {
             interrupt::check()?;
-            if order.len() > 1 && turn > 1 {
-                // The workload before has pushed this one out of the caches.
+            let process = workloads[index].process();
+            let has_switched = std::mem::replace(&mut last_process, process) != process;
+            if has_switched {
+                take_over_cores(workloads[index], clock, &paces[index])?;
+            }
+            // The workload before has pushed this one out of the caches, and another process has been idle.
+            let is_cold = (order.len() > 1 || process.is_some()) && turn > 1;
+            workloads[index].announce(runs + usize::from(is_cold));
+            if is_cold {
                 run(workloads[index], clock, paces[index].passes, None)?;
             }
             for _ in 0..runs {
@@ -122,6 +161,17 @@ pub fn measure(
     Ok(results)
 }
 
+fn take_over_cores(workload: &mut dyn Workload, clock: &mut dyn Clock, pace: &Pace) -> Result<(), Halt> {
+    thread::sleep(SPINNING);
+    let runs =
+        if pace.run_seconds < TURN_SECONDS { (WAKING.as_secs_f64() / pace.run_seconds).ceil() as usize } else { 0 };
+    workload.announce(runs.min(MOST_WAKING_RUNS));
+    for _ in 0..runs.min(MOST_WAKING_RUNS) {
+        run(workload, clock, pace.passes, None)?;
+    }
+    Ok(())
+}
+
 /// Whether the clock gets a true reading of this work.
 pub fn can_time(workload: &mut dyn Workload, clock: &mut dyn Clock) -> Result<bool> {
     clock.rehearse(workload, 1)?;
@@ -133,8 +183,8 @@ fn run(
     clock: &mut dyn Clock,
     passes: usize,
     phases: Option<&mut Vec<Phase>>,
-) -> Result<()> {
-    if try_to_run(workload, clock, passes, phases)? { Ok(()) } else { Err(Error::Invalid(UNQUEUEABLE.into())) }
+) -> Result<(), Halt> {
+    if try_to_run(workload, clock, passes, phases)? { Ok(()) } else { Err(Halt::Unqueueable) }
 }
 
 /// A run with a spoiled reading is taken back whole, so that the phases keep in step, and is tried again.
@@ -145,8 +195,10 @@ fn try_to_run(
     mut phases: Option<&mut Vec<Phase>>,
 ) -> Result<bool> {
     for _ in 0..ATTEMPTS {
-        workload.run(&mut Stopwatch { clock, phases: phases.as_deref_mut(), passes })?;
-        if !clock.take_spoiled() {
+        let mut watch = Stopwatch::new(clock, phases.as_deref_mut(), passes);
+        workload.run(&mut watch)?;
+        let was_spoiled_elsewhere = watch.is_spoiled;
+        if !clock.take_spoiled() && !was_spoiled_elsewhere {
             return Ok(true);
         }
         for phase in phases.as_deref_mut().into_iter().flatten() {
@@ -168,7 +220,7 @@ struct Pace {
     run_seconds: f64,
 }
 
-fn warm_up(workload: &mut dyn Workload, clock: &mut dyn Clock, seconds: f64) -> Result<Pace> {
+fn warm_up(workload: &mut dyn Workload, clock: &mut dyn Clock, seconds: f64) -> Result<Pace, Halt> {
     clock.rehearse(workload, 1)?;
     let (began, mut passes) = (clock.elapsed(), 1);
     // Only the first run is read, and only by a clock that may need more passes.

@@ -27,6 +27,12 @@ impl View {
         Ok(Self { raw, sizes: [first, second, third, 0] })
     }
 
+    /// The view of a dense f32 or f64 tensor on the CPU or CUDA. For any other tensor, the error calls it `name`.
+    pub fn of_usable(name: &str, tensor: &Tensor) -> Result<Self> {
+        let view = Self::of(tensor)?;
+        view.require_usable(name, tensor).map(|()| view)
+    }
+
     /// The other methods mean something only once this has passed.
     pub fn require_usable(&self, name: &str, tensor: &Tensor) -> Result<()> {
         let fault = match self.raw {
@@ -75,6 +81,20 @@ impl View {
 
     pub fn is_contiguous(&self) -> bool {
         self.raw.contiguous
+    }
+
+    /// Whether [`data`](Self::data) is the address of elements of this size on this device.
+    #[inline]
+    pub fn has_elements_of(&self, element_bytes: usize, device: Device) -> bool {
+        self.raw.plain && self.element_bytes() == element_bytes && self.device() == device
+    }
+
+    /// Whether [`data`](Self::data) is the address of exactly `count` adjacent elements of this size on this device.
+    #[inline]
+    pub fn holds(&self, count: usize, element_bytes: usize, device: Device) -> bool {
+        self.has_elements_of(element_bytes, device)
+            && self.is_contiguous()
+            && self.sizes().iter().product::<usize>() == count
     }
 
     pub fn requires_grad(&self) -> bool {
@@ -157,6 +177,8 @@ pub fn threads() -> usize {
 
 /// Calls `work` with each number below `parts`, on libtorch's threads, and waits for all of them.
 pub fn parallel<F: Fn(usize) + Sync>(parts: usize, work: F) {
+    /// # Safety
+    /// `work` points to a live `F`.
     unsafe extern "C" fn call<F: Fn(usize)>(work: *const c_void, part: i32) {
         // SAFETY: `parallel` passes its own closure, which outlives the region.
         unsafe { (*work.cast::<F>())(part as usize) }

@@ -6,6 +6,7 @@
 mod entry;
 pub mod log;
 mod protocol;
+mod runner;
 mod search;
 mod serve;
 mod space;
@@ -14,7 +15,6 @@ mod strategy;
 mod subject;
 pub mod summary;
 pub mod winners;
-mod worker;
 
 pub use entry::{Entry, Event, Fault, Finalist, Key, Outcome, Pass, Resources, Tried};
 pub use log::Log;

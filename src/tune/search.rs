@@ -4,11 +4,11 @@ use std::{collections::HashSet, process::Command, thread, time::Instant};
 
 use super::{
     Entry, Event, Fault, Key, Log, Outcome, Pass, Request, Space, Standing, Strategy, Subject, Tried, judge,
-    protocol::{Effort, Job, Measured},
+    protocol::{Effort, Job, Measured, Opened, Verdict},
+    runner::Runner,
     standing::loses,
     subject::Prepared,
     winners,
-    worker::{Attempt, Worker},
 };
 use crate::{
     Error, Result,
@@ -71,7 +71,7 @@ pub struct Tuner<'a> {
     subject: &'a Subject,
     shapes: &'a [Shape],
     options: Options,
-    worker: Worker,
+    worker: Runner,
     log: Option<Log>,
     earlier: Vec<Entry>,
     began: Instant,
@@ -84,7 +84,7 @@ type Report<'r> = &'r mut dyn FnMut(Progress);
 impl<'a> Tuner<'a> {
     /// `worker` starts a process that calls [`serve`](super::serve) with the same subject and shapes.
     pub fn new(subject: &'a Subject, shapes: &'a [Shape], options: Options, worker: Command) -> Self {
-        let (worker, began) = (Worker::new(worker), Instant::now());
+        let (worker, began) = (Runner::new(worker), Instant::now());
         Self { subject, shapes, options, worker, log: None, earlier: Vec::new(), began, open: (0, None) }
     }
 
@@ -100,7 +100,7 @@ impl<'a> Tuner<'a> {
     /// Tunes the shape at `place`, with its share of the time that is left.
     pub fn tune(&mut self, place: usize, report: Report) -> Result<Tuned> {
         let spaces = self.options.request.spaces(self.subject, self.shapes[place], self.options.dtype)?;
-        let (key, architecture) = self.worker.open(place)?;
+        let Opened { key, architecture } = self.worker.open(place)?;
         if key.source != self.subject.source_hash() {
             return Err(Error::Invalid(format!("{} changed during the search", key.name)));
         }
@@ -268,12 +268,12 @@ impl<'a> Tuner<'a> {
         }
         let stored = winners::load(key).ok().flatten().filter(|winner| winner.key == *key);
         let mut winner: Settings = stored.and_then(|winner| winner.settings.parse().ok()).unwrap_or_default();
-        if winner.0.keys().any(|name| Pass::of(name) == Pass::Both) {
-            winner.0.clear();
+        if winner.iter().any(|(name, _)| Pass::of(name) == Pass::Both) {
+            winner = Settings::default();
         }
         for (pass, chosen) in choices {
-            winner.0.retain(|name, _| !pass.includes(Pass::of(name)));
-            winner.0.extend(chosen.settings.parse::<Settings>()?.0);
+            winner.retain(|name| !pass.includes(Pass::of(name)));
+            chosen.settings.parse::<Settings>()?.iter().for_each(|(name, value)| winner.set(name, value.clone()));
         }
         let (text, shape) = (winner.to_string(), self.shapes[self.open.0]);
         let is_allowed =
@@ -310,14 +310,19 @@ impl<'a> Tuner<'a> {
         Ok(held)
     }
 
-    fn run(&mut self, entrants: &[&str], pass: Pass, effort: Effort) -> Result<Attempt<Measured>> {
+    fn run(&mut self, entrants: &[&str], pass: Pass, effort: Effort) -> Result<Verdict> {
         self.run_by(self.subject.clock_kind(self.shapes[self.open.0]), entrants, pass, effort)
     }
 
-    fn run_by(&mut self, clock: ClockKind, entrants: &[&str], pass: Pass, effort: Effort) -> Result<Attempt<Measured>> {
+    fn run_by(&mut self, clock: ClockKind, entrants: &[&str], pass: Pass, effort: Effort) -> Result<Verdict> {
         // The emulator has a limit of its own in CPU time, and names the line. It should get there first.
         let limit = self.options.time_limit * if self.subject.is_on_emulator() { 4.0 } else { 1.0 };
-        let job = Job { settings: entrants.iter().map(|&settings| settings.into()).collect(), pass, effort, clock };
+        let job = Job {
+            settings: entrants.iter().map(|settings| settings.parse()).collect::<Result<_>>()?,
+            pass,
+            effort,
+            clock,
+        };
         self.worker.run(job, limit + self.subject.allowance(self.shapes[self.open.0]))
     }
 

@@ -1,44 +1,33 @@
 //! The worker's side: it checks and times what it is told to, and is the only process that runs candidates.
 
-use std::{
-    cell::OnceCell,
-    io::{self, BufRead},
-    os::{fd::AsFd, unix::net::UnixStream},
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
-        mpsc::{self, Receiver},
-    },
-    thread,
-    time::Duration,
-};
+use std::cell::OnceCell;
 
-use signal_hook::low_level;
 use tch::Device;
 
 use super::{
     Fault, Pass, Subject,
-    protocol::{Effort, Job, Measured, Order, Reply, send},
+    protocol::{Effort, Job, Measured, Opened, Order, Verdict},
 };
 use crate::{
     Error, Result,
-    bench::{CellWorkload, Mode},
-    cell::{Cell, Dtype, Shape},
-    check::{Passes, Recipe, Rigour, Trial, Verified, when},
-    counts::Counts,
+    cell::{
+        Cell, Dtype, Shape,
+        op::{Counts, Recipe},
+    },
+    check::{Passes, Rigour, Trial, Verified, when},
     gpu::{
         self,
         virtual_gpu::{Counters, FaultKind},
     },
-    interrupt,
+    op::{Attempt, Case, Mode, Settings, Stop},
     report::{
         Phase, profile,
         statistics::{median, minimum},
     },
-    timing::{Clock, Runs, Sampling, UNQUEUEABLE, Workload, measure},
+    timing::{Clock, Halt, Runs, Sampling, Workload, measure},
+    worker::Line,
 };
 
-const HEARTBEAT: Duration = Duration::from_millis(100);
 const GLANCE: Sampling = Sampling { warm_up_seconds: 0.001, runs: Runs::Budget { seconds: 0.006, least: 3, most: 50 } };
 const SCREEN: Sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Budget { seconds: 0.04, least: 7, most: 500 } };
 /// As many as an interval has blocks.
@@ -47,27 +36,22 @@ const MOST_RUNS_IN_A_ROUND: usize = 2000;
 
 /// Answers the search that holds the other end of stdin.
 pub fn serve(subject: &Subject, shapes: &[Shape], dtype: Dtype, seed: u64) -> Result<()> {
-    let line = Line::connect().map_err(|cause| Error::Invalid(format!("a worker needs a socket: {cause}")))?;
-    // If memory runs out, the kernel should end this process and not the search.
-    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
-    let mut next = line.orders.recv().ok();
+    let line = Line::connect()?;
+    let mut next = line.next_order();
     while let Some(&shape) =
         next.and_then(|order| if let Order::Open(place) = order { shapes.get(place) } else { None })
     {
         next = serve_shape(&line, subject, shape, dtype, seed).unwrap_or_else(|error| {
-            line.reply(&match error {
-                Error::Unavailable(cause) => Reply::Unavailable(cause),
-                other => Reply::Refused(other.to_string()),
-            });
-            line.orders.recv().ok()
+            line.answer(Attempt::<Opened>::Err(Stop::Error(error)));
+            line.next_order()
         });
     }
     Ok(())
 }
 
 /// Returns the order that is not for this shape.
-fn serve_shape(line: &Line, subject: &Subject, shape: Shape, dtype: Dtype, seed: u64) -> Result<Option<Order>> {
-    let key = Box::new(subject.key(shape, dtype)?);
+fn serve_shape(line: &Line<Order>, subject: &Subject, shape: Shape, dtype: Dtype, seed: u64) -> Result<Option<Order>> {
+    let key = subject.key(shape, dtype)?;
     let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(seed, Passes::Both)?;
     if subject.device() != Device::Cpu {
         // Loading cuBLAS takes seconds, which must not count against the first candidate.
@@ -75,23 +59,22 @@ fn serve_shape(line: &Line, subject: &Subject, shape: Shape, dtype: Dtype, seed:
     }
     let (default_cell, default) = (OnceCell::new(), OnceCell::new());
     let bench = Bench { line, subject, trial: &trial, default_cell: &default_cell, default: &default };
-    line.reply(&Reply::Opened { key, architecture: subject.architecture()? });
+    line.answer(Ok(Opened { key, architecture: subject.architecture()? }));
     loop {
-        let job = match line.orders.recv().ok() {
+        let job = match line.next_order() {
             Some(Order::Run(job)) => job,
             other => return Ok(other),
         };
-        let measured = bench.run(&job).map_err(gpu::blame_unseen_fault);
-        let has_run = line.is_running.swap(false, Ordering::Relaxed);
-        line.reply(&match measured {
-            Ok(measured) => Reply::Done(measured),
-            Err(Error::Unavailable(cause)) => Reply::Unavailable(cause),
-            Err(Error::Invalid(cause)) if cause == UNQUEUEABLE => Reply::Refused(cause),
-            Err(error) => Reply::Failed(
-                if has_run { classify(&error, subject.device()) } else { Fault::Compile },
-                error.to_string(),
-            ),
-        });
+        let verdict: Attempt<Verdict> = match bench.run(&job) {
+            Ok(measured) => Ok(Ok(measured)),
+            Err(Halt::Error(error)) => match gpu::blame_unseen_fault(error) {
+                lack @ Error::Unavailable(_) => Err(Stop::Error(lack)),
+                error if line.is_running() => Ok(Err((classify(&error, subject.device()), error.to_string()))),
+                error => Ok(Err((Fault::Compile, error.to_string()))),
+            },
+            Err(unqueueable) => Err(Stop::Error(unqueueable.into())),
+        };
+        line.answer(verdict);
     }
 }
 
@@ -105,7 +88,7 @@ fn classify(error: &Error, device: Device) -> Fault {
 }
 
 struct Bench<'a, 'b> {
-    line: &'a Line,
+    line: &'a Line<Order>,
     subject: &'a Subject,
     trial: &'a Trial,
     /// The default runs beside every candidate, but is built and checked once.
@@ -114,15 +97,14 @@ struct Bench<'a, 'b> {
 }
 
 impl Bench<'_, '_> {
-    fn run(&self, job: &Job) -> Result<Measured> {
-        let build = |settings: &str| self.subject.cell(&settings.parse()?);
+    fn run(&self, job: &Job) -> Result<Measured, Halt> {
+        let build = |settings: &Settings| self.subject.cell(settings);
         let others = job.settings.iter().filter(|settings| !settings.is_empty());
-        let cells = others.map(|settings| build(settings)).collect::<Result<Vec<_>>>()?;
-        let default_cell = (job.settings.first().is_some_and(String::is_empty))
-            .then(|| self.default_cell.get_or_init(|| build("")).as_ref().map_err(Clone::clone))
+        let cells = others.map(build).collect::<Result<Vec<_>>>()?;
+        let default_cell = (job.settings.first().is_some_and(Settings::is_empty))
+            .then(|| self.default_cell.get_or_init(|| build(&Settings::default())).as_ref().map_err(Clone::clone))
             .transpose()?;
-        self.line.is_running.store(true, Ordering::Relaxed);
-        self.line.reply(&Reply::Alive);
+        self.line.start_running();
 
         let default = default_cell
             .map(|cell| self.default.get_or_init(|| Verified::new(cell, self.trial)).as_ref().map_err(Clone::clone))
@@ -133,14 +115,15 @@ impl Bench<'_, '_> {
         match job.effort {
             Effort::CheckOnly => Ok(Measured::default()),
             Effort::Count => {
-                let counters = verified.last().map(|candidate| count(candidate, job.pass)).transpose()?;
+                let candidate = cells.last().or(default_cell);
+                let counters = candidate.map(|cell| count(cell, &self.trial.first.case, job.pass)).transpose()?;
                 Ok(Measured { counters, ..Measured::default() })
             }
             Effort::Screen { cutoff } => screen(&verified, job.pass, &mut *clock()?, cutoff),
             Effort::Final { seconds } => {
                 let measured = final_rounds(&verified, job.pass, &mut *clock()?, seconds)?;
                 for finalist in &verified {
-                    finalist.check_again().map_err(when(&finalist.cell().identity().settings.to_string()))?;
+                    finalist.check_again().map_err(when(&finalist.implementation().identity().settings.to_string()))?;
                 }
                 Ok(measured)
             }
@@ -148,8 +131,8 @@ impl Bench<'_, '_> {
     }
 }
 
-fn count(verified: &Verified, pass: Pass) -> Result<Counters> {
-    let counts = Counts::of(verified)?;
+fn count(cell: &Cell, case: &Case, pass: Pass) -> Result<Counters> {
+    let counts = Counts::of(cell, case)?;
     Ok(profile::total(&match pass {
         Pass::Forward => counts.forward,
         Pass::Backward => counts.backward,
@@ -157,7 +140,7 @@ fn count(verified: &Verified, pass: Pass) -> Result<Counters> {
     }))
 }
 
-fn screen(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, cutoff: Option<f64>) -> Result<Measured> {
+fn screen(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, cutoff: Option<f64>) -> Result<Measured, Halt> {
     let mut workloads = workloads(verified)?;
     let samples = sample(&mut workloads, pass, clock, &GLANCE)?;
     if let (Some(cutoff), [default, candidate]) = (cutoff, &samples[..])
@@ -169,7 +152,7 @@ fn screen(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, cutoff: Opt
 }
 
 /// Where tensors lie in memory changes a time by a few percent, so each round places them afresh in another order.
-fn final_rounds(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, seconds: f64) -> Result<Measured> {
+fn final_rounds(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, seconds: f64) -> Result<Measured, Halt> {
     // A GPU's events leave out most of the time that a run takes, so the first round goes by a budget of real time.
     let budget = Runs::Budget { seconds: seconds / FINAL_ROUNDS as f64, least: 2, most: MOST_RUNS_IN_A_ROUND };
     let mut sampling = Sampling { warm_up_seconds: 0.01, runs: budget };
@@ -184,56 +167,21 @@ fn final_rounds(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, secon
     Ok(Measured { samples, stopped_early: false, counters: None })
 }
 
-fn workloads<'a>(verified: &[&Verified<'a>]) -> Result<Vec<CellWorkload<'a>>> {
-    verified.iter().map(|verified| CellWorkload::new(verified, Mode::Direct)).collect()
+fn workloads<'a>(verified: &[&Verified<'a>]) -> Result<Vec<Box<dyn Workload + 'a>>> {
+    verified.iter().map(|verified| verified.workload(Mode::Direct)).collect()
 }
 
-fn sample(cells: &mut [CellWorkload], pass: Pass, clock: &mut dyn Clock, sampling: &Sampling) -> Result<Vec<Vec<f64>>> {
-    let mut workloads: Vec<&mut dyn Workload> = cells.iter_mut().map(|cell| cell as _).collect();
+fn sample(
+    cells: &mut [Box<dyn Workload + '_>],
+    pass: Pass,
+    clock: &mut dyn Clock,
+    sampling: &Sampling,
+) -> Result<Vec<Vec<f64>>, Halt> {
+    let mut workloads: Vec<&mut dyn Workload> = cells.iter_mut().map(|cell| &mut **cell as _).collect();
     let total = |phases: Vec<Phase>| {
         let counted = phases.into_iter().filter(|phase| pass == Pass::Both || phase.name == pass.name());
         let add = |one: Vec<f64>, other: Vec<f64>| one.iter().zip(other).map(|(one, other)| one + other).collect();
         counted.map(|phase| phase.samples).reduce(add).unwrap_or_default()
     };
     Ok(measure(&mut workloads, clock, sampling, &mut |_| {})?.into_iter().map(total).collect())
-}
-
-/// The connection to the search.
-struct Line {
-    orders: Receiver<Order>,
-    socket: Arc<Mutex<UnixStream>>,
-    /// Candidates are built, and now under the time limit.
-    is_running: Arc<AtomicBool>,
-}
-
-impl Line {
-    fn connect() -> io::Result<Self> {
-        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-        socket.local_addr()?;
-        let (sender, orders) = mpsc::channel();
-        thread::spawn(move || {
-            let received = io::stdin().lock().lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
-            received.for_each(|order| drop(sender.send(order)));
-            // However the search ends, its socket closes. The usual exit would wait for a hung kernel.
-            low_level::exit(0);
-        });
-        let line = Self { orders, socket: Arc::new(Mutex::new(socket)), is_running: Arc::default() };
-        let (socket, is_running) = (line.socket.clone(), line.is_running.clone());
-        thread::spawn(move || {
-            loop {
-                let before = interrupt::checks();
-                thread::sleep(HEARTBEAT);
-                let Ok(socket) = socket.lock() else { return };
-                if is_running.load(Ordering::Relaxed) && interrupt::checks() != before {
-                    let _ = send(&socket, &Reply::Alive);
-                }
-            }
-        });
-        Ok(line)
-    }
-
-    fn reply(&self, reply: &Reply) {
-        // If the search is gone, the reading thread ends this process.
-        let _ = self.socket.lock().map(|socket| send(&socket, reply));
-    }
 }

@@ -6,6 +6,7 @@ use super::{Pass, Subject};
 use crate::{
     Error, Result,
     cell::{Dtype, Parameter, Settings, Shape, cuda::Expression},
+    op::Value,
 };
 
 const MOST_POINTS: usize = 200_000;
@@ -68,7 +69,7 @@ impl Request {
             for choices in combinations(&own, pass)? {
                 let changed = own.iter().zip(&choices).map(|(found, &choice)| (&found.name, &found.values[choice]));
                 let changed = changed.filter(|(name, value)| default_of(&known, name) != Some(value));
-                let mut settings = Settings(changed.map(|(name, value)| (name.clone(), value.clone())).collect());
+                let mut settings: Settings = changed.map(|(name, value)| (name.clone(), value.clone())).collect();
                 subject.remove_idle(&mut settings);
                 if holds(&conditions, &known, &settings, shape, dtype) && seen.insert(settings.to_string()) {
                     points.push(Point { settings: settings.to_string(), choices });
@@ -96,7 +97,7 @@ impl Request {
     }
 
     fn searched(&self, subject: &Subject) -> Result<Vec<Parameter>> {
-        let fixed = self.fixed.0.iter().map(|(name, value)| Parameter::new(name, [value]));
+        let fixed = self.fixed.iter().map(|(name, value)| Parameter::new(name, [value]));
         let mut searched: Vec<Parameter> = self.parameters.iter().cloned().chain(fixed).collect();
         for (index, Parameter { name, values }) in searched.iter().enumerate() {
             if searched[..index].iter().any(|earlier| earlier.name == *name) {
@@ -124,14 +125,14 @@ impl Request {
     }
 }
 
-fn default_of<'a>(known: &'a [Parameter], name: &str) -> Option<&'a String> {
+fn default_of<'a>(known: &'a [Parameter], name: &str) -> Option<&'a Value> {
     known.iter().find(|parameter| parameter.name == name)?.values.first()
 }
 
 /// A word such as `auto` counts as 0.
 fn holds(conditions: &[Expression], known: &[Parameter], settings: &Settings, shape: Shape, dtype: Dtype) -> bool {
     let sizes = [shape.batch, shape.features, shape.state, shape.step_count(), dtype.bytes()].map(|size| size as i64);
-    let number = |found: &Parameter| settings.0.get(&found.name).unwrap_or(&found.values[0]).parse().unwrap_or(0);
+    let number = |found: &Parameter| settings.get(&found.name).unwrap_or(&found.values[0]).number().unwrap_or(0);
     let values: Vec<i64> = sizes.into_iter().chain(known.iter().map(number)).collect();
     conditions.iter().all(|condition| condition.evaluate(&values).is_some_and(|value| value != 0))
 }

@@ -14,6 +14,7 @@ use crate::{
     },
     gpu::{self, Target, compile::Toolchain},
     host,
+    op::Value,
     report::ClockKind,
     timing::{Clock, WallClock, clock_of},
 };
@@ -83,7 +84,7 @@ impl Subject {
         let mut parameters = if let Self::Cpu = self { cpu::parameters() } else { self.settable() };
         for plan in parameters.iter_mut().filter(|found| self.has_launch_plans() && PLANS.contains(&&*found.name)) {
             // It stands for one of the others.
-            plan.values.retain(|value| value != "auto");
+            plan.values.retain(|value| *value != Value::Auto);
         }
         // What cannot vary must not tie the two passes together.
         parameters.retain(|parameter| parameter.values.len() > 1);
@@ -100,8 +101,8 @@ impl Subject {
     /// Removes what has no effect, so that one candidate is not measured under many names.
     pub fn remove_idle(&self, settings: &mut Settings) {
         for plan in PLANS {
-            if self.has_launch_plans() && settings.0.get(plan).is_some_and(|value| value == "library") {
-                settings.0.retain(|name, _| name == plan || Pass::of(name) != Pass::of(plan));
+            if self.has_launch_plans() && settings.get(plan).is_some_and(|value| value.is_word("library")) {
+                settings.retain(|name| name == plan || Pass::of(name) != Pass::of(plan));
             }
         }
     }
@@ -110,8 +111,8 @@ impl Subject {
         matches!(self, Self::Cuda { source, .. } if source.path().is_none())
     }
 
-    pub fn validate(&self, name: &str, value: &str) -> Result<()> {
-        let settings = Settings([(name.into(), value.into())].into());
+    pub fn validate(&self, name: &str, value: &Value) -> Result<()> {
+        let settings = Settings::from_iter([(name.into(), value.clone())]);
         if let Self::Cpu = self {
             return self.cell(&settings).map(drop);
         }
@@ -119,7 +120,10 @@ impl Subject {
         let hint = if self.has_launch_plans() { "" } else { ". Declare a parameter with LLTM_PARAM(NAME, default)" };
         settings.require_known(&known).map_err(|cause| Error::Invalid(format!("{cause}{hint}")))?;
         match known.iter().find(|found| found.name == name && self.has_launch_plans() && PLANS.contains(&name)) {
-            Some(plan) => settings.choice(name, &plan.values.iter().map(|value| (&**value, ())).collect::<Vec<_>>()),
+            Some(plan) => {
+                let allowed: Vec<String> = plan.values.iter().map(Value::to_string).collect();
+                settings.choice(name, &allowed.iter().map(|value| (value.as_str(), ())).collect::<Vec<_>>())
+            }
             None => settings.number(name, i32::MIN.into()..=i32::MAX.into()).map(drop),
         }
     }
@@ -138,7 +142,7 @@ impl Subject {
         architecture: Option<u32>,
     ) -> Result<Prepared> {
         let Self::Cuda { target, source, .. } = self else { return Ok(Ok(None)) };
-        let uses_library = |plan: &&str| settings.0.get(*plan).is_some_and(|value| value == "library");
+        let uses_library = |plan: &&str| settings.get(plan).is_some_and(|value| value.is_word("library"));
         if self.has_launch_plans() && PLANS.iter().filter(|plan| Pass::of(plan) == pass).any(uses_library) {
             return Ok(Ok(None));
         }

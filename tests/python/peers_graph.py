@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.insert(0, "benches")
-from peers import graphed, step
+from peers import graphed, graphs, step
 
 
 class Operations(TorchDispatchMode):
@@ -28,7 +28,7 @@ def copies(cell: Any, tensors: list[torch.Tensor]) -> int:
 
 sizes = [(2, 3), (12, 7), (1, 12), (2, 4), (2, 4)]
 inputs = [torch.randn(size, device="cuda", requires_grad=True) for size in sizes]
-cell = graphed(step, inputs)
-torch.testing.assert_close(cell(*inputs), step(*inputs))
-assert copies(cell, inputs) == 0
+torch.testing.assert_close(graphed(*inputs), step(*inputs))
+assert copies(graphed, inputs) == 0
+(cell,) = graphs.values()
 assert copies(cell, [tensor.clone() for tensor in inputs]) == len(inputs), "copies would not have been seen"

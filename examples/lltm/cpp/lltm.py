@@ -34,5 +34,5 @@ class LLTM(nn.Module):
         self.weights = nn.Parameter(torch.empty(3 * state_size, state_size + features).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(1, 3 * state_size).uniform_(-bound, bound))
 
-    def forward(self, input: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        return LLTMFunction.apply(input, self.weights, self.bias, *state)
+    def forward(self, input: Tensor, state: tuple[Tensor, Tensor]) -> Any:
+        return LLTMFunction.apply(input, self.weights, self.bias, *state)  # type: ignore[no-untyped-call]

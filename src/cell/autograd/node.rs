@@ -6,7 +6,7 @@ use tch::Tensor;
 
 use crate::{
     Result,
-    cell::{Backward, Call, Fused, Inputs, Problem},
+    cell::{Backward, Call, Fused, PerInput, Problem},
     torch::{borrow, ffi, give, last_error, lend, report, require, take},
 };
 
@@ -15,8 +15,8 @@ struct State {
     problem: Problem,
 }
 
-/// `problem` must describe `inputs`.
-pub fn apply(operation: Arc<dyn Fused>, problem: Problem, inputs: Inputs) -> Result<(Tensor, Tensor)> {
+/// It fails unless `problem` describes `inputs`.
+pub fn apply(operation: Arc<dyn Fused>, problem: Problem, inputs: PerInput<&Tensor>) -> Result<(Tensor, Tensor)> {
     let operation = ffi::LltmOperation {
         state: Box::into_raw(Box::new(State { operation, problem })).cast(),
         saves_new_h: problem.shape.step_count() > 1,
@@ -25,13 +25,16 @@ pub fn apply(operation: Arc<dyn Fused>, problem: Problem, inputs: Inputs) -> Res
         release: Some(release),
     };
     let mut outputs = [ptr::null_mut(); 2];
+    let inputs = inputs.map(lend).into_array();
     // SAFETY: the arrays have the lengths that bridge.h states, and the bridge now owns the state.
-    require(unsafe { ffi::lltm_apply(operation, inputs.map(lend).as_ptr(), outputs.as_mut_ptr()) })?;
+    require(unsafe { ffi::lltm_apply(operation, inputs.as_ptr(), outputs.as_mut_ptr()) })?;
     // SAFETY: the bridge has handed both over.
     let [new_h, new_cell] = outputs.map(|tensor| unsafe { take(tensor) });
     new_h.zip(new_cell).ok_or_else(last_error)
 }
 
+/// # Safety
+/// `state` is the one that [`apply`] made, `inputs` points to five live tensors, and `outputs` to room for three.
 unsafe extern "C" fn forward(
     state: *mut c_void,
     inputs: *const *const ffi::LltmTensor,
@@ -41,7 +44,7 @@ unsafe extern "C" fn forward(
     let (state, inputs) = unsafe { (&*state.cast::<State>(), borrow::<5>(inputs)) };
     report(|| {
         let [input, weights, bias, old_h, old_cell] = inputs.each_ref().map(Option::as_deref);
-        let inputs = [input?, weights?, bias?, old_h?, old_cell?];
+        let inputs = PerInput { input: input?, weights: weights?, bias: bias?, old_h: old_h?, old_cell: old_cell? };
         Some(Call::new(state.problem).forward(&*state.operation, inputs, true).map(|found| {
             let found = [Some(found.new_h), Some(found.new_cell), found.saved];
             // SAFETY: there is room for three outputs.
@@ -50,6 +53,9 @@ unsafe extern "C" fn forward(
     })
 }
 
+/// # Safety
+/// `state` is the one that [`apply`] made, `kept` points to seven tensors that are live or null, `wanted` to five
+/// flags, and `gradients` to room for five tensors.
 unsafe extern "C" fn backward(
     state: *mut c_void,
     kept: *const *const ffi::LltmTensor,
@@ -61,14 +67,16 @@ unsafe extern "C" fn backward(
     report(|| {
         let [input, weights, old_h, saved, new_h, grad_h, grad_cell] = kept.each_ref().map(Option::as_deref);
         let (input, weights, old_h, saved) = (input?, weights?, old_h?, saved?);
-        let pass = Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted };
+        let pass = Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted: wanted.into() };
         Some(Call::new(state.problem).backward(&*state.operation, pass).map(|found| {
             // SAFETY: there is room for five gradients.
-            unsafe { gradients.cast::<[_; 5]>().write(found.map(give)) }
+            unsafe { gradients.cast::<[_; 5]>().write(found.map(give).into_array()) }
         }))
     })
 }
 
+/// # Safety
+/// `state` is the one that [`apply`] made, and is not used again.
 unsafe extern "C" fn release(state: *mut c_void) {
     // SAFETY: this is the box that `apply` leaked, and the bridge releases it once.
     drop(unsafe { Box::from_raw(state.cast::<State>()) });

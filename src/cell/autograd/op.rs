@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use crate::{
     Error, Result,
-    cell::{Backward, Call, Cell, Fused, Gradients, Inputs, Problem},
+    cell::{Backward, Call, Cell, Fused, PerInput, Problem},
     torch::{View, borrow, ffi, give, report},
 };
 
@@ -20,7 +20,7 @@ extern "C" fn register() {
     unsafe { ffi::lltm_register_op(ffi::LltmPasses { forward: Some(forward), backward: Some(backward) }) }
 }
 
-fn prepare(inputs: Inputs) -> Result<(Call<'static>, &'static dyn Fused)> {
+fn prepare(inputs: PerInput<&Tensor>) -> Result<(Call<'static>, &'static dyn Fused)> {
     let problem = Problem::of(inputs)?;
     let kernels = Cell::fastest(problem.device)?.fused.as_deref().expect("the fastest cell is a fused one");
     Ok((Call::new(problem), kernels))
@@ -30,21 +30,21 @@ fn required<'a>(tensor: Option<&'a Tensor>, name: &str) -> Result<&'a Tensor> {
     tensor.ok_or_else(|| Error::Invalid(format!("`{name}` is None; expected a tensor")))
 }
 
-fn inputs_of([input, weights, bias, old_h, old_cell]: [Option<&Tensor>; 5]) -> Result<Inputs<'_>> {
-    let (input, weights, bias) = (required(input, "input")?, required(weights, "weights")?, required(bias, "bias")?);
-    Ok([input, weights, bias, required(old_h, "old_h")?, required(old_cell, "old_cell")?])
+fn all_required(inputs: PerInput<Option<&Tensor>>) -> Result<PerInput<&Tensor>> {
+    inputs.zip(PerInput::NAMES).try_map(|(tensor, name)| required(tensor, name))
 }
 
-fn run_forward(inputs: [Option<&Tensor>; 5], save: bool) -> Result<[Option<Tensor>; 3]> {
-    let inputs = inputs_of(inputs)?;
+fn run_forward(inputs: PerInput<Option<&Tensor>>, save: bool) -> Result<[Option<Tensor>; 3]> {
+    let inputs = all_required(inputs)?;
     let (call, kernels) = prepare(inputs)?;
     call.forward(kernels, inputs, save).map(|found| [Some(found.new_h), Some(found.new_cell), found.saved])
 }
 
-fn run_backward(kept: [Option<&Tensor>; 8], wanted: [bool; 5]) -> Result<Gradients> {
+fn run_backward(kept: [Option<&Tensor>; 8], wanted: PerInput<bool>) -> Result<PerInput<Option<Tensor>>> {
     let [input, weights, bias, old_h, saved, new_h, grad_h, grad_cell] = kept;
     // Backward needs only the shape of `old_cell`, which is that of `old_h`.
-    let inputs @ [input, weights, _, old_h, _] = inputs_of([input, weights, bias, old_h, old_h])?;
+    let inputs = all_required(PerInput { input, weights, bias, old_h, old_cell: old_h })?;
+    let PerInput { input, weights, old_h, .. } = inputs;
     let (call, kernels) = prepare(inputs)?;
     let shape = call.problem.shape;
     let from_forward = |tensor, name, width| {
@@ -59,6 +59,8 @@ fn run_backward(kept: [Option<&Tensor>; 8], wanted: [bool; 5]) -> Result<Gradien
     call.backward(kernels, Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted })
 }
 
+/// # Safety
+/// `inputs` points to five tensors that are live or null, and `outputs` to room for three.
 unsafe extern "C" fn forward(
     inputs: *const *const ffi::LltmTensor,
     save: bool,
@@ -67,13 +69,16 @@ unsafe extern "C" fn forward(
     // SAFETY: the bridge passes five tensors that it keeps alive.
     let inputs = unsafe { borrow::<5>(inputs) };
     report(|| {
-        Some(run_forward(inputs.each_ref().map(Option::as_deref), save).map(|found| {
+        Some(run_forward(inputs.each_ref().map(Option::as_deref).into(), save).map(|found| {
             // SAFETY: there is room for three outputs.
             unsafe { outputs.cast::<[_; 3]>().write(found.map(give)) }
         }))
     })
 }
 
+/// # Safety
+/// `kept` points to eight tensors that are live or null, `wanted` to five flags, and `gradients` to room for five
+/// tensors.
 unsafe extern "C" fn backward(
     kept: *const *const ffi::LltmTensor,
     wanted: *const bool,
@@ -82,9 +87,9 @@ unsafe extern "C" fn backward(
     // SAFETY: the bridge passes eight tensors that it keeps alive, and five flags.
     let (kept, wanted) = unsafe { (borrow::<8>(kept), *wanted.cast::<[bool; 5]>()) };
     report(|| {
-        Some(run_backward(kept.each_ref().map(Option::as_deref), wanted).map(|found| {
+        Some(run_backward(kept.each_ref().map(Option::as_deref), wanted.into()).map(|found| {
             // SAFETY: there is room for five gradients.
-            unsafe { gradients.cast::<[_; 5]>().write(found.map(give)) }
+            unsafe { gradients.cast::<[_; 5]>().write(found.map(give).into_array()) }
         }))
     })
 }

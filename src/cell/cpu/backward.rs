@@ -1,4 +1,4 @@
-//! The backward pass: which products it takes, and how threads share them.
+//! The backward pass: which GEMMs it runs, and how threads share them.
 
 use std::ops::Range;
 
@@ -6,21 +6,23 @@ use fearless_simd::Simd;
 use tch::Tensor;
 
 use super::{
+    dense, dense_if_any,
     gates::{BackwardGates, Incoming},
-    incoming, matrix,
+    gemm::{Blocking, Gemm, OperandA, sum_rows},
+    incoming, incoming_step,
+    matrix::Matrix,
     plan::{Axis, Split},
-    product::{Blocking, Left, Product, add_rows},
     scratch::with_scratch,
-    simd::{Matrix, Real, lanes},
+    simd::{Real, lanes},
 };
 use crate::{
     Result,
-    cell::{Backward, Call, Gradients, Shape},
+    cell::{Backward, Call, PerInput, Shape},
     torch::parallel,
 };
 
-/// Partial sums of this many elements are added up by all threads.
-const SHARED_SUM_FROM: usize = 1 << 13;
+/// A reduction of this many elements or more is shared among all threads.
+const PARALLEL_REDUCTION_FROM: usize = 1 << 13;
 
 struct Pass<T> {
     shape: Shape,
@@ -43,50 +45,49 @@ struct Pass<T> {
     d_old_cell: Option<Matrix<T>>,
 }
 
-/// `T` is the call's dtype.
+/// It fails unless the tensors are of type `T` and fit the call's shape.
 pub fn run<T: Real, S: Simd>(
     simd: S,
     split: Split,
     blocking: Blocking,
     call: &Call,
     given: Backward,
-) -> Result<Gradients> {
+) -> Result<PerInput<Option<Tensor>>> {
     let shape = call.problem.shape;
-    let Shape { features, state, .. } = shape;
-    let mut needed = given.wanted;
-    if shape.step_count() > 1 {
-        needed[3..].fill(true);
-    }
-    let mut gradients = call.empty_gradients(needed)?;
-    let d_gates = call.empty("d_gates", &[shape.rows(), 3 * state])?;
-    let optional = |tensor: Option<&Tensor>, stride| tensor.map(|tensor| matrix::<T>(tensor, stride)).transpose();
-    let pass = Pass {
+    let (Shape { batch, features, state, .. }, rows) = (shape, shape.rows());
+    assert!(split.axis == Axis::Rows || split.parts <= state.div_ceil(lanes::<T, S>()), "a part has no columns");
+    let needed =
+        if shape.step_count() > 1 { PerInput { old_h: true, old_cell: true, ..given.wanted } } else { given.wanted };
+    let gradients = call.empty_gradients(needed)?;
+    let d_gates = call.empty("d_gates", &[rows, 3 * state])?;
+    let found = gradients.each_ref().map(Option::as_ref);
+    let pass = Pass::<T> {
         shape,
         split,
         blocking,
-        input: matrix(given.input, features)?,
-        weights: matrix(given.weights, shape.depth())?,
-        old_h: matrix(given.old_h, state)?,
-        new_h: optional(given.new_h, state)?,
-        saved: matrix(given.saved, 4 * state)?,
-        grad_h: given.grad_h.map(incoming).transpose()?,
-        grad_cell: given.grad_cell.map(incoming).transpose()?.map(|(gradient, _)| gradient),
-        d_gates: matrix(&d_gates, 3 * state)?,
-        d_input: optional(gradients[0].as_ref(), features)?,
-        d_weights: optional(gradients[1].as_ref(), shape.depth())?,
-        d_bias: optional(gradients[2].as_ref(), 0)?,
-        d_old_h: optional(gradients[3].as_ref(), state)?,
-        d_old_cell: optional(gradients[4].as_ref(), state)?,
+        input: dense("input", given.input, rows, features)?,
+        weights: dense("weights", given.weights, 3 * state, shape.depth())?,
+        old_h: dense("old_h", given.old_h, batch, state)?,
+        new_h: dense_if_any("new_h", given.new_h, rows, state)?,
+        saved: dense("saved", given.saved, rows, 4 * state)?,
+        grad_h: given.grad_h.map(|grad_h| incoming("grad_h", grad_h, shape)).transpose()?,
+        grad_cell: incoming_step("grad_cell", given.grad_cell, shape)?,
+        d_gates: dense("d_gates", &d_gates, rows, 3 * state)?,
+        d_input: dense_if_any("d_input", found.input, rows, features)?,
+        d_weights: dense_if_any("d_weights", found.weights, 3 * state, shape.depth())?,
+        d_bias: dense_if_any("d_bias", found.bias, 1, 3 * state)?,
+        d_old_h: dense_if_any("d_old_h", found.old_h, batch, state)?,
+        d_old_cell: dense_if_any("d_old_cell", found.old_cell, batch, state)?,
     };
-    // SAFETY: `Fused` promises tensors of this shape, and the gradients are new.
+    // SAFETY: every size and the split have been checked, and the gradients are new.
     unsafe { pass.run(simd) };
-    for (gradient, wanted) in gradients.iter_mut().zip(given.wanted) {
-        gradient.take_if(|_| !wanted);
-    }
-    Ok(gradients)
+    Ok(gradients.zip(given.wanted).map(|(gradient, wanted)| gradient.filter(|_| wanted)))
 }
 
 impl<T: Real> Pass<T> {
+    /// # Safety
+    /// Every matrix has the size that `shape` gives it, and nothing else uses the gradients. A split by columns has no
+    /// empty part.
     unsafe fn run<S: Simd>(&self, simd: S) {
         let Self { shape, split, .. } = *self;
         let times = (0..shape.step_count()).rev();
@@ -97,7 +98,7 @@ impl<T: Real> Pass<T> {
                     let rows = split.rows(part, shape.batch);
                     self.gates(time).run(simd, rows.clone(), 0..shape.state);
                     let all_rows = time * shape.batch + rows.start..time * shape.batch + rows.end;
-                    self.pull(
+                    self.data_gradient(
                         simd,
                         all_rows,
                         0..shape.state,
@@ -110,52 +111,55 @@ impl<T: Real> Pass<T> {
             if split.axis == Axis::Rows || shape.step_count() > 1 {
                 parallel(split.parts, |part| {
                     let rows = split.rows(part, shape.rows());
-                    self.pull(
+                    self.data_gradient(
                         simd,
                         rows.clone(),
                         0..shape.state,
                         shape.state..shape.depth(),
                         self.d_input.map(|found| found.at(rows.start, 0)),
                     );
-                    self.parameters(simd, split.columns(part, shape.state, lanes::<T, S>()));
+                    self.parameter_gradients(simd, split.columns(part, shape.state, lanes::<T, S>()));
                 });
             }
         }
     }
 
     /// Each thread reads only the rows of weights that it read in forward, which are still in its
-    /// cache. The price is that it has a partial sum of the inputs' gradients, to be added up.
+    /// cache. Each then has only a partial sum of `d_old_h` and `d_input`, so a reduction follows.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and every later step is finished.
     unsafe fn step_by_columns<S: Simd>(&self, simd: S, time: usize) {
         let Self { shape, split, .. } = *self;
         let (batch, lanes, is_whole_pass) = (shape.batch, lanes::<T, S>(), shape.step_count() == 1);
         let d_input = self.d_input.filter(|_| is_whole_pass);
-        // The columns of `[old_h, input]` that are wanted, as one product.
+        // The columns of `[old_h, input]` whose gradients are wanted, which one GEMM gives.
         let first = if self.d_old_h.is_some() { 0 } else { shape.state };
         let wanted = first..if d_input.is_some() { shape.depth() } else { shape.state };
         let stride = shape.depth().next_multiple_of(lanes);
-        with_scratch(split.parts * batch * stride, |start| {
-            let partial = Matrix { start, stride };
+        with_scratch(split.parts * batch, stride, |partial| {
             // SAFETY: each thread has its own columns, and its own rows of the scratch.
             parallel(split.parts, |part| unsafe {
                 let columns = split.columns(part, shape.state, lanes);
                 self.gates(time).run(simd, 0..batch, columns.clone());
                 let target = Some(partial.at(part * batch, first));
-                self.pull(simd, time * batch..(time + 1) * batch, columns.clone(), wanted.clone(), target);
+                self.data_gradient(simd, time * batch..(time + 1) * batch, columns.clone(), wanted.clone(), target);
                 if is_whole_pass {
-                    self.parameters(simd, columns);
+                    self.parameter_gradients(simd, columns);
                 }
             });
-            let adders = Split { parts: if batch * stride < SHARED_SUM_FROM { 1 } else { split.parts }, ..split };
-            parallel(adders.parts, |part| {
-                let rows = adders.rows(part, batch);
+            let reducers =
+                Split { parts: if batch * stride < PARALLEL_REDUCTION_FROM { 1 } else { split.parts }, ..split };
+            parallel(reducers.parts, |part| {
+                let rows = reducers.rows(part, batch);
                 for (gradient, offset, width) in
                     [(self.d_old_h, 0, shape.state), (d_input, shape.state, shape.features)]
                 {
                     let Some(gradient) = gradient else { continue };
                     for row in rows.clone() {
-                        let terms = Matrix { stride: batch * stride, ..partial.at(row, offset) };
+                        let terms = partial.at(row, offset).with_stride(batch * stride);
                         // SAFETY: every part had columns, so it has written its partial sum. Each row has one thread.
-                        unsafe { add_rows(simd, gradient.at(row, 0), terms, split.parts, width) }
+                        unsafe { sum_rows(simd, gradient.at(row, 0), terms, split.parts, width) }
                     }
                 }
             });
@@ -186,8 +190,12 @@ impl<T: Real> Pass<T> {
             .filter(|range| !range.is_empty())
     }
 
-    /// `target = d_gates * weights`, over the gates of `columns`, for some columns of `[old_h, input]`.
-    unsafe fn pull<S: Simd>(
+    /// The gradient of the `wanted` columns of `[old_h, input]`: `target = d_gates * weights`, summed over the gates of
+    /// the state columns `columns` only.
+    ///
+    /// # Safety
+    /// `d_gates` is finished in these rows and gates, and this thread alone has `target`, which is `rows` by `wanted`.
+    unsafe fn data_gradient<S: Simd>(
         &self,
         simd: S,
         rows: Range<usize>,
@@ -196,52 +204,44 @@ impl<T: Real> Pass<T> {
         target: Option<Matrix<T>>,
     ) {
         let Some(target) = target.filter(|_| !rows.is_empty()) else { return };
-        let (offset, width) = (wanted.start, wanted.len());
         for (index, gates) in self.gate_ranges(columns).enumerate() {
-            let (left, right) =
-                (Left::plain(self.d_gates.at(rows.start, gates.start)), self.weights.at(gates.start, offset));
-            let product =
-                Product { rows: rows.len(), columns: width, depth: gates.len(), left, right, target, add: index > 0 };
+            let gemm = Gemm {
+                m: rows.len(),
+                n: wanted.len(),
+                k: gates.len(),
+                a: OperandA::row_major(self.d_gates.at(rows.start, gates.start)),
+                b: self.weights.at(gates.start, wanted.start),
+                c: target,
+                accumulate: index > 0,
+            };
             // SAFETY: these rows of `d_gates` are finished in these gates, and the target is this thread's.
-            unsafe { product.run(simd, self.blocking) }
+            unsafe { gemm.run(simd, self.blocking) }
         }
     }
 
     /// The rows of `d_weights` and `d_bias` that belong to `columns`, over all steps at once.
-    unsafe fn parameters<S: Simd>(&self, simd: S, columns: Range<usize>) {
-        let Shape { batch, features, state, .. } = self.shape;
-        let depth = self.shape.rows();
+    ///
+    /// # Safety
+    /// `d_gates` is finished in the gates of `columns` at every step, and no other thread has those columns.
+    unsafe fn parameter_gradients<S: Simd>(&self, simd: S, columns: Range<usize>) {
+        let (Shape { batch, features, state, .. }, rows) = (self.shape, self.shape.rows());
         for gates in self.gate_ranges(columns) {
             let d_gates = self.d_gates.at(0, gates.start);
             if let Some(d_weights) = self.d_weights {
-                let (left, target) = (Left::transposed(d_gates), d_weights.at(gates.start, 0));
-                let first = Product {
-                    rows: gates.len(),
-                    columns: state,
-                    depth: batch,
-                    left,
-                    right: self.old_h,
-                    target,
-                    add: false,
-                };
-                // Every step but the first started from the output of the one before.
-                let later = self.new_h.map(|right| Product {
-                    depth: depth - batch,
-                    left: left.at(0, batch),
-                    right,
-                    add: true,
-                    ..first
-                });
-                let input =
-                    Product { columns: features, depth, right: self.input, target: target.at(0, state), ..first };
-                for product in [Some(first), later, Some(input)].into_iter().flatten() {
-                    // SAFETY: `d_gates` is finished in these gates, and their rows of the target are this thread's.
-                    unsafe { product.run(simd, self.blocking) }
+                let (a, c) = (OperandA::transposed(d_gates), d_weights.at(gates.start, 0));
+                let first = Gemm { m: gates.len(), n: state, k: batch, a, b: self.old_h, c, accumulate: false };
+                // The `old_h` of each later step is the `new_h` of the step before.
+                let later =
+                    self.new_h.map(|b| Gemm { k: rows - batch, a: a.at(0, batch), b, accumulate: true, ..first });
+                let input = Gemm { n: features, k: rows, b: self.input, c: c.at(0, state), ..first };
+                for gemm in [Some(first), later, Some(input)].into_iter().flatten() {
+                    // SAFETY: `d_gates` is finished in these gates, and their rows of `d_weights` are this thread's.
+                    unsafe { gemm.run(simd, self.blocking) }
                 }
             }
             if let Some(d_bias) = self.d_bias {
                 // SAFETY: as above.
-                unsafe { add_rows(simd, d_bias.at(0, gates.start), d_gates, depth, gates.len()) }
+                unsafe { sum_rows(simd, d_bias.at(0, gates.start), d_gates, rows, gates.len()) }
             }
         }
     }

@@ -1,5 +1,5 @@
-//! Forward for batches that fill a vector. The batch is transposed into the lanes, which is less
-//! work than transposing the weights, and they are read in place, an element at a time.
+//! Forward for batches that pack a vector. The batch is packed so that each lane holds one row, which
+//! is less work than packing the weights. The weights are read in place, and broadcast an element at a time.
 
 use std::{mem::MaybeUninit, ops::Range};
 
@@ -8,8 +8,9 @@ use fearless_simd::prelude::*;
 use super::{
     forward::Operands,
     gates::ForwardGates,
+    matrix::Matrix,
     scratch::with_scratch,
-    simd::{MOST_LANES, Matrix, Real, Vector, lanes, splat, vectorized},
+    simd::{MOST_LANES, Real, Vector, lanes, splat, vectorized},
     transpose,
 };
 
@@ -28,17 +29,17 @@ pub unsafe fn step<T: Real, S: Simd>(
 ) {
     let (lanes, state) = (lanes::<T, S>(), gates.state);
     let (height, depth) = (VECTORS * lanes, state + operands.features);
-    with_scratch(rows.len().next_multiple_of(height) * depth, |start: *mut T| {
+    with_scratch(rows.len().next_multiple_of(height), depth, |scratch| {
         let blocks = rows.clone().step_by(height).map(|first| Block {
             rows: first..rows.end.min(first + height),
-            values: Matrix { start: start.wrapping_add((first - rows.start) * depth), stride: height },
+            values: scratch.at(first - rows.start, 0).with_stride(height),
             depth,
         });
         // SAFETY: each block has its own `depth` rows of this thread's scratch, and lies within the caller's rows.
         unsafe {
-            blocks.clone().for_each(|block| block.fill(simd, operands, state));
+            blocks.clone().for_each(|block| block.pack(simd, operands, state));
             for column in columns.step_by(lanes) {
-                blocks.clone().for_each(|block| block.finish(simd, operands.weights, gates, column));
+                blocks.clone().for_each(|block| block.step(simd, operands.weights, gates, column));
             }
         }
     })
@@ -57,7 +58,9 @@ impl<T: Real> Block<T> {
         self.rows.clone().step_by(lanes).map(move |row| (row, row - self.rows.start, lanes.min(self.rows.end - row)))
     }
 
-    unsafe fn fill<S: Simd>(&self, simd: S, operands: &Operands<T>, state: usize) {
+    /// # Safety
+    /// The operands have the block's rows, and this thread alone has the `depth` rows of `values`.
+    unsafe fn pack<S: Simd>(&self, simd: S, operands: &Operands<T>, state: usize) {
         for (row, lane, count) in self.vectors(lanes::<T, S>()) {
             // SAFETY: the caller vouches for these rows.
             unsafe {
@@ -73,23 +76,26 @@ impl<T: Real> Block<T> {
         }
     }
 
-    /// Finishes one vector of state columns.
-    unsafe fn finish<S: Simd>(&self, simd: S, weights: Matrix<T>, gates: &ForwardGates<T>, column: usize) {
+    /// One step of one vector of state columns.
+    ///
+    /// # Safety
+    /// The block is packed, the gates have its rows and this column, and no other thread has those elements.
+    unsafe fn step<S: Simd>(&self, simd: S, weights: Matrix<T>, gates: &ForwardGates<T>, column: usize) {
         let (lanes, state) = (lanes::<T, S>(), gates.state);
         let width = lanes.min(state - column);
         let mut by_gate = MaybeUninit::<[[[Vector<T, S>; VECTORS]; MOST_LANES]; 3]>::uninit();
-        let by_gate = Matrix { start: by_gate.as_mut_ptr().cast::<T>(), stride: VECTORS * lanes };
+        let by_gate = Matrix::<T>::new(by_gate.as_mut_ptr().cast(), 3 * MOST_LANES * VECTORS * lanes, VECTORS * lanes);
         let mut by_row = MaybeUninit::<[[Vector<T, S>; 3]; MOST_LANES]>::uninit();
-        let by_row = Matrix { start: by_row.as_mut_ptr().cast::<T>(), stride: 3 * lanes };
+        let by_row = Matrix::<T>::new(by_row.as_mut_ptr().cast(), MOST_LANES * 3 * lanes, 3 * lanes);
         // SAFETY: the rows of weights exist. Only what was written of the two arrays is read.
         unsafe {
             for offset in (0..width).step_by(COLUMNS) {
                 // A column past the last repeats it, and is never read.
                 let pair = [offset, (offset + 1).min(width - 1)].map(|offset| weights.at(column + offset, 0));
                 if self.rows.len() > lanes {
-                    self.tile::<S, VECTORS>(simd, pair, state, by_gate.at(offset, 0));
+                    self.micro_kernel::<S, VECTORS>(simd, pair, state, by_gate.at(offset, 0));
                 } else {
-                    self.tile::<S, 1>(simd, pair, state, by_gate.at(offset, 0));
+                    self.micro_kernel::<S, 1>(simd, pair, state, by_gate.at(offset, 0));
                 }
             }
             for (row, lane, count) in self.vectors(lanes) {
@@ -102,13 +108,19 @@ impl<T: Real> Block<T> {
                         lanes,
                     );
                 }
-                gates.finish_rows(simd, row, column, std::slice::from_raw_parts(by_row.start.cast(), count));
+                let products = std::slice::from_raw_parts(by_row.address(count * 3 * lanes).cast(), count);
+                gates.epilogue_rows(simd, row, column, products);
             }
         }
     }
 
+    /// The three gates' products of `COLUMNS` state columns, for the block's first `USED` vectors of rows.
+    ///
+    /// # Safety
+    /// Those vectors are packed. Each of `weights` is a row of the first gate, and `target` has `COLUMNS` rows for each
+    /// gate, `MOST_LANES` rows apart.
     #[inline(never)]
-    unsafe fn tile<S: Simd, const USED: usize>(
+    unsafe fn micro_kernel<S: Simd, const USED: usize>(
         &self,
         simd: S,
         weights: [Matrix<T>; COLUMNS],
@@ -117,10 +129,10 @@ impl<T: Real> Block<T> {
     ) {
         vectorized!(simd, {
             let (lanes, depth) = (lanes::<T, S>(), self.depth);
-            let values = Matrix { stride: VECTORS * lanes, ..self.values };
+            let values = self.values.with_stride(VECTORS * lanes);
             let zero = splat::<T, S>(simd, 0.0);
             let mut sums = [[zero; USED]; 3 * COLUMNS];
-            // SAFETY: the block's first `USED` vectors are filled, and the target has room for them in each gate.
+            // SAFETY: the block's first `USED` vectors are packed, and the target has room for them in each gate.
             unsafe {
                 for step in 0..depth {
                     let mut vectors = [zero; USED];
@@ -128,7 +140,7 @@ impl<T: Real> Block<T> {
                         *vector = values.at(step, index * lanes).load(simd, lanes);
                     }
                     for (row, sums) in sums.iter_mut().enumerate() {
-                        let weight = weights[row % COLUMNS].at(row / COLUMNS * state, step).start.read();
+                        let weight = weights[row % COLUMNS].at(row / COLUMNS * state, step).read();
                         let factor: Vector<T, S> = SimdBase::splat(simd, weight);
                         for (sum, vector) in sums.iter_mut().zip(vectors) {
                             *sum = factor.mul_add(vector, *sum);

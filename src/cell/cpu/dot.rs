@@ -7,11 +7,12 @@ use fearless_simd::prelude::*;
 use super::{
     forward::Operands,
     gates::ForwardGates,
-    simd::{MOST_LANES, Matrix, Real, Vector, for_row_tiles, has_many_registers, lanes, splat, vectorized},
+    matrix::Matrix,
+    simd::{MOST_LANES, Real, Vector, for_row_tiles, has_many_registers, lanes, splat, vectorized},
 };
 
-/// Rows of weights in a tile.
-const GROUP: usize = 4;
+/// A register tile is MR batch rows by NR rows of weights.
+const NR: usize = 4;
 
 /// # Safety
 /// The operands and gates have these rows and state columns, and no other thread has them.
@@ -23,23 +24,27 @@ pub unsafe fn step<T: Real, S: Simd>(
     columns: Range<usize>,
 ) {
     for column in columns.step_by(lanes::<T, S>()) {
-        for_row_tiles!(rows, if has_many_registers::<S>() { 4 } else { 2 }, |row, ROWS| {
+        for_row_tiles!(rows, if has_many_registers::<S>() { 4 } else { 2 }, |row, MR| {
             // SAFETY: the tile lies within the caller's rows and columns.
-            unsafe { tile::<T, S, ROWS>(simd, operands, gates, row, column) }
+            unsafe { tile::<T, S, MR>(simd, operands, gates, row, column) }
         });
     }
 }
 
-/// Adds neighbouring lanes: `a`'s sums fill the low half and `b`'s the high. Folding as many
-/// vectors as there are lanes, pair by pair, leaves each vector's total in its own lane.
+/// Adds neighbouring lanes: `a`'s sums fill the low half and `b`'s the high. A tree of these over as
+/// many vectors as there are lanes leaves each vector's total in its own lane.
 #[inline(always)]
-fn fold<T: Real, S: Simd>(a: Vector<T, S>, b: Vector<T, S>) -> Vector<T, S> {
+fn pairwise_add<T: Real, S: Simd>(a: Vector<T, S>, b: Vector<T, S>) -> Vector<T, S> {
     let (even, odd) = a.deinterleave(b);
     even + odd
 }
 
+/// One vector of state columns in `MR` rows.
+///
+/// # Safety
+/// As for [`step`], for those rows and columns.
 #[inline(never)]
-unsafe fn tile<T: Real, S: Simd, const ROWS: usize>(
+unsafe fn tile<T: Real, S: Simd, const MR: usize>(
     simd: S,
     operands: &Operands<T>,
     gates: &ForwardGates<T>,
@@ -49,45 +54,50 @@ unsafe fn tile<T: Real, S: Simd, const ROWS: usize>(
     vectorized!(simd, {
         let (lanes, state) = (lanes::<T, S>(), gates.state);
         let zero = splat::<T, S>(simd, 0.0);
-        let mut products = [[zero; 3]; ROWS];
+        let mut products = [[zero; 3]; MR];
         for gate in 0..3 {
-            let mut folded = [[zero; MOST_LANES / GROUP]; ROWS];
-            for group in 0..lanes.min(state - column).div_ceil(GROUP) {
-                let mut weights = [operands.weights; GROUP];
+            let mut reduced = [[zero; MOST_LANES / NR]; MR];
+            for group in 0..lanes.min(state - column).div_ceil(NR) {
+                let mut weights = [operands.weights; NR];
                 for (index, weights) in weights.iter_mut().enumerate() {
                     // Lanes past the last column repeat it, and are never stored.
-                    *weights = weights.at(gate * state + (column + group * GROUP + index).min(state - 1), 0);
+                    *weights = weights.at(gate * state + (column + group * NR + index).min(state - 1), 0);
                 }
-                let mut sums = [[zero; GROUP]; ROWS];
+                let mut sums = [[zero; NR]; MR];
                 // SAFETY: these rows of weights exist, and have `state` and then `features` elements.
                 unsafe {
-                    add_products(simd, &mut sums, operands.old_h.at(row, 0), weights, 0, state);
-                    add_products(simd, &mut sums, operands.input.at(row, 0), weights, state, operands.features);
+                    micro_kernel(simd, &mut sums, operands.old_h.at(row, 0), weights, 0, state);
+                    micro_kernel(simd, &mut sums, operands.input.at(row, 0), weights, state, operands.features);
                 }
-                for (folded, [a, b, c, d]) in folded.iter_mut().zip(sums) {
-                    let pair = fold::<T, S>(a, b);
-                    folded[group] = if lanes == 2 { pair } else { fold::<T, S>(pair, fold::<T, S>(c, d)) };
+                for (reduced, [a, b, c, d]) in reduced.iter_mut().zip(sums) {
+                    let pair = pairwise_add::<T, S>(a, b);
+                    reduced[group] =
+                        if lanes == 2 { pair } else { pairwise_add::<T, S>(pair, pairwise_add::<T, S>(c, d)) };
                 }
             }
-            for (products, [a, b, c, d]) in products.iter_mut().zip(folded) {
+            for (products, [a, b, c, d]) in products.iter_mut().zip(reduced) {
                 products[gate] = match lanes {
-                    16 => fold::<T, S>(fold::<T, S>(a, b), fold::<T, S>(c, d)),
-                    8 => fold::<T, S>(a, b),
+                    16 => pairwise_add::<T, S>(pairwise_add::<T, S>(a, b), pairwise_add::<T, S>(c, d)),
+                    8 => pairwise_add::<T, S>(a, b),
                     _ => a,
                 };
             }
         }
         // SAFETY: the caller vouches for these rows and columns.
-        unsafe { gates.finish_rows(simd, row, column, &products) }
+        unsafe { gates.epilogue_rows(simd, row, column, &products) }
     })
 }
 
+/// Adds to each sum, lane by lane, the products of a row of `values` and a row of `weights`.
+///
+/// # Safety
+/// `values` is `MR` by `length`, and each row of `weights` has `length` elements from `weight_offset`.
 #[inline(always)]
-unsafe fn add_products<T: Real, S: Simd, const ROWS: usize>(
+unsafe fn micro_kernel<T: Real, S: Simd, const MR: usize>(
     simd: S,
-    sums: &mut [[Vector<T, S>; GROUP]; ROWS],
+    sums: &mut [[Vector<T, S>; NR]; MR],
     values: Matrix<T>,
-    weights: [Matrix<T>; GROUP],
+    weights: [Matrix<T>; NR],
     weight_offset: usize,
     length: usize,
 ) {
@@ -104,16 +114,18 @@ unsafe fn add_products<T: Real, S: Simd, const ROWS: usize>(
     }
 }
 
+/// # Safety
+/// As for [`micro_kernel`], with `count` elements, at most a vector of them.
 #[inline(always)]
-unsafe fn add_vector<T: Real, S: Simd, const ROWS: usize>(
+unsafe fn add_vector<T: Real, S: Simd, const MR: usize>(
     simd: S,
-    sums: &mut [[Vector<T, S>; GROUP]; ROWS],
+    sums: &mut [[Vector<T, S>; NR]; MR],
     values: Matrix<T>,
-    weights: [Matrix<T>; GROUP],
+    weights: [Matrix<T>; NR],
     weight_column: usize,
     count: usize,
 ) {
-    let mut vectors = [splat::<T, S>(simd, 0.0); GROUP];
+    let mut vectors = [splat::<T, S>(simd, 0.0); NR];
     for (vector, weights) in vectors.iter_mut().zip(weights) {
         // SAFETY: the caller vouches for `count` elements.
         *vector = unsafe { weights.at(0, weight_column).load(simd, count) };

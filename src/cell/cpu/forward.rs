@@ -1,23 +1,24 @@
 //! The forward pass: which kernel runs, and how threads share the work.
 
 use fearless_simd::Simd;
+use tch::Tensor;
 
 use super::{
-    batch_lanes, dot,
+    batch_lanes, dense, dense_if_any, dot,
     gates::ForwardGates,
-    matrix,
+    matrix::Matrix,
     panel::Panel,
     plan::{Plan, Split},
     scratch::with_scratch,
-    simd::{Matrix, Real, lanes},
+    simd::{Real, lanes},
 };
 use crate::{
     Result,
-    cell::{Call, Forward, Inputs, Shape},
+    cell::{Call, Forward, PerInput, Shape},
     torch::parallel,
 };
 
-/// Rows of input that meet every panel before the next ones do, so that they stay in cache.
+/// This many rows of input are multiplied by every panel before the next rows are, so that they stay in cache.
 const PROJECTION_ROWS: usize = 16;
 
 /// What one step multiplies.
@@ -29,56 +30,61 @@ pub struct Operands<T> {
     pub weights: Matrix<T>,
 }
 
-/// `T` is the call's dtype.
+/// It fails unless the inputs are contiguous tensors of `T` that fit the call's shape.
 pub fn run<T: Real, S: Simd>(
     simd: S,
     plan: Plan,
     split: Split,
     call: &Call,
-    inputs: Inputs,
+    inputs: PerInput<&Tensor>,
     save: bool,
 ) -> Result<Forward> {
-    let [input, weights, bias, old_h, old_cell] = inputs;
+    let PerInput { input, weights, bias, old_h, old_cell } = inputs;
     let shape = call.problem.shape;
-    let Shape { features, state, .. } = shape;
+    let (Shape { batch, features, state, .. }, rows) = (shape, shape.rows());
     let outputs = call.empty_outputs(save)?;
+    let (panel_count, panel_elements) = (state.div_ceil(lanes::<T, S>()), Panel::<T>::elements::<S>(shape.depth()));
+    // An allocator may do anything to any tensor, so no address is taken until all are allocated.
+    let (mut panels, mut projection) = (None, None);
+    if shape.step_count() != 1 {
+        panels = Some(call.empty("the packed weights", &[panel_count, panel_elements])?);
+        projection = (!save).then(|| call.empty("the projection", &shape.per_step(3 * state))).transpose()?;
+    }
     let operands = Operands::<T> {
-        old_h: matrix(old_h, state)?,
-        input: matrix(input, features)?,
+        old_h: dense("old_h", old_h, batch, state)?,
+        input: dense("input", input, rows, features)?,
         features,
-        weights: matrix(weights, shape.depth())?,
+        weights: dense("weights", weights, 3 * state, shape.depth())?,
     };
     let gates = ForwardGates {
         state,
-        bias: matrix(bias, 0)?,
-        old_cell: matrix(old_cell, state)?,
-        new_h: matrix(&outputs.new_h, state)?,
-        new_cell: matrix(&outputs.new_cell, state)?,
-        saved: outputs.saved.as_ref().map(|saved| matrix(saved, 4 * state)).transpose()?,
+        bias: dense("bias", bias, 1, 3 * state)?.with_stride(0),
+        old_cell: dense("old_cell", old_cell, batch, state)?,
+        new_h: dense("new_h", &outputs.new_h, rows, state)?,
+        new_cell: dense("new_cell", &outputs.new_cell, batch, state)?,
+        saved: dense_if_any("saved", outputs.saved.as_ref(), rows, 4 * state)?,
     };
-    if shape.step_count() == 1 {
-        // SAFETY: `Fused` promises contiguous tensors of this shape, and the outputs are new.
+    let Some(panels) = &panels else {
+        // SAFETY: `dense` has checked every size, and the outputs are new.
         unsafe { step(simd, plan, split, shape, operands, gates) };
         return Ok(outputs);
-    }
-    let panel_count = state.div_ceil(lanes::<T, S>());
-    let panel_elements = Panel::<T>::elements::<S>(shape.depth());
-    let panels = call.empty("the packed weights", &[panel_count, panel_elements])?;
-    // The projection is written where the slopes will go, and each step replaces its own rows.
-    let spare = (!save).then(|| call.empty("the projection", &shape.per_step(3 * state))).transpose()?;
-    let projected = spare.as_ref().map(|spare| matrix(spare, 3 * state)).transpose()?.or(gates.saved);
+    };
+    // With `save`, the projection is written into `saved`, and each step overwrites its own rows with slopes.
+    let projected = dense_if_any("the projection", projection.as_ref(), rows, 3 * state)?.or(gates.saved);
     let sequence = Sequence {
         shape,
         operands,
         gates,
-        panels: matrix(&panels, panel_elements)?,
-        projected: projected.expect("saved or spare"),
+        panels: dense("the packed weights", panels, panel_count, panel_elements)?,
+        projected: projected.expect("one of the two is allocated"),
     };
-    // SAFETY: as above, and the two working tensors are new and have the stated sizes.
+    // SAFETY: as above, and the two working tensors are new too.
     unsafe { sequence.run(simd, split) };
     Ok(outputs)
 }
 
+/// # Safety
+/// The operands and gates have the sizes of one step of `shape`, and nothing else uses the outputs.
 unsafe fn step<T: Real, S: Simd>(
     simd: S,
     plan: Plan,
@@ -97,7 +103,7 @@ unsafe fn step<T: Real, S: Simd>(
             // SAFETY: as above.
             return unsafe { batch_lanes::step(simd, &operands, &gates, rows, columns) };
         }
-        with_scratch(Panel::<T>::elements::<S>(shape.depth()), |scratch| {
+        with_scratch(1, Panel::<T>::elements::<S>(shape.depth()), |scratch| {
             for column in columns.clone().step_by(lanes::<T, S>()) {
                 let panel = Panel::new::<S>(scratch, shape.state, column);
                 // SAFETY: the scratch is this thread's and holds one panel, and the shares do not overlap.
@@ -112,7 +118,7 @@ unsafe fn step<T: Real, S: Simd>(
 
 struct Sequence<T> {
     shape: Shape,
-    /// These two start at the first step.
+    /// These two point at the first step's rows.
     operands: Operands<T>,
     gates: ForwardGates<T>,
     /// One panel a row.
@@ -125,9 +131,11 @@ impl<T: Real> Sequence<T> {
         let lanes = lanes::<T, S>();
         columns
             .step_by(lanes)
-            .map(move |column| Panel::new::<S>(self.panels.at(column / lanes, 0).start, self.shape.state, column))
+            .map(move |column| Panel::new::<S>(self.panels.at(column / lanes, 0), self.shape.state, column))
     }
 
+    /// # Safety
+    /// Every matrix has the size that `shape` gives it, and nothing else uses those that are written.
     unsafe fn run<S: Simd>(&self, simd: S, split: Split) {
         let (shape, lanes) = (self.shape, lanes::<T, S>());
         parallel(split.parts, |part| {
@@ -152,6 +160,9 @@ impl<T: Real> Sequence<T> {
         });
     }
 
+    /// # Safety
+    /// The panels are packed, the input is projected, and the rows of the step before that this part reads are
+    /// finished. No other thread runs this part.
     unsafe fn step<S: Simd>(&self, simd: S, time: usize, split: Split, part: usize) {
         let first_row = time * self.shape.batch;
         let mut operands = Operands { features: 0, ..self.operands };

@@ -6,7 +6,8 @@ use fearless_simd::prelude::*;
 
 use super::{
     maths::{elu, sigmoid, tanh},
-    simd::{MOST_LANES, Matrix, Real, Vector, lanes, splat, vectorized},
+    matrix::Matrix,
+    simd::{MOST_LANES, Real, Vector, lanes, splat, vectorized},
 };
 
 /// Compiles the body twice, so that whole vectors have code with no test of `count` in it.
@@ -22,11 +23,11 @@ macro_rules! with_count {
     };
 }
 
-/// One step's state. `new_cell` may be `old_cell`.
+/// One step's state. `new_cell` may alias `old_cell`.
 #[derive(Clone, Copy)]
 pub struct ForwardGates<T> {
     pub state: usize,
-    /// Added to the products: the bias with stride 0, or rows of gates. It may be `saved`.
+    /// Added to the products: the bias with stride 0, or rows of gates. It may alias `saved`.
     pub bias: Matrix<T>,
     pub old_cell: Matrix<T>,
     pub new_h: Matrix<T>,
@@ -35,12 +36,13 @@ pub struct ForwardGates<T> {
 }
 
 impl<T: Real> ForwardGates<T> {
-    /// Finishes `count` state columns, at most a vector of them, in one row, given their three products.
+    /// What follows the GEMM: adds the bias to the three gates' products, applies the activations, and stores the
+    /// results. It does `count` state columns of one row, at most a vector of them.
     ///
     /// # Safety
     /// The row exists in every matrix, and no other thread has these elements.
     #[inline(always)]
-    unsafe fn finish<S: Simd>(&self, simd: S, row: usize, column: usize, count: usize, products: [Vector<T, S>; 3]) {
+    unsafe fn epilogue<S: Simd>(&self, simd: S, row: usize, column: usize, count: usize, products: [Vector<T, S>; 3]) {
         let state = self.state;
         // SAFETY: `count` keeps each access within the row.
         unsafe {
@@ -61,13 +63,13 @@ impl<T: Real> ForwardGates<T> {
         }
     }
 
-    /// Finishes one vector of columns in consecutive rows. The products arrive through L1, which
-    /// keeps one copy of this long routine in the instruction cache, rather than one for each tile row.
+    /// The epilogue of one vector of columns in consecutive rows. The products are passed in memory, not in registers,
+    /// so that this is a loop: unrolled for each row of a tile, the code would fill the instruction cache.
     ///
     /// # Safety
-    /// As for [`finish`](Self::finish), for each row.
+    /// As for [`epilogue`](Self::epilogue), for each row.
     #[inline(never)]
-    pub unsafe fn finish_rows<S: Simd>(
+    pub unsafe fn epilogue_rows<S: Simd>(
         &self,
         simd: S,
         first_row: usize,
@@ -79,30 +81,30 @@ impl<T: Real> ForwardGates<T> {
             with_count!(this.state - column, lanes::<T, S>(), |count| {
                 for (offset, &products) in products.iter().enumerate() {
                     // SAFETY: the caller vouches for each row.
-                    unsafe { this.finish(simd, first_row + offset, column, count, products) }
+                    unsafe { this.epilogue(simd, first_row + offset, column, count, products) }
                 }
             })
         })
     }
 
-    /// Finishes rows whose whole gates are in `bias`.
+    /// The epilogue of rows whose products have already been added to `bias`.
     ///
     /// # Safety
-    /// As for [`finish`](Self::finish), for each row.
+    /// As for [`epilogue`](Self::epilogue), for each row.
     #[inline(never)]
-    pub unsafe fn finish_from_bias<S: Simd>(self, simd: S, rows: Range<usize>) {
+    pub unsafe fn epilogue_from_bias<S: Simd>(self, simd: S, rows: Range<usize>) {
         vectorized!(simd, {
             for row in rows {
                 for column in (0..self.state).step_by(lanes::<T, S>()) {
                     // SAFETY: the caller vouches for each row.
-                    unsafe { self.finish(simd, row, column, self.state - column, [splat::<T, S>(simd, 0.0); 3]) }
+                    unsafe { self.epilogue(simd, row, column, self.state - column, [splat::<T, S>(simd, 0.0); 3]) }
                 }
             }
         })
     }
 }
 
-/// An incoming gradient, whose strides may be anything. `sum().backward()` sends zeros for both.
+/// An incoming gradient, whose strides may be anything. Both are 0 in the one that `sum().backward()` gives.
 #[derive(Clone, Copy)]
 pub struct Incoming<T> {
     pub rows: Matrix<T>,
@@ -114,6 +116,10 @@ impl<T: Real> Incoming<T> {
         Self { rows, column_stride: 1 }
     }
 
+    /// Up to a vector of a row's elements, or zeros for an absent gradient.
+    ///
+    /// # Safety
+    /// The row has `count` elements from `column`, or a whole vector of them.
     #[inline(always)]
     unsafe fn load<S: Simd>(this: Option<Self>, simd: S, row: usize, column: usize, count: usize) -> Vector<T, S> {
         let Some(Self { rows, column_stride }) = this else { return splat::<T, S>(simd, 0.0) };
@@ -121,12 +127,12 @@ impl<T: Real> Incoming<T> {
         // SAFETY: the caller vouches for `count` elements from this one.
         unsafe {
             match column_stride {
-                0 => SimdBase::splat(simd, first.start.read()),
+                0 => SimdBase::splat(simd, first.read()),
                 1 => first.load(simd, count),
                 _ => {
                     let mut gathered = [T::default(); MOST_LANES];
                     for (lane, value) in gathered.iter_mut().enumerate().take(count.min(lanes::<T, S>())) {
-                        *value = first.start.add(lane * column_stride).read();
+                        *value = first.at(0, lane * column_stride).read();
                     }
                     SimdBase::from_slice(simd, &gathered[..lanes::<T, S>()])
                 }
@@ -135,7 +141,7 @@ impl<T: Real> Incoming<T> {
     }
 }
 
-/// One step's gradients. `d_old_cell` may be `grad_cell`.
+/// One step's gradients. `d_old_cell` may alias `grad_cell`.
 #[derive(Clone, Copy)]
 pub struct BackwardGates<T> {
     pub state: usize,

@@ -1,4 +1,5 @@
-//! The gate functions on vectors, accurate to a few ulp. All of them rest on exp of a non-positive number.
+//! The gate functions on vectors, accurate to a few ulp. Each is computed from exp of a non-positive number, which
+//! cannot overflow.
 
 use fearless_simd::prelude::*;
 

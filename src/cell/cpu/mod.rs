@@ -21,33 +21,37 @@ mod batch_lanes;
 mod dot;
 mod forward;
 mod gates;
+mod gemm;
 mod maths;
+mod matrix;
 mod panel;
 mod peak;
 mod plan;
 mod pointwise;
-mod product;
 mod scratch;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod transpose;
 
 use std::marker::PhantomData;
 
 use fearless_simd::{Fallback, Level, Simd};
 use gates::Incoming;
+use matrix::Matrix;
 pub use plan::parameters;
-use plan::{Plan, Planner};
+use plan::{Direction, Plan, Planner};
 use pointwise::Pointwise;
-use simd::{Matrix, Real, lanes};
-use tch::Tensor;
+use simd::{Real, lanes};
+use tch::{Device, Tensor};
 
 use super::{
-    Backward, Call, Dtype, Forward, Fused, Gradients, Inputs, Parameter, Settings,
+    Backward, Call, Dtype, Forward, Fused, Parameter, PerInput, Settings, Shape, misfit,
     stepwise::{self, WithLibrary},
 };
 use crate::{Result, torch::View};
 
-/// Each variant holds the proof that this CPU has it.
+/// Each variant holds a token that can be made only on a CPU that has the instruction set.
 #[derive(Clone, Copy)]
 enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
@@ -98,7 +102,7 @@ pub(super) struct Kernels {
     set: (&'static str, InstructionSet),
     forward: Planner,
     backward: Planner,
-    blocking: product::Blocking,
+    blocking: gemm::Blocking,
 }
 
 impl Kernels {
@@ -107,8 +111,8 @@ impl Kernels {
         let sets: Vec<_> = InstructionSet::available().into_iter().map(|set| (set.0, set)).collect();
         Ok(Self {
             set: settings.choice("ISA", &sets)?,
-            forward: Planner::new(settings, "FORWARD")?,
-            backward: Planner::new(settings, "BACKWARD")?,
+            forward: Planner::new(settings, Direction::Forward)?,
+            backward: Planner::new(settings, Direction::Backward)?,
             blocking: plan::blocking(settings)?,
         })
     }
@@ -117,7 +121,13 @@ impl Kernels {
         self.set.0
     }
 
-    fn forward_as<T: Real, S: Simd>(&self, simd: S, call: &Call, inputs: Inputs, save: bool) -> Result<Forward> {
+    fn forward_as<T: Real, S: Simd>(
+        &self,
+        simd: S,
+        call: &Call,
+        inputs: PerInput<&Tensor>,
+        save: bool,
+    ) -> Result<Forward> {
         let split = self.forward.split(call.problem.shape, lanes::<T, S>());
         let pointwise = Pointwise::<T, S> { simd, split, dtype: PhantomData };
         match self.forward.forward_plan::<T, S>(call.problem.shape) {
@@ -126,7 +136,7 @@ impl Kernels {
         }
     }
 
-    fn backward_as<T: Real, S: Simd>(&self, simd: S, call: &Call, pass: Backward) -> Result<Gradients> {
+    fn backward_as<T: Real, S: Simd>(&self, simd: S, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
         let split = self.backward.split(call.problem.shape, lanes::<T, S>());
         let pointwise = Pointwise::<T, S> { simd, split, dtype: PhantomData };
         match self.backward.backward_plan(call.problem.shape) {
@@ -137,14 +147,14 @@ impl Kernels {
 }
 
 impl Fused for Kernels {
-    fn forward(&self, call: &Call, inputs: Inputs, save: bool) -> Result<Forward> {
+    fn forward(&self, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
         with_simd!(self.set.1, |simd| match call.problem.dtype {
             Dtype::F32 => self.forward_as::<f32, _>(simd, call, inputs, save),
             Dtype::F64 => self.forward_as::<f64, _>(simd, call, inputs, save),
         })
     }
 
-    fn backward(&self, call: &Call, pass: Backward) -> Result<Gradients> {
+    fn backward(&self, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
         with_simd!(self.set.1, |simd| match call.problem.dtype {
             Dtype::F32 => self.backward_as::<f32, _>(simd, call, pass),
             Dtype::F64 => self.backward_as::<f64, _>(simd, call, pass),
@@ -152,13 +162,42 @@ impl Fused for Kernels {
     }
 }
 
-fn matrix<T>(tensor: &Tensor, stride: usize) -> Result<Matrix<T>> {
-    Ok(Matrix { start: View::of(tensor)?.data(), stride })
+/// A tensor's memory as a matrix. It fails unless the tensor is that many adjacent `T`s on the CPU.
+fn dense<T: Real>(name: &str, tensor: &Tensor, rows: usize, columns: usize) -> Result<Matrix<T>> {
+    let (view, elements) = (View::of(tensor)?, rows.saturating_mul(columns));
+    if !view.holds(elements, size_of::<T>(), Device::Cpu) {
+        return Err(misfit(name));
+    }
+    Ok(Matrix::new(view.data(), elements, columns))
 }
 
-/// A gradient of rank 2 or 3, and its stride between steps.
-fn incoming<T>(tensor: &Tensor) -> Result<(Incoming<T>, usize)> {
+fn dense_if_any<T: Real>(
+    name: &str,
+    tensor: Option<&Tensor>,
+    rows: usize,
+    columns: usize,
+) -> Result<Option<Matrix<T>>> {
+    tensor.map(|tensor| dense(name, tensor, rows, columns)).transpose()
+}
+
+/// An output's gradient with any strides, and its stride between steps. It fails unless the tensor is `T`s on the CPU,
+/// with the sizes that `new_h` has at this shape.
+fn incoming<T: Real>(name: &str, tensor: &Tensor, shape: Shape) -> Result<(Incoming<T>, usize)> {
     let view = View::of(tensor)?;
-    let stride = |from_end| view.strides().iter().rev().nth(from_end).map_or(0, |&stride| stride as usize);
-    Ok((Incoming { rows: Matrix { start: view.data(), stride: stride(1) }, column_stride: stride(0) }, stride(2)))
+    let (steps, batch, state, row_stride, column_stride) = match (view.sizes(), view.strides()) {
+        (&[batch, state], &[row, column]) => (None, batch, state, row, column),
+        (&[steps, batch, state], &[_, row, column]) => (Some(steps), batch, state, row, column),
+        _ => return Err(misfit(name)),
+    };
+    if (Shape { steps, batch, state, ..shape }) != shape || !view.has_elements_of(size_of::<T>(), Device::Cpu) {
+        return Err(misfit(name));
+    }
+    let rows = Matrix::new(view.data(), view.extent() / size_of::<T>(), row_stride as usize);
+    let step_stride = if steps.is_some() { view.strides()[0] as usize } else { 0 };
+    Ok((Incoming { rows, column_stride: column_stride as usize }, step_stride))
+}
+
+/// A `[B, S]` gradient.
+fn incoming_step<T: Real>(name: &str, tensor: Option<&Tensor>, shape: Shape) -> Result<Option<Incoming<T>>> {
+    tensor.map(|tensor| incoming(name, tensor, shape.over(None)).map(|(gradient, _)| gradient)).transpose()
 }

@@ -1,5 +1,5 @@
 //! Forward for larger batches and for sequences. The weights of one vector of state columns are
-//! transposed into a panel, so that a register tile holds all three gates of those columns.
+//! packed, transposed, into a panel, so that a register tile holds all three gates of those columns.
 
 use std::ops::Range;
 
@@ -8,12 +8,14 @@ use fearless_simd::prelude::*;
 use super::{
     forward::Operands,
     gates::ForwardGates,
-    product::{Left, add_outer_product},
-    simd::{Matrix, Real, Vector, for_row_tiles, has_many_registers, lanes, spilled, splat, vectorized},
+    gemm::{OperandA, rank_1_update},
+    matrix::Matrix,
+    simd::{Real, Vector, for_row_tiles, has_many_registers, lanes, spilled, splat, vectorized},
     transpose,
 };
 
-const fn tile_rows<S: Simd>() -> usize {
+/// The largest MR: the batch rows in a register tile.
+const fn mr<S: Simd>() -> usize {
     if has_many_registers::<S>() { 8 } else { 4 }
 }
 
@@ -30,9 +32,9 @@ impl<T: Real> Panel<T> {
         depth * 3 * lanes::<T, S>()
     }
 
-    /// The panel for the state columns from `column`, kept at `start`.
-    pub fn new<S: Simd>(start: *mut T, state: usize, column: usize) -> Self {
-        Self { rows: Matrix { start, stride: 3 * lanes::<T, S>() }, state, column }
+    /// The panel for the state columns from `column`, kept in `buffer`.
+    pub fn new<S: Simd>(buffer: Matrix<T>, state: usize, column: usize) -> Self {
+        Self { rows: buffer.with_stride(3 * lanes::<T, S>()), state, column }
     }
 
     /// # Safety
@@ -46,7 +48,7 @@ impl<T: Real> Panel<T> {
         }
     }
 
-    /// One step of these columns. With `fetch_next`, its first three tiles each prefetch one gate of the next panel's weights.
+    /// One step of these columns. With `prefetch_next`, its first three tiles each prefetch one gate of the next panel's weights.
     ///
     /// # Safety
     /// The panel is packed, the operands and gates have these rows, and no other thread has them in these columns.
@@ -56,37 +58,38 @@ impl<T: Real> Panel<T> {
         operands: &Operands<T>,
         gates: &ForwardGates<T>,
         rows: Range<usize>,
-        fetch_next: bool,
+        prefetch_next: bool,
     ) {
         let lanes = lanes::<T, S>();
-        let next_gate =
-            |gate| Matrix { stride: lanes, ..operands.weights.at(gate * self.state + self.column + lanes, 0) };
-        let mut to_fetch = (0..if fetch_next { 3 } else { 0 }).map(next_gate);
-        for_row_tiles!(rows, tile_rows::<S>(), |row, ROWS| {
+        let next_gate = |gate| operands.weights.at(gate * self.state + self.column + lanes, 0).with_stride(lanes);
+        let mut to_prefetch = (0..if prefetch_next { 3 } else { 0 }).map(next_gate);
+        for_row_tiles!(rows, mr::<S>(), |row, MR| {
             // SAFETY: the tile lies within the caller's rows.
-            unsafe { self.step_tile::<S, ROWS>(simd, operands, gates, row, to_fetch.next()) }
+            unsafe { self.step_tile::<S, MR>(simd, operands, gates, row, to_prefetch.next()) }
         });
     }
 
+    /// # Safety
+    /// As for [`step`](Self::step), for `MR` rows from `row`.
     #[inline(never)]
-    unsafe fn step_tile<S: Simd, const ROWS: usize>(
+    unsafe fn step_tile<S: Simd, const MR: usize>(
         self,
         simd: S,
         operands: &Operands<T>,
         gates: &ForwardGates<T>,
         row: usize,
-        ahead: Option<Matrix<T>>,
+        next_weights: Option<Matrix<T>>,
     ) {
         let (old_h, input) = (operands.old_h.at(row, 0), operands.input.at(row, 0));
         // SAFETY: the panel has `state` and then `features` rows, and the caller vouches for the rest.
         vectorized!(simd, unsafe {
-            let mut sums = [[splat::<T, S>(simd, 0.0); 3]; ROWS];
-            add_products(simd, &mut sums, old_h, self.rows, self.state, ahead);
+            let mut sums = [[splat::<T, S>(simd, 0.0); 3]; MR];
+            micro_kernel(simd, &mut sums, old_h, self.rows, self.state, next_weights);
             if operands.features > 0 {
-                let ahead = ahead.map(|ahead| ahead.at(self.state, 0));
-                add_products(simd, &mut sums, input, self.rows.at(self.state, 0), operands.features, ahead);
+                let next_weights = next_weights.map(|next_weights| next_weights.at(self.state, 0));
+                micro_kernel(simd, &mut sums, input, self.rows.at(self.state, 0), operands.features, next_weights);
             }
-            gates.finish_rows(simd, row, self.column, &sums);
+            gates.epilogue_rows(simd, row, self.column, &sums);
         })
     }
 
@@ -102,22 +105,18 @@ impl<T: Real> Panel<T> {
         target: Matrix<T>,
         rows: Range<usize>,
     ) {
-        for_row_tiles!(rows, tile_rows::<S>(), |row, ROWS| {
+        for_row_tiles!(rows, mr::<S>(), |row, MR| {
             // SAFETY: the tile lies within the caller's rows.
             unsafe {
-                self.project_tile::<S, ROWS>(
-                    simd,
-                    operands.input.at(row, 0),
-                    operands.features,
-                    bias,
-                    target.at(row, 0),
-                )
+                self.project_tile::<S, MR>(simd, operands.input.at(row, 0), operands.features, bias, target.at(row, 0))
             }
         });
     }
 
+    /// # Safety
+    /// As for [`project`](Self::project), for the first `MR` rows.
     #[inline(never)]
-    unsafe fn project_tile<S: Simd, const ROWS: usize>(
+    unsafe fn project_tile<S: Simd, const MR: usize>(
         self,
         simd: S,
         input: Matrix<T>,
@@ -133,13 +132,15 @@ impl<T: Real> Panel<T> {
                 for (gate, start) in start.iter_mut().enumerate() {
                     *start = bias.at(0, gate * self.state + self.column).load(simd, count);
                 }
-                let mut sums = [start; ROWS];
-                add_products(simd, &mut sums, input, self.rows.at(self.state, 0), features, None);
+                let mut sums = [start; MR];
+                micro_kernel(simd, &mut sums, input, self.rows.at(self.state, 0), features, None);
                 self.write_rows(simd, &sums, target);
             }
         })
     }
 
+    /// # Safety
+    /// `target` has as many rows as `rows`, and no other thread has them in these columns.
     #[inline(never)]
     unsafe fn write_rows<S: Simd>(self, simd: S, rows: &[[Vector<T, S>; 3]], target: Matrix<T>) {
         vectorized!(simd, {
@@ -155,24 +156,27 @@ impl<T: Real> Panel<T> {
     }
 }
 
-/// `sums += values * panel`, while a row of `ahead` is prefetched at each step. A tile of 4 rows
-/// takes all of 16 registers, which the compiler manages only in a function with nothing else in it.
+/// `sums += values * panel`, while a row of `next_weights` is prefetched at each step. With MR = 4 it needs all 16
+/// registers, and the compiler avoids spills only if the function holds nothing else.
+///
+/// # Safety
+/// `values` is `MR` by `depth`, and `panel` has `depth` rows of three whole vectors.
 #[inline(never)]
-unsafe fn add_products<T: Real, S: Simd, const ROWS: usize>(
+unsafe fn micro_kernel<T: Real, S: Simd, const MR: usize>(
     simd: S,
-    sums: &mut [[Vector<T, S>; 3]; ROWS],
+    sums: &mut [[Vector<T, S>; 3]; MR],
     values: Matrix<T>,
     panel: Matrix<T>,
     depth: usize,
-    ahead: Option<Matrix<T>>,
+    next_weights: Option<Matrix<T>>,
 ) {
-    let ahead = ahead.unwrap_or(Matrix { stride: 0, ..panel });
+    let next_weights = next_weights.unwrap_or(panel.with_stride(0));
     vectorized!(simd, {
         let mut tile = *sums;
         for step in 0..depth {
-            ahead.at(step, 0).prefetch();
-            // SAFETY: the caller vouches for `ROWS` by `depth` values, and `depth` rows of the panel.
-            unsafe { add_outer_product(simd, &mut tile, Left::plain(values).at(0, step), panel.at(step, 0)) }
+            next_weights.at(step, 0).prefetch();
+            // SAFETY: the caller vouches for `MR` by `depth` values, and `depth` rows of the panel.
+            unsafe { rank_1_update(simd, &mut tile, OperandA::row_major(values).at(0, step), panel.at(step, 0)) }
         }
         *sums = spilled(&tile);
     })

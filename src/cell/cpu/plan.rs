@@ -5,7 +5,7 @@ use std::ops::Range;
 use fearless_simd::Simd;
 
 use super::{
-    product::Blocking,
+    gemm::Blocking,
     simd::{Real, has_many_registers, lanes},
 };
 use crate::{
@@ -14,19 +14,20 @@ use crate::{
     torch,
 };
 
-/// Multiply-adds that make a thread worth waking.
+/// The multiply-adds that a thread must get, to save more time than it takes to start it.
 const WORK_PER_THREAD: usize = 100_000;
-/// From this batch on, transposing the weights into panels pays.
+/// From this batch on, packing the weights into panels saves more time than it takes.
 const PANELS_FROM_BATCH: usize = 32;
-/// Below this batch, transposing the batch into the lanes pays more.
+/// Below this batch, packing the batch is faster than packing the weights.
 const LANES_BELOW_BATCH: usize = 128;
-/// Beyond this, a panel leaves L2.
+/// A panel of greater S+F does not fit in L2.
 const MOST_PANEL_DEPTH: usize = 8192;
 /// Weights up to this many elements fit in every thread's L2 at once.
 const SHARED_WEIGHTS: usize = 1 << 17;
-/// From this batch and this many weights on, libtorch's backward products are at least as fast as ours.
-const LIBRARY_FROM: (usize, usize) = (128, 1 << 21);
-const DEFAULT_BLOCKING: Blocking = Blocking { depth: 128, columns: 768, pack_from_rows: 32 };
+/// From this batch and this many weights on, libtorch's GEMMs are at least as fast as ours in backward.
+const LIBRARY_FROM_BATCH: usize = 128;
+const LIBRARY_FROM_WEIGHTS: usize = 1 << 21;
+const DEFAULT_BLOCKING: Blocking = Blocking { kc: 128, nc: 768, pack_from_m: 32 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Plan {
@@ -35,7 +36,7 @@ pub enum Plan {
     Dot,
     Lanes,
     Panels,
-    /// libtorch's product, and our pointwise pass.
+    /// libtorch's GEMM, and our pointwise pass.
     Library,
 }
 
@@ -43,7 +44,7 @@ pub enum Plan {
 pub enum Axis {
     /// Batch rows are independent, so threads never wait for each other, but each reads all the weights.
     Rows,
-    /// Each thread reads only its own state columns' weights, but all meet at every step.
+    /// Each thread reads only its own state columns' weights, but all wait for each other after every step.
     Columns,
 }
 
@@ -70,20 +71,26 @@ pub fn parameters() -> Vec<Parameter> {
         Parameter::new("BACKWARD_PLAN", BACKWARD_PLANS.iter().map(|plan| plan.0)),
         Parameter::new("BACKWARD_SPLIT", axes),
         Parameter::new("BACKWARD_THREADS", threads()),
-        Parameter::new("BACKWARD_DEPTH_BLOCK", [DEFAULT_BLOCKING.depth, 64, 256]),
-        Parameter::new("BACKWARD_COLUMN_BLOCK", [DEFAULT_BLOCKING.columns, 192, 384]),
+        Parameter::new("BACKWARD_DEPTH_BLOCK", [DEFAULT_BLOCKING.kc, 64, 256]),
+        Parameter::new("BACKWARD_COLUMN_BLOCK", [DEFAULT_BLOCKING.nc, 192, 384]),
     ]
 }
 
 pub fn blocking(settings: &Settings) -> Result<Blocking> {
     let size =
         |name, default| Ok::<_, crate::Error>(settings.number(name, 1..=4096)?.map_or(default, |size| size as usize));
-    let depth = size("BACKWARD_DEPTH_BLOCK", DEFAULT_BLOCKING.depth)?;
-    Ok(Blocking { depth, columns: size("BACKWARD_COLUMN_BLOCK", DEFAULT_BLOCKING.columns)?, ..DEFAULT_BLOCKING })
+    let kc = size("BACKWARD_DEPTH_BLOCK", DEFAULT_BLOCKING.kc)?;
+    Ok(Blocking { kc, nc: size("BACKWARD_COLUMN_BLOCK", DEFAULT_BLOCKING.nc)?, ..DEFAULT_BLOCKING })
 }
 
 fn is_large(shape: Shape) -> bool {
-    shape.batch >= LIBRARY_FROM.0 && 3 * shape.state * shape.depth() >= LIBRARY_FROM.1
+    shape.batch >= LIBRARY_FROM_BATCH && 3 * shape.state * shape.depth() >= LIBRARY_FROM_WEIGHTS
+}
+
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Forward,
+    Backward,
 }
 
 /// One pass's settings. What is absent is chosen by shape.
@@ -94,10 +101,13 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// `pass` is `FORWARD` or `BACKWARD`.
-    pub fn new(settings: &Settings, pass: &str) -> Result<Self> {
+    pub fn new(settings: &Settings, direction: Direction) -> Result<Self> {
+        let (pass, plans) = match direction {
+            Direction::Forward => ("FORWARD", &PLANS[..]),
+            Direction::Backward => ("BACKWARD", BACKWARD_PLANS),
+        };
         Ok(Self {
-            plan: settings.choice(&format!("{pass}_PLAN"), if pass == "FORWARD" { &PLANS } else { BACKWARD_PLANS })?,
+            plan: settings.choice(&format!("{pass}_PLAN"), plans)?,
             axis: settings.choice(&format!("{pass}_SPLIT"), &AXES)?,
             threads: settings.number(&format!("{pass}_THREADS"), 1..=1024)?.map(|threads| threads as usize),
         })
@@ -105,7 +115,7 @@ impl Planner {
 
     pub fn forward_plan<T: Real, S: Simd>(&self, shape: Shape) -> Plan {
         let fits_a_panel = shape.depth() <= MOST_PANEL_DEPTH;
-        // With 32 registers the other two kernels have larger tiles, and this one does not.
+        // With 32 registers, `Dot` and `Panels` use larger tiles. `Lanes` does not, and so loses its lead.
         let suits_lanes = !has_many_registers::<S>() && (lanes::<T, S>()..LANES_BELOW_BATCH).contains(&shape.batch);
         match self.plan {
             None if is_large(shape) && !fits_a_panel => Plan::Library,
@@ -163,7 +173,7 @@ impl Split {
         }
     }
 
-    /// Calls `step(time, part)`, with threads meeting between steps only if they share rows.
+    /// Calls `step(time, part)`, with a barrier between steps only if threads share rows.
     pub fn through_time(self, times: impl Iterator<Item = usize> + Clone + Sync, step: impl Fn(usize, usize) + Sync) {
         match self.axis {
             Axis::Rows => torch::parallel(self.parts, |part| times.clone().for_each(|time| step(time, part))),

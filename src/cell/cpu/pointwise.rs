@@ -1,26 +1,26 @@
-//! The pointwise passes alone, for the plan in which libtorch does the products.
+//! The pointwise passes alone, for the plan in which libtorch does the GEMMs.
 
 use std::{marker::PhantomData, ops::Range};
 
 use fearless_simd::Simd;
-use tch::Tensor;
 
 use super::{
+    dense, dense_if_any,
     gates::{BackwardGates, ForwardGates},
-    incoming, matrix,
+    incoming_step,
     plan::Split,
     simd::Real,
 };
 use crate::{
     Result,
     cell::{
-        Call,
+        Call, Shape,
         stepwise::{Step, StepBackward, StepForward},
     },
     torch::parallel,
 };
 
-/// `T` is the call's dtype.
+/// A step fails unless its tensors are of type `T`.
 pub struct Pointwise<T, S> {
     pub simd: S,
     pub split: Split,
@@ -35,35 +35,33 @@ impl<T: Real, S: Simd> Pointwise<T, S> {
 
 impl<T: Real, S: Simd> Step for Pointwise<T, S> {
     fn forward(&self, _: &Call, step: StepForward) -> Result<()> {
-        let state = step.shape.state;
+        let Shape { batch, state, .. } = step.shape;
         let gates = ForwardGates::<T> {
             state,
-            bias: matrix(step.bias, 3 * state)?,
-            old_cell: matrix(step.old_cell, state)?,
-            new_h: matrix(step.new_h, state)?,
-            new_cell: matrix(step.new_cell, state)?,
-            saved: step.saved.map(|saved| matrix(saved, 4 * state)).transpose()?,
+            bias: dense("gates", step.bias, batch, 3 * state)?,
+            old_cell: dense("old_cell", step.old_cell, batch, state)?,
+            new_h: dense("new_h", step.new_h, batch, state)?,
+            new_cell: dense("new_cell", step.new_cell, batch, state)?,
+            saved: dense_if_any("saved", step.saved, batch, 4 * state)?,
         };
-        // SAFETY: a step's tensors are contiguous and of its shape, and each row has one thread.
-        self.for_rows(step.shape.batch, |rows| unsafe { gates.finish_from_bias(self.simd, rows) });
+        // SAFETY: `dense` has checked every size, and each row has one thread.
+        self.for_rows(batch, |rows| unsafe { gates.epilogue_from_bias(self.simd, rows) });
         Ok(())
     }
 
     fn backward(&self, _: &Call, step: StepBackward) -> Result<()> {
-        let state = step.shape.state;
-        let given =
-            |gradient: Option<&Tensor>| gradient.map(|gradient| incoming(gradient).map(|found| found.0)).transpose();
+        let Shape { batch, state, .. } = step.shape;
         let gates = BackwardGates::<T> {
             state,
-            saved: matrix(step.saved, 4 * state)?,
-            grad_h: given(step.grad_h)?,
-            grad_h_later: given(step.grad_h_later)?,
-            grad_cell: given(step.grad_cell)?,
-            d_gates: matrix(step.d_gates, 3 * state)?,
-            d_old_cell: step.gradients[4].map(|gradient| matrix(gradient, state)).transpose()?,
+            saved: dense("saved", step.saved, batch, 4 * state)?,
+            grad_h: incoming_step("grad_h", step.grad_h, step.shape)?,
+            grad_h_later: incoming_step("grad_h_later", step.grad_h_later, step.shape)?,
+            grad_cell: incoming_step("grad_cell", step.grad_cell, step.shape)?,
+            d_gates: dense("d_gates", step.d_gates, batch, 3 * state)?,
+            d_old_cell: dense_if_any("d_old_cell", step.gradients.old_cell, batch, state)?,
         };
         // SAFETY: as in forward, and the incoming gradients are read by their own strides.
-        self.for_rows(step.shape.batch, |rows| unsafe { gates.run(self.simd, rows, 0..state) });
+        self.for_rows(batch, |rows| unsafe { gates.run(self.simd, rows, 0..state) });
         Ok(())
     }
 }

@@ -2,6 +2,8 @@
 
 use std::{cell::RefCell, mem::MaybeUninit};
 
+use super::{matrix::Matrix, simd::Real};
+
 /// Larger buffers go back to the allocator.
 const MOST_KEPT_BYTES: usize = 4 << 20;
 
@@ -12,12 +14,13 @@ thread_local! {
     static FREE: RefCell<Vec<Vec<CacheLine>>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Calls `work` with room for `elements`, uninitialised and aligned to a cache line. Calls may nest.
-pub fn with_scratch<T, R>(elements: usize, work: impl FnOnce(*mut T) -> R) -> R {
+/// Calls `work` with a contiguous matrix, uninitialised and aligned to a cache line. Calls may nest.
+pub fn with_scratch<T: Real, R>(rows: usize, columns: usize, work: impl FnOnce(Matrix<T>) -> R) -> R {
+    let elements = rows * columns;
     let bytes = elements * size_of::<T>();
     let mut buffer = FREE.with_borrow_mut(Vec::pop).unwrap_or_default();
     buffer.reserve_exact(bytes.div_ceil(size_of::<CacheLine>()));
-    let result = work(buffer.as_mut_ptr().cast());
+    let result = work(Matrix::new(buffer.as_mut_ptr().cast(), elements, columns));
     if bytes <= MOST_KEPT_BYTES {
         FREE.with_borrow_mut(|free| free.push(buffer));
     }

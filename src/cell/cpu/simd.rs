@@ -1,4 +1,4 @@
-//! Vectors of the widest type that an instruction set has, and the matrices that kernels walk.
+//! Vectors of the widest type that an instruction set has.
 
 use fearless_simd::{Simd, SimdBase, SimdFloatElement};
 
@@ -63,8 +63,8 @@ pub fn splat<T: Real, S: Simd>(simd: S, value: f64) -> Vector<T, S> {
     SimdBase::splat(simd, T::of(value))
 }
 
-/// A copy of a tile, to be passed by address. The compiler would merge a plain copy with the
-/// tile itself, and then store every sum at every step of the loop that makes them.
+/// Copies a register tile to memory, so that it can be passed by address. The writes are volatile because the compiler
+/// would elide a plain copy and keep the tile itself in memory, storing every accumulator in every iteration.
 #[inline(always)]
 pub fn spilled<V: Copy, const ROWS: usize, const VECTORS: usize>(tile: &[[V; VECTORS]; ROWS]) -> [[V; VECTORS]; ROWS] {
     let mut copy = std::mem::MaybeUninit::<[[V; VECTORS]; ROWS]>::uninit();
@@ -78,83 +78,8 @@ pub fn spilled<V: Copy, const ROWS: usize, const VECTORS: usize>(tile: &[[V; VEC
     unsafe { copy.assume_init() }
 }
 
-/// Rows of adjacent elements. It carries no size: each kernel states what it reads and writes.
-#[derive(Clone, Copy)]
-pub struct Matrix<T> {
-    pub start: *mut T,
-    pub stride: usize,
-}
-
-// SAFETY: it is only an address. The code that shares one gives each thread its own elements to write.
-unsafe impl<T> Sync for Matrix<T> {}
-
-impl<T: Real> Matrix<T> {
-    /// The part that starts at an element.
-    #[inline(always)]
-    pub fn at(self, row: usize, column: usize) -> Self {
-        Self { start: self.start.wrapping_add(row * self.stride + column), ..self }
-    }
-
-    /// Asks for the first element's line in L2. Any address is allowed.
-    #[inline(always)]
-    pub fn prefetch(self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults, and x86-64 always has SSE.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T1>(self.start.cast())
-        }
-    }
-
-    /// The first `count` elements, at most a vector of them, and then zeros.
-    ///
-    /// # Safety
-    /// Those elements are readable.
-    #[inline(always)]
-    pub unsafe fn load<S: Simd>(self, simd: S, count: usize) -> Vector<T, S> {
-        let lanes = lanes::<T, S>();
-        if count >= lanes {
-            // SAFETY: a whole vector is readable. Going through a slice would test each address for null.
-            return unsafe { self.start.cast::<Vector<T, S>>().read_unaligned() };
-        }
-        let mut padded = [T::default(); MOST_LANES];
-        // SAFETY: `count` elements are readable, and fit.
-        unsafe { copy_few(self.start, padded.as_mut_ptr(), count) };
-        SimdBase::from_slice(simd, &padded[..lanes])
-    }
-
-    /// Writes the first `count` lanes, or all if there are fewer.
-    ///
-    /// # Safety
-    /// Those elements are writable, and no other thread uses them.
-    #[inline(always)]
-    pub unsafe fn store<S: Simd>(self, vector: Vector<T, S>, count: usize) {
-        let lanes = lanes::<T, S>();
-        if count >= lanes {
-            // SAFETY: a whole vector is writable.
-            return unsafe { self.start.cast::<Vector<T, S>>().write_unaligned(vector) };
-        }
-        let mut padded = [T::default(); MOST_LANES];
-        vector.store_slice(&mut padded[..lanes]);
-        // SAFETY: `count` elements are writable, and are fewer than the lanes.
-        unsafe { copy_few(padded.as_ptr(), self.start, count) }
-    }
-}
-
-/// Copies fewer than 16 elements without a call, which would spill every vector register.
-#[inline(always)]
-unsafe fn copy_few<T>(source: *const T, target: *mut T, count: usize) {
-    for size in [8, 4, 2, 1] {
-        if count & size != 0 {
-            let done = count & !(2 * size - 1);
-            // SAFETY: the pieces lie within the `count` elements that the caller vouches for.
-            unsafe { source.add(done).copy_to_nonoverlapping(target.add(done), size) }
-        }
-    }
-}
-
-/// Runs a block with an instruction set enabled. All that it calls must be inlined, or do the same.
-/// What it captures is no longer a constant, so ask for [`lanes`] inside it.
+/// Runs a block with an instruction set enabled. A function that it calls must be inlined, or use this macro itself.
+/// The block is a closure, and a captured value is not a compile-time constant, so call [`lanes`] inside it.
 macro_rules! vectorized {
     ($simd:expr, $body:expr) => {
         $simd.vectorize(

@@ -2,7 +2,10 @@
 
 use fearless_simd::prelude::*;
 
-use super::simd::{MOST_LANES, Matrix, Real, Vector, lanes, splat, vectorized};
+use super::{
+    matrix::Matrix,
+    simd::{MOST_LANES, Real, Vector, lanes, splat, vectorized},
+};
 
 /// Writes `rows` by `columns` elements of `source`, transposed and padded with zeros, as `columns` whole vectors.
 ///
@@ -26,13 +29,18 @@ pub unsafe fn strip<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix
     })
 }
 
-/// Out of line, or the compiler would make one routine of this and the common case.
+/// A partial square. Inlined, it would be merged with the code for whole squares, which would lose its constant sizes.
+///
+/// # Safety
+/// As for [`square`].
 #[inline(never)]
 unsafe fn edge<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
     // SAFETY: the caller vouches for these elements.
     vectorized!(simd, unsafe { square(simd, source, target, rows, columns) })
 }
 
+/// # Safety
+/// As for [`strip`], and `columns` is at most the lanes too.
 #[inline(always)]
 unsafe fn square<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
     let lanes = lanes::<T, S>();

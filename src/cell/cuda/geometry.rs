@@ -3,7 +3,7 @@
 use super::expression::Expression;
 use crate::{
     Error, Result,
-    cell::{Dtype, Shape},
+    cell::{Dtype, PerInput, Shape},
     gpu::LaunchConfig,
 };
 
@@ -24,9 +24,10 @@ pub struct Launch {
 }
 
 /// The values of [`SHAPE_VARIABLES`], and then of the parameters.
-pub fn variables(shape: Shape, dtype: Dtype, wanted: [bool; 5], parameters: &[i64]) -> Vec<i64> {
+pub fn variables(shape: Shape, dtype: Dtype, wanted: PerInput<bool>, parameters: &[i64]) -> Vec<i64> {
     let sizes = [shape.batch, shape.features, shape.state, dtype.bytes()].map(|size| size as i64);
-    sizes.into_iter().chain(wanted[..4].iter().map(|&wanted| wanted.into())).chain(parameters.iter().copied()).collect()
+    let wants = [wanted.input, wanted.weights, wanted.bias, wanted.old_h].map(i64::from);
+    sizes.into_iter().chain(wants).chain(parameters.iter().copied()).collect()
 }
 
 impl Launch {

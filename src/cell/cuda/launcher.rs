@@ -3,7 +3,7 @@
 
 use std::{ffi::c_void, ptr};
 
-use tch::Tensor;
+use tch::{Device, Tensor};
 
 use super::{
     Source,
@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error, Result,
     cell::{
-        Call, Dtype, Shape,
+        Call, Dtype, PerInput, Settings, Shape, misfit,
         stepwise::{Step, StepBackward, StepForward},
     },
     gpu::{
@@ -45,6 +45,8 @@ pub struct Launcher {
     pub(super) target: Target,
     /// The file's `LLTM_EMULATOR` branch runs in place of the one that a GPU gets.
     pub is_substitute: bool,
+    /// Its kernels do no matrix products, and so never read `input`.
+    is_pointwise: bool,
     parameters: Vec<i64>,
     pub(super) forward: Vec<Kernel>,
     pub(super) backward: Vec<Kernel>,
@@ -57,7 +59,8 @@ impl Launcher {
             Error::Invalid(cause) => Error::Invalid(format!("{}: {cause}", source.name())),
             other => other,
         };
-        let module = Module::load(target, &image.bytes).map_err(in_file)?;
+        // SAFETY: the image is a compiler's whole output, with a zero added to PTX.
+        let module = unsafe { Module::load(target, &image.bytes) }.map_err(in_file)?;
         let kernel = |launch: &Launch| {
             let function = |dtype| module.function(&launch.entry(dtype)).map_err(in_file);
             Ok(Kernel { launch: launch.clone(), single: function(Dtype::F32)?, double: function(Dtype::F64)? })
@@ -65,7 +68,23 @@ impl Launcher {
         let declared = &source.declarations;
         let forward = declared.forward.iter().map(kernel).collect::<Result<_>>()?;
         let backward = declared.backward.iter().map(kernel).collect::<Result<_>>()?;
-        Ok(Self { target, is_substitute: image.is_substitute, parameters: declared.defaults(), forward, backward })
+        Ok(Self {
+            target,
+            is_substitute: image.is_substitute,
+            is_pointwise: false,
+            parameters: declared.defaults(),
+            forward,
+            backward,
+        })
+    }
+
+    /// The kernels of the library plan.
+    pub fn load_pointwise(target: Target, settings: &Settings) -> Result<Self> {
+        Ok(Self { is_pointwise: true, ..Self::load(target, &Source::pointwise().with(settings)?)? })
+    }
+
+    fn require_input(&self, input: Option<&Tensor>, shape: Shape) -> Result<()> {
+        if input.is_some() || shape.features == 0 || self.is_pointwise { Ok(()) } else { Err(misfit("input")) }
     }
 
     /// None for an empty grid.
@@ -74,13 +93,22 @@ impl Launcher {
         kernel: &Kernel,
         shape: Shape,
         dtype: Dtype,
-        wanted: [bool; 5],
+        wanted: PerInput<bool>,
     ) -> Result<Option<LaunchConfig>> {
         let config = kernel.launch.config(&variables(shape, dtype, wanted, &self.parameters))?;
         Ok((!<[u32; 3]>::from(config.grid_dim).contains(&0)).then_some(config))
     }
 
-    fn run(&self, kernels: &[Kernel], tensors: Addresses, wanted: [bool; 5], arguments: &impl Copy) -> Result<()> {
+    /// # Safety
+    /// `arguments` is the struct that `kernels` were declared with, for the shape and dtype of `tensors`. Its addresses
+    /// come from `tensors`, whose tensors outlive this call.
+    unsafe fn run(
+        &self,
+        kernels: &[Kernel],
+        tensors: Addresses,
+        wanted: PerInput<bool>,
+        arguments: &impl Copy,
+    ) -> Result<()> {
         let Addresses { shape, dtype, .. } = tensors;
         if shape.batch.max(shape.depth()) > MOST_SIZE {
             return Err(Error::Invalid(format!("{shape} is too large: B and S+F may be at most {MOST_SIZE} for CUDA")));
@@ -91,8 +119,8 @@ impl Launcher {
         unsafe { self.target.declare(|| tensors.extents(), allowance) }?;
         for kernel in kernels {
             if let Some(config) = self.config(kernel, shape, dtype, wanted)? {
-                // SAFETY: the arguments are the struct that the kernel was declared with. Its tensors are alive, and
-                // libtorch reuses their memory only for later work on this same stream.
+                // SAFETY: the caller vouches for the arguments, and libtorch reuses their tensors' memory only for
+                // later work on this same stream.
                 unsafe { kernel.function(dtype).launch(config, arguments) }?;
             }
         }
@@ -109,16 +137,18 @@ impl Kernel {
     }
 }
 
-/// Collects what a launch may touch, which the emulator needs to know.
+/// Gives the addresses of a step's tensors, once it has checked that each is what the kernels take it for. It also
+/// collects their extents, which the emulator needs.
 struct Addresses {
     shape: Shape,
     dtype: Dtype,
+    device: Device,
     tensors: Vec<(&'static str, View, ExtentContents)>,
 }
 
 impl Addresses {
-    fn new(call: &Call, shape: Shape) -> Self {
-        Self { shape, dtype: call.problem.dtype, tensors: Vec::with_capacity(13) }
+    fn new(target: Target, call: &Call, shape: Shape) -> Self {
+        Self { shape, dtype: call.problem.dtype, device: target.device(), tensors: Vec::with_capacity(13) }
     }
 
     fn extents(&self) -> Vec<Extent> {
@@ -131,72 +161,104 @@ impl Addresses {
         self.tensors.iter().map(extent).collect()
     }
 
-    fn view(&mut self, name: &'static str, tensor: &Tensor, contents: ExtentContents) -> Result<View> {
-        View::of(tensor).inspect(|&view| self.tensors.push((name, view, contents)))
+    /// Of a contiguous tensor of `elements`, or null for none.
+    fn dense(
+        &mut self,
+        name: &'static str,
+        tensor: Option<&Tensor>,
+        elements: usize,
+        contents: ExtentContents,
+    ) -> Result<*mut u8> {
+        let Some(tensor) = tensor else { return Ok(ptr::null_mut()) };
+        let view = View::of(tensor)?;
+        if !view.holds(elements, self.dtype.bytes(), self.device) {
+            return Err(misfit(name));
+        }
+        self.tensors.push((name, view, contents));
+        Ok(view.data())
     }
 
-    fn input<'a>(&mut self, name: &'static str, tensor: impl Into<Option<&'a Tensor>>) -> Result<*const u8> {
-        let Some(tensor) = tensor.into() else { return Ok(ptr::null()) };
-        Ok(self.view(name, tensor, ExtentContents::ReadOnly)?.data::<u8>().cast_const())
+    fn input<'a>(
+        &mut self,
+        name: &'static str,
+        tensor: impl Into<Option<&'a Tensor>>,
+        elements: usize,
+    ) -> Result<*const u8> {
+        self.dense(name, tensor.into(), elements, ExtentContents::ReadOnly).map(<*mut u8>::cast_const)
     }
 
-    fn output<'a>(&mut self, name: &'static str, tensor: impl Into<Option<&'a Tensor>>) -> Result<*mut u8> {
-        let Some(tensor) = tensor.into() else { return Ok(ptr::null_mut()) };
-        Ok(self.view(name, tensor, ExtentContents::Uninitialised)?.data())
+    fn output<'a>(
+        &mut self,
+        name: &'static str,
+        tensor: impl Into<Option<&'a Tensor>>,
+        elements: usize,
+    ) -> Result<*mut u8> {
+        self.dense(name, tensor.into(), elements, ExtentContents::Uninitialised)
     }
 
+    /// `[B, S]`, with any strides.
     fn gradient(&mut self, name: &'static str, tensor: Option<&Tensor>) -> Result<LltmGradient<u8>> {
         let Some(tensor) = tensor else { return Ok(LltmGradient::default()) };
-        let view = self.view(name, tensor, ExtentContents::ReadOnly)?;
-        let (row_stride, column_stride) = (view.strides()[0], view.strides()[1]);
+        let view = View::of(tensor)?;
+        let fits = view.sizes() == [self.shape.batch, self.shape.state]
+            && view.has_elements_of(self.dtype.bytes(), self.device);
+        let (true, &[row_stride, column_stride]) = (fits, view.strides()) else { return Err(misfit(name)) };
+        self.tensors.push((name, view, ExtentContents::ReadOnly));
         Ok(LltmGradient { data: view.data(), row_stride, column_stride, ..LltmGradient::default() })
     }
 }
 
 impl Step for Launcher {
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
-        let mut tensors = Addresses::new(call, step.shape);
+        self.require_input(step.input, step.shape)?;
+        let Shape { batch, features, state, .. } = step.shape;
+        let (bias_rows, bias_stride) = if step.input.is_some() { (1, 0) } else { (batch, 3 * state) };
+        let mut tensors = Addresses::new(self.target, call, step.shape);
         let arguments = LltmForward {
-            input: tensors.input("input", step.input)?,
-            weights: tensors.input("weights", step.weights)?,
-            bias: tensors.input("bias", step.bias)?,
-            old_h: tensors.input("old_h", step.old_h)?,
-            old_cell: tensors.input("old_cell", step.old_cell)?,
-            new_h: tensors.output("new_h", step.new_h)?,
-            new_cell: tensors.output("new_cell", step.new_cell)?,
-            saved: tensors.output("saved", step.saved)?,
-            bias_stride: if step.input.is_some() { 0 } else { 3 * step.shape.state as i64 },
-            batch: step.shape.batch as i32,
-            features: step.shape.features as i32,
-            state: step.shape.state as i32,
+            input: tensors.input("input", step.input, batch * features)?,
+            weights: tensors.input("weights", step.weights, 3 * state * step.shape.depth())?,
+            bias: tensors.input("bias", step.bias, bias_rows * 3 * state)?,
+            old_h: tensors.input("old_h", step.old_h, batch * state)?,
+            old_cell: tensors.input("old_cell", step.old_cell, batch * state)?,
+            new_h: tensors.output("new_h", step.new_h, batch * state)?,
+            new_cell: tensors.output("new_cell", step.new_cell, batch * state)?,
+            saved: tensors.output("saved", step.saved, batch * 4 * state)?,
+            bias_stride: bias_stride as i64,
+            batch: batch as i32,
+            features: features as i32,
+            state: state as i32,
             ..LltmForward::default()
         };
-        self.run(&self.forward, tensors, [false; 5], &arguments)
+        // SAFETY: forward kernels take this struct, and its addresses come from `tensors`.
+        unsafe { self.run(&self.forward, tensors, PerInput::all(false), &arguments) }
     }
 
     fn backward(&self, call: &Call, step: StepBackward) -> Result<()> {
-        let mut tensors = Addresses::new(call, step.shape);
-        let mut gradients = step.gradients;
-        gradients[0].take_if(|_| step.shape.features == 0);
+        self.require_input(step.input, step.shape)?;
+        let Shape { batch, features, state, .. } = step.shape;
+        let weight_count = 3 * state * step.shape.depth();
+        let gradients = PerInput { input: step.gradients.input.filter(|_| features > 0), ..step.gradients };
+        let mut tensors = Addresses::new(self.target, call, step.shape);
         let arguments = LltmBackward {
-            input: tensors.input("input", step.input)?,
-            weights: tensors.input("weights", step.weights)?,
-            old_h: tensors.input("old_h", step.old_h)?,
-            saved: tensors.input("saved", step.saved)?,
+            input: tensors.input("input", step.input, batch * features)?,
+            weights: tensors.input("weights", step.weights, weight_count)?,
+            old_h: tensors.input("old_h", step.old_h, batch * state)?,
+            saved: tensors.input("saved", step.saved, batch * 4 * state)?,
             grad_h: tensors.gradient("grad_h", step.grad_h)?,
             grad_h_later: tensors.gradient("grad_h_later", step.grad_h_later)?,
             grad_cell: tensors.gradient("grad_cell", step.grad_cell)?,
-            d_gates: tensors.output("d_gates", step.d_gates)?,
-            d_input: tensors.output("d_input", gradients[0])?,
-            d_weights: tensors.output("d_weights", gradients[1])?,
-            d_bias: tensors.output("d_bias", gradients[2])?,
-            d_old_h: tensors.output("d_old_h", gradients[3])?,
-            d_old_cell: tensors.output("d_old_cell", gradients[4])?,
-            batch: step.shape.batch as i32,
-            features: step.shape.features as i32,
-            state: step.shape.state as i32,
+            d_gates: tensors.output("d_gates", step.d_gates, batch * 3 * state)?,
+            d_input: tensors.output("d_input", gradients.input, batch * features)?,
+            d_weights: tensors.output("d_weights", gradients.weights, weight_count)?,
+            d_bias: tensors.output("d_bias", gradients.bias, 3 * state)?,
+            d_old_h: tensors.output("d_old_h", gradients.old_h, batch * state)?,
+            d_old_cell: tensors.output("d_old_cell", gradients.old_cell, batch * state)?,
+            batch: batch as i32,
+            features: features as i32,
+            state: state as i32,
             ..LltmBackward::default()
         };
-        self.run(&self.backward, tensors, gradients.map(|gradient| gradient.is_some()), &arguments)
+        // SAFETY: backward kernels take this struct, and its addresses come from `tensors`.
+        unsafe { self.run(&self.backward, tensors, gradients.map(|gradient| gradient.is_some()), &arguments) }
     }
 }

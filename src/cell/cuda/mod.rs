@@ -14,9 +14,10 @@ pub use geometry::Launch;
 use launcher::Launcher;
 pub use resources::{KernelResources, Multiprocessor, USUAL_THREADS, resources};
 pub use source::Source;
+use tch::Tensor;
 
 use super::{
-    Backward, Call, Forward, Fused, Gradients, Inputs, Parameter, Settings, Shape,
+    Backward, Call, Forward, Fused, Parameter, PerInput, Settings, Shape,
     stepwise::{self, Step, WithLibrary},
 };
 use crate::{
@@ -53,17 +54,18 @@ pub(super) struct Kernels {
     fused: Launcher,
     /// For the built-in kernels only.
     pointwise: Option<Launcher>,
-    plans: [Plan; 2],
+    forward_plan: Plan,
+    backward_plan: Plan,
 }
 
 impl Kernels {
     pub fn load(target: Target, source: &Source, settings: &Settings) -> Result<Self> {
         settings.require_known(&parameters(source))?;
         let [forward, backward] = PLAN_NAMES.map(|name| settings.choice(name, &PLANS));
-        let plans = [forward?, backward?];
+        let (forward_plan, backward_plan) = (forward?, backward?);
         let fused = Launcher::load(target, &source.with(settings)?)?;
-        let pointwise = source.path().is_none().then(|| Launcher::load(target, &Source::pointwise().with(settings)?));
-        Ok(Self { fused, pointwise: pointwise.transpose()?, plans })
+        let pointwise = source.path().is_none().then(|| Launcher::load_pointwise(target, settings));
+        Ok(Self { fused, pointwise: pointwise.transpose()?, forward_plan, backward_plan })
     }
 
     pub fn is_substitute(&self) -> bool {
@@ -89,12 +91,12 @@ fn has_large_steps(shape: Shape) -> bool {
 }
 
 impl Fused for Kernels {
-    fn forward(&self, call: &Call, inputs: Inputs, save: bool) -> Result<Forward> {
-        self.with_plan(self.plans[0], call.problem.shape, |step| stepwise::forward(step, call, inputs, save))
+    fn forward(&self, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
+        self.with_plan(self.forward_plan, call.problem.shape, |step| stepwise::forward(step, call, inputs, save))
     }
 
-    fn backward(&self, call: &Call, pass: Backward) -> Result<Gradients> {
-        self.with_plan(self.plans[1], call.problem.shape, |step| stepwise::backward(step, call, pass))
+    fn backward(&self, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
+        self.with_plan(self.backward_plan, call.problem.shape, |step| stepwise::backward(step, call, pass))
     }
 
     fn check_addresses(&self, shape: Shape) -> Result<bool> {

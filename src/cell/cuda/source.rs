@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    cell::{Dtype, Parameter, Settings, Shape},
+    cell::{Dtype, Parameter, PerInput, Settings, Shape},
     files,
     gpu::{LaunchConfig, compile::hash},
 };
@@ -124,7 +124,7 @@ impl Source {
 
     /// The sizes of each of [`launches`](Self::launches) with every gradient wanted, or why one cannot launch.
     pub fn configs(&self, shape: Shape, dtype: Dtype) -> Result<Vec<LaunchConfig>> {
-        let variables = variables(shape, dtype, [true; 5], &self.declarations.defaults());
+        let variables = variables(shape, dtype, PerInput::all(true), &self.declarations.defaults());
         self.launches().map(|launch| launch.config(&variables)).collect()
     }
 }

@@ -7,7 +7,7 @@ use super::launcher::{
 };
 use crate::{
     Result,
-    cell::{Dtype, Shape},
+    cell::{Dtype, PerInput, Shape},
     gpu::{
         emulator::{self, Observation},
         virtual_gpu::{
@@ -82,18 +82,24 @@ impl Launcher {
         };
         let (ran, findings) =
             emulator::observe(Observation { sampled: Some(INSTRUCTIONS), ..Observation::default() }, || {
-                // SAFETY: every extent is sparse.
-                unsafe { self.target.declare(|| tensors.0, 0.0) }?;
-                self.sample(&self.forward, shape, &forward)?;
-                self.sample(&self.backward, shape, &backward)
+                // SAFETY: the target is the emulator, every extent is sparse, and each pass gets its own struct.
+                unsafe {
+                    self.target.declare(|| tensors.0, 0.0)?;
+                    self.sample(&self.forward, shape, &forward)?;
+                    self.sample(&self.backward, shape, &backward)
+                }
             })?;
         ran.map(|()| findings.instructions > 0)
     }
 
     /// A kernel may refuse such a shape, or need values where it finds zeros, so no other failure counts.
-    fn sample(&self, kernels: &[Kernel], shape: Shape, arguments: &impl Copy) -> Result<()> {
+    ///
+    /// # Safety
+    /// `arguments` is the struct that `kernels` were declared with, and the emulator has been told that all of its
+    /// tensors are sparse.
+    unsafe fn sample(&self, kernels: &[Kernel], shape: Shape, arguments: &impl Copy) -> Result<()> {
         for kernel in kernels {
-            let Ok(Some(config)) = self.config(kernel, shape, DTYPE, [true; 5]) else { continue };
+            let Ok(Some(config)) = self.config(kernel, shape, DTYPE, PerInput::all(true)) else { continue };
             // SAFETY: the arguments are the kernel's own struct, and the emulator touches no memory through them.
             let launched = unsafe { kernel.function(DTYPE).launch(config, arguments) };
             if launched.is_err() && emulator::last_fault().is_some_and(|fault| fault.kind == FaultKind::IllegalAddress)

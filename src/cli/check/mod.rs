@@ -3,19 +3,25 @@
 mod entrant;
 mod replay;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, rc::Rc};
 
 use entrant::Entrant;
 
 use super::{
     cells::{CellArgs, DEFAULT_SHAPE, DtypeArgs, ShapeArgs},
+    modules::{ModuleArgs, Request, User},
     output,
 };
 use crate::{
     Error, Result,
-    cell::{Cell, Dtype, Parameter},
-    check::{Case, HUGE_SHAPES, Passes, Random, Recipe, Rigour, Trial, suite},
+    cell::{
+        self, Cell,
+        op::{HUGE_SHAPES, LltmOp, Recipe, suite},
+    },
+    check::{Passes, Rigour, Trial},
+    op::{Case, Dtype, Implementation, Op, Parameter, Settings, Value},
     tensors,
+    worker::python::{UserOp, Variation},
 };
 
 #[derive(clap::ValueEnum, Debug, Clone, Copy, PartialEq)]
@@ -49,6 +55,8 @@ pub struct Args {
     one_failure: bool,
     #[command(flatten)]
     cells: CellArgs,
+    #[command(flatten)]
+    modules: ModuleArgs,
 }
 
 pub fn run(args: Args) -> Result<()> {
@@ -56,26 +64,23 @@ pub fn run(args: Args) -> Result<()> {
     if args.cells.kernel.is_some() && args.cells.plan.as_deref() == Some("library") {
         return Err(Error::Invalid("--plan library is for the built-in kernels; a --kernel file has one plan".into()));
     }
-    let seed = args.cells.machine.seed;
-    let own_case = args.inputs.as_deref().map(|path| with_incoming(Case::read(path)?, seed)).transpose()?;
-    let cells = args.cells.every(true)?;
-    let mut entrants: Vec<Entrant> = cells.into_iter().map(|cell| Entrant::new(cell, args.cells.settings())).collect();
-    let other_values = args.other_values()?;
-    if args.all_values && entrants.iter().any(Entrant::has_kernels) {
-        entrants.extend(args.variants(&other_values)?);
+    let lltm_inputs = args.inputs.as_deref().filter(|_| args.modules.reference.is_none());
+    let own_case = lltm_inputs.map(|path| cell::op::read(path, Some(args.cells.machine.seed))).transpose()?;
+    let shape = own_case.as_ref().map_or(args.shape.or(DEFAULT_SHAPE), |case| (&case.dimensions).into());
+    let request = Request { on_gpu: false, shape, is_shape_given: args.shape.is_given(), dtype: args.dtype.chosen() };
+    if let Some(user) = args.modules.start_alone(&args.cells, request)? {
+        let hint = |error: &_| args.modules.hint_at_gpu(user.module.target(), error);
+        return args.check_module(&user, own_case).inspect_err(hint);
     }
-    if let Some(case) = own_case {
-        let label = format!("{} {}", case.shape, case.dtype);
-        args.put(&Trial::new(case, Rigour::Exhaustive, args.passes())?, &label, &mut entrants)?;
+    let (cells, other_values) = (args.cells.every(true)?, args.other_values()?);
+    let has_kernels = cells.iter().any(|cell| cell.identity().kernel_hash.is_some());
+    let variants = if args.all_values && has_kernels { args.variants(&other_values)? } else { Vec::new() };
+    let mut entrants: Vec<Entrant> = cells.iter().map(|cell| Entrant::new(cell, args.cells.settings())).collect();
+    for Variant { change, cell, settings } in &variants {
+        entrants.push_mut(Entrant::new(cell, settings.clone())).name += &format!(" with {change}");
     }
-    args.put_recipes(&mut entrants)?;
-
-    entrants.iter().filter(|entrant| !entrant.has_failed()).try_for_each(Entrant::print_pass)?;
-    let failed: Vec<&str> =
-        entrants.iter().filter(|entrant| entrant.has_failed()).map(|entrant| &*entrant.name).collect();
-    if !failed.is_empty() {
-        return Err(Error::Failed(format!("{} failed the check", failed.join(" and "))));
-    }
+    args.put_lltm(own_case, &mut entrants)?;
+    conclude(&entrants)?;
     if args.cells.kernel.is_some() && !args.all_values && !other_values.is_empty() {
         let which = if args.cells.config.is_some() { "defaults and --config" } else { "defaults" };
         output::line(format!("  Only its parameters' {which} were tried. --all-values tries the rest."))?;
@@ -83,16 +88,18 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn with_incoming(mut case: Case, seed: u64) -> Result<Case> {
-    if case.incoming.iter().all(Option::is_none) {
-        let (mut random, shape) = (Random::new(seed), case.shape);
-        for (gradient, sizes) in
-            case.incoming.iter_mut().zip([shape.per_step(shape.state), vec![shape.batch, shape.state]])
-        {
-            *gradient = Some(random.normal(&sizes, 1.0)?.f_to_kind(case.dtype.kind())?);
-        }
-    }
-    Ok(case)
+fn conclude(entrants: &[Entrant]) -> Result<()> {
+    entrants.iter().filter(|entrant| !entrant.has_failed()).try_for_each(Entrant::print_pass)?;
+    let failed: Vec<&str> =
+        entrants.iter().filter(|entrant| entrant.has_failed()).map(|entrant| &*entrant.name).collect();
+    if failed.is_empty() { Ok(()) } else { Err(Error::Failed(format!("{} failed the check", failed.join(" and ")))) }
+}
+
+/// The CUDA kernels with one parameter changed.
+struct Variant {
+    change: String,
+    cell: Cell,
+    settings: Settings,
 }
 
 impl Args {
@@ -105,32 +112,64 @@ impl Args {
     }
 
     /// Each declared name and value that is not a default, of the parameters that `--config` leaves alone.
-    fn other_values(&self) -> Result<Vec<(String, String)>> {
+    fn other_values(&self) -> Result<Vec<(String, Value)>> {
         let (parameters, fixed) = (self.cells.source()?.parameters(), self.cells.settings());
-        let free = parameters.into_iter().filter(|parameter| !fixed.0.contains_key(&parameter.name));
+        let free = parameters.into_iter().filter(|parameter| fixed.get(&parameter.name).is_none());
         let others = |Parameter { name, values }| values.into_iter().skip(1).map(move |value| (name.clone(), value));
         Ok(free.flat_map(others).collect())
     }
 
-    /// The CUDA kernels with one parameter changed at a time.
-    fn variants(&self, values: &[(String, String)]) -> Result<Vec<Entrant>> {
+    fn variants(&self, values: &[(String, Value)]) -> Result<Vec<Variant>> {
         let (source, target, mut variants) = (self.cells.source()?, self.cells.target_or_emulator(true)?, Vec::new());
         for (name, value) in values {
             let mut settings = self.cells.settings();
-            settings.0.insert(name.clone(), value.clone());
+            settings.set(name, value.clone());
             if let Err(cause) = source.with(&settings) {
                 output::note(format!("note: {name}={value} is left out, and needs --config: {cause}"));
                 continue;
             }
             let cell = Cell::cuda(target, &source, &settings.only(&crate::cell::cuda::parameters(&source)))?;
-            variants.push_mut(Entrant::new(cell, settings)).name += &format!(" with {name}={value}");
+            variants.push(Variant { change: format!("{name}={value}"), cell, settings });
         }
         Ok(variants)
     }
 
-    fn put_recipes(&self, entrants: &mut Vec<Entrant>) -> Result<()> {
-        let (recipes, huge_shapes) = match (&self.inputs, self.shape.is_given()) {
-            (Some(_), _) => return Ok(()),
+    fn check_module(&self, user: &User, own_case: Option<Case>) -> Result<()> {
+        if !user.module.has_backward() && self.direction.contains(&Direction::Backward) {
+            return Err(Error::Failed(format!("{} has no backward to check", user.module.identity().name)));
+        }
+        let mut entrants = vec![Entrant::new(&user.module, Settings::default())];
+        match &user.own_op {
+            Some(op) => self.put_own_op(op, &mut entrants),
+            None => self.put_lltm(own_case, &mut entrants),
+        }?;
+        conclude(&entrants)
+    }
+
+    fn put_own_op(&self, op: &Rc<UserOp>, entrants: &mut Vec<Entrant>) -> Result<()> {
+        if let Some(path) = &self.inputs {
+            return self.put_inputs(op.clone(), op.read(path)?, entrants);
+        }
+        for variation in op.variations() {
+            if entrants.iter().all(Entrant::is_done) {
+                break;
+            }
+            let case = op.case(&variation, self.cells.machine.seed)?;
+            let label = format!("{case}{variation}");
+            let rigour = if variation == Variation::None { Rigour::Full } else { Rigour::Once };
+            self.put(&Trial::new(op.clone(), case, rigour, self.passes())?, &label, entrants)?;
+        }
+        Ok(())
+    }
+
+    fn put_inputs(&self, op: Rc<dyn Op>, case: Case, entrants: &mut Vec<Entrant>) -> Result<()> {
+        let label = case.to_string();
+        self.put(&Trial::new(op, case, Rigour::Exhaustive, self.passes())?, &label, entrants)
+    }
+
+    fn put_lltm(&self, own_case: Option<Case>, entrants: &mut Vec<Entrant>) -> Result<()> {
+        let (recipes, huge_shapes) = match (own_case, self.shape.is_given()) {
+            (Some(case), _) => return self.put_inputs(LltmOp::shared(), case, entrants),
             (None, true) => {
                 (vec![Recipe::new(self.shape.or(DEFAULT_SHAPE), self.dtype.dtype(), Rigour::Full)], &[][..])
             }

@@ -3,10 +3,10 @@
 use super::Args;
 use crate::{
     Error, Result,
-    cell::Settings,
-    check::{Case, Passes},
+    check::Passes,
     files,
     gpu::Target,
+    op::{Case, Settings},
 };
 
 impl Args {
@@ -21,30 +21,42 @@ impl Args {
         };
         case.write(&path)?;
 
-        let (cells, emulator, settings) = (&self.cells, &self.cells.emulator, settings.to_string());
-        let mut words = vec!["lltm-bench check --inputs".into(), quoted(&path.to_string_lossy())];
-        words.extend(cells.kernel.iter().map(|kernel| format!("--kernel {}", quoted(&kernel.to_string_lossy()))));
-        words.extend((!settings.is_empty()).then(|| format!("--config {}", quoted(&settings))));
-        words.extend(cells.machine.device.map(|index| format!("--device {index}")));
-        words.extend(emulator.arch.map(|card| format!("--arch sm_{}", card.architecture)));
+        let (cells, modules, emulator) = (&self.cells, &self.modules, &self.cells.emulator);
+        let values: Vec<String> = modules.values().iter().map(|(name, value)| format!("{name}={value}")).collect();
         let time_limit = emulator.time_limit;
-        words.extend((time_limit != Target::DEFAULT_TIME_LIMIT).then(|| format!("--time-limit {time_limit}")));
-        let switches = [
-            (self.passes() == Passes::Forward, "forward"),
-            (self.passes() == Passes::Backward, "backward"),
-            (cells.machine.cuda, "--cuda"),
-            (cells.emulate, "--emulate"),
-            (emulator.unchecked, "--unchecked"),
+        let options = [
+            ("--inputs", Some(path.display().to_string())),
+            ("--kernel", cells.kernel.as_ref().map(|kernel| kernel.display().to_string())),
+            ("--reference", modules.reference.as_ref().map(ToString::to_string)),
+            ("--module", modules.module.as_ref().map(ToString::to_string)),
+            ("--set", (!values.is_empty()).then(|| values.join(","))),
+            ("--python", modules.python.as_ref().map(|python| python.display().to_string())),
+            // A reference's arguments that are no tensors come from the seed.
+            ("--seed", modules.reference.as_ref().map(|_| cells.machine.seed.to_string())),
+            ("--config", (!settings.is_empty()).then(|| settings.to_string())),
+            ("--device", cells.machine.device.map(|index| index.to_string())),
+            ("--arch", emulator.arch.map(|card| format!("sm_{}", card.architecture))),
+            ("--time-limit", (time_limit != Target::DEFAULT_TIME_LIMIT).then(|| time_limit.to_string())),
         ];
-        words.extend(switches.into_iter().filter(|switch| switch.0).map(|switch| switch.1.into()));
-        let (shape, dtype, command) = (case.shape, case.dtype, words.join(" "));
-        Ok(format!("  The smallest failing inputs found are {shape} {dtype}. Replay them with:\n  {command}"))
+        let switches = [
+            ("forward", self.passes() == Passes::Forward),
+            ("backward", self.passes() == Passes::Backward),
+            ("--cuda", cells.machine.cuda),
+            ("--emulate", cells.emulate),
+            ("--unchecked", emulator.unchecked),
+        ];
+        let options = options.into_iter().filter_map(|(flag, value)| Some(format!("{flag} {}", quoted(&value?))));
+        let words: Vec<String> =
+            options.chain(switches.into_iter().filter(|&(_, is_on)| is_on).map(|(word, _)| word.into())).collect();
+        let which = if modules.reference.is_some() { "failing inputs" } else { "smallest failing inputs found" };
+        Ok(format!("  The {which} are {case}. Replay them with:\n  lltm-bench check {}", words.join(" ")))
     }
 }
 
-/// As one word for a shell.
+/// As one word for a shell, which is not taken for a flag.
 fn quoted(text: &str) -> String {
     let text = if text.starts_with('-') { format!("./{text}") } else { text.into() };
-    let is_plain = text.chars().all(|letter| letter.is_ascii_alphanumeric() || "/._-=,".contains(letter));
-    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    // shlex would quote these two, which the released lines do not.
+    let is_plain = |part| shlex::try_quote(part).is_ok_and(|quoted| quoted == part);
+    if text.split(['=', ',']).all(is_plain) { text } else { shlex::try_quote(&text).unwrap_or_default().into() }
 }

@@ -56,7 +56,7 @@ pub struct Args {
     /// Run only the job with this index, and report to the parent process.
     #[arg(long, hide = true)]
     pub(super) job: Option<usize>,
-    /// Wait for a line on stdin after each report, so that a benchmark can alternate runs with another program's.
+    /// Wait for an order after each report, so that a benchmark can alternate runs with another program's.
     #[arg(long, hide = true, requires = "job")]
     pub(super) paced: bool,
 }

@@ -5,7 +5,10 @@ use std::{
     ffi::{OsStr, OsString},
     fs,
     io::{ErrorKind, Write},
-    os::unix::{ffi::OsStrExt, fs::symlink},
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::symlink},
+    },
     path::{Path, PathBuf},
     process::Command,
 };
@@ -72,11 +75,19 @@ fn check_loadable(library: &Path) -> Result<()> {
             format!("LD_PRELOAD takes no path with a space, colon or semicolon; {remedy}"),
         ));
     }
-    // SAFETY: the library is ours, and does nothing until it is called.
-    let loaded = unsafe { libloading::Library::new(library) };
-    loaded
-        .map(drop)
-        .map_err(|cause| Error::Unavailable(format!("cannot load {}: {cause:?}; {remedy}", library.display())))
+    // It is mapped as the loader would map it. Once loaded, it would stay and be taken for this process's driver.
+    let file = fs::File::open(library).map_err(|cause| Error::file(library, cause))?;
+    // SAFETY: the mapping is new, and is removed without being touched.
+    let is_mapped = unsafe {
+        let page = libc::mmap(std::ptr::null_mut(), 1, libc::PROT_EXEC, libc::MAP_PRIVATE, file.as_raw_fd(), 0);
+        page != libc::MAP_FAILED && libc::munmap(page, 1) == 0
+    };
+    let cause = std::io::Error::last_os_error();
+    if is_mapped {
+        Ok(())
+    } else {
+        Err(Error::Unavailable(format!("cannot load {}: {cause}; {remedy}", library.display())))
+    }
 }
 
 fn preload(command: &mut Command, library: &Path) {

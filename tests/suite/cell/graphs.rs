@@ -3,7 +3,6 @@
 use std::thread;
 
 use lltm::unstable::{
-    cell::Gradients,
     check::{check_jacobian, check_projections},
     torch,
 };
@@ -21,30 +20,24 @@ fn each_setting(mut test: impl FnMut(&Cell, Case)) {
     }
 }
 
-fn run(cell: &Cell, inputs: &[Tensor; 5], case: &Case) -> Answers {
-    let incoming = incoming(case, cell.device());
-    Answers::through_autograd(cell, inputs.each_ref(), incoming.each_ref().map(Option::as_ref)).unwrap()
-}
-
 #[test]
 fn the_stride_0_gradients_of_a_sum_are_right() {
     each_setting(|cell, mut case| {
-        case.incoming = case.incoming.map(|gradient| gradient.map(|gradient| gradient.ones_like()));
-        let inputs = case.leaves(cell.device()).unwrap();
-        let (new_h, new_cell) = cell.forward(inputs.each_ref()).unwrap();
+        case.incoming = case.incoming.map(|_, gradient| Ok(gradient.ones_like())).unwrap();
+        let leaves = leaves(cell, &case);
+        let (new_h, new_cell) = cell.forward(inputs(&leaves)).unwrap();
         (new_h.sum(None) + new_cell.sum(None)).backward();
-        let found = Answers::new(new_h, new_cell, inputs.each_ref().map(|input| Some(input.grad())));
-        assert_right(cell, &Reference::of(case).unwrap(), &found, [true; 7]);
+        assert_right(cell, &solved(case), &answers(new_h, new_cell, inputs(&leaves).map(Tensor::grad)), &INPUT_NAMES);
     });
 }
 
 #[test]
 fn either_output_may_go_unused() {
-    for unused in 0..2 {
+    for unused in ["grad_h", "grad_cell"] {
         each_setting(|cell, mut case| {
-            case.incoming[unused] = None;
-            let found = run(cell, &case.leaves(cell.device()).unwrap(), &case);
-            assert_right(cell, &Reference::of(case).unwrap(), &found, [true; 7]);
+            case.incoming.retain(|name| name != unused);
+            let found = run(cell, &placed(cell, &case), &INPUT_NAMES);
+            assert_right(cell, &solved(case), &found, &INPUT_NAMES);
         });
     }
 }
@@ -52,19 +45,16 @@ fn either_output_may_go_unused() {
 #[test]
 fn any_subset_of_inputs_gets_its_gradients_and_no_others() {
     each_setting(|cell, case| {
-        let reference = Reference::of(case).unwrap();
+        let (case, reference) = (placed(cell, &case), solved(case));
         for subset in 0..32 {
-            let wanted: [bool; 5] = std::array::from_fn(|index| subset >> index & 1 == 1);
-            let leaves = reference.case.leaves(cell.device()).unwrap();
-            let inputs: [Tensor; 5] = std::array::from_fn(|index| leaves[index].set_requires_grad(wanted[index]));
-            let judged = std::array::from_fn(|index| index < 2 || wanted[index - 2]);
-            assert_right(cell, &reference, &run(cell, &inputs, &reference.case), judged);
+            let chosen = INPUT_NAMES.into_iter().enumerate().filter(|(place, _)| subset >> place & 1 == 1);
+            let wanted: Vec<&str> = chosen.map(|(_, name)| name).collect();
+            assert_right(cell, &reference, &run(cell, &case, &wanted), &wanted);
 
             let Some(direct) = cell.direct(None) else { continue };
-            let forward = direct.forward(inputs.each_ref(), true).unwrap();
-            let incoming = incoming(&reference.case, cell.device());
-            let gradients =
-                direct.backward(inputs.each_ref(), &forward, incoming.each_ref().map(Option::as_ref), wanted);
+            let wanted = PerInput::NAMES.map(|name| wanted.contains(&name));
+            let forward = direct.forward(inputs(&case.inputs), true).unwrap();
+            let gradients = direct.backward(inputs(&case.inputs), &forward, incoming(&case.incoming), wanted);
             assert_eq!(gradients.unwrap().map(|gradient| gradient.is_some()), wanted);
         }
     });
@@ -73,32 +63,33 @@ fn any_subset_of_inputs_gets_its_gradients_and_no_others() {
 #[test]
 fn five_chained_steps_that_share_weights_match_autograd() {
     for (cell, dtype) in three().iter().flat_map(|cell| DTYPES.map(|dtype| (cell, dtype))) {
-        let reference = Reference::of(case(SEQUENCE, dtype)).unwrap();
-        let inputs = reference.case.leaves(cell.device()).unwrap();
-        let (mut outputs, mut state) = (vec![inputs[3].shallow_clone()], inputs[4].shallow_clone());
-        for input in inputs[0].unbind(0) {
-            let (new_h, new_cell) =
-                cell.forward([&input, &inputs[1], &inputs[2], outputs.last().unwrap(), &state]).unwrap();
+        let reference = solved(case(SEQUENCE, dtype));
+        let (leaves, incoming) = (leaves(cell, &reference.case), placed(cell, &reference.case).incoming);
+        let whole = inputs(&leaves);
+        let (mut outputs, mut state) = (vec![whole.old_h.shallow_clone()], whole.old_cell.shallow_clone());
+        for input in whole.input.unbind(0) {
+            let step = PerInput { input: &input, old_h: outputs.last().unwrap(), old_cell: &state, ..whole };
+            let (new_h, new_cell) = cell.forward(step).unwrap();
             outputs.push(new_h);
             state = new_cell;
         }
-        let (new_h, [grad_h, grad_cell]) =
-            (Tensor::stack(&outputs[1..], 0), incoming(&reference.case, cell.device()).map(Option::unwrap));
-        let gradients = torch::grad(&[(&new_h, &grad_h), (&state, &grad_cell)], &inputs.each_ref(), false).unwrap();
-        assert_right(cell, &reference, &Answers::new(new_h, state, Gradients::try_from(gradients).unwrap()), [true; 7]);
+        let new_h = Tensor::stack(&outputs[1..], 0);
+        let used = [(&new_h, &incoming["grad_h"]), (&state, &incoming["grad_cell"])];
+        let gradients = torch::grad(&used, &whole.into_array(), false).unwrap();
+        assert_right(cell, &reference, &answers(new_h, state, gradients.into_iter().flatten()), &INPUT_NAMES);
     }
 }
 
 #[test]
 fn weights_changed_in_place_are_used() {
-    each_setting(|cell, mut case| {
-        let inputs = case.leaves(cell.device()).unwrap();
-        run(cell, &inputs, &case);
+    each_setting(|cell, case| {
+        let there = placed(cell, &case);
+        run(cell, &there, &INPUT_NAMES);
         // Through `data`, so that not even autograd's version counter shows it.
-        let _ = inputs[1].data().g_mul_scalar_(-2.0);
-        case.inputs[1] *= -2.0;
-        let found = run(cell, &inputs, &case);
-        assert_right(cell, &Reference::of(case).unwrap(), &found, [true; 7]);
+        for case in [&there, &case] {
+            let _ = case.inputs["weights"].data().g_mul_scalar_(-2.0);
+        }
+        assert_right(cell, &solved(case), &run(cell, &there, &INPUT_NAMES), &INPUT_NAMES);
     });
 }
 
@@ -109,10 +100,9 @@ fn two_new_threads_can_call_at_once() {
             for dtype in DTYPES {
                 let cell = &cell;
                 scope.spawn(move || {
-                    let reference = Reference::of(case(Shape::new(9, 20, 70), dtype)).unwrap();
-                    let inputs = reference.case.leaves(cell.device()).unwrap();
-                    (0..8)
-                        .for_each(|_| assert_right(cell, &reference, &run(cell, &inputs, &reference.case), [true; 7]));
+                    let reference = solved(case(Shape::new(9, 20, 70), dtype));
+                    let case = placed(cell, &reference.case);
+                    (0..8).for_each(|_| assert_right(cell, &reference, &run(cell, &case, &INPUT_NAMES), &INPUT_NAMES));
                 });
             }
         });
@@ -122,10 +112,11 @@ fn two_new_threads_can_call_at_once() {
 #[test]
 fn backward_repeats_exactly_on_a_kept_graph() {
     each_setting(|cell, case| {
-        let inputs = case.leaves(cell.device()).unwrap();
-        let (new_h, _) = cell.forward(inputs.each_ref()).unwrap();
-        let grad_h = incoming(&case, cell.device())[0].take().unwrap();
-        let [first, second] = [0, 1].map(|_| torch::grad(&[(&new_h, &grad_h)], &inputs.each_ref(), true).unwrap());
+        let leaves = leaves(cell, &case);
+        let (new_h, _) = cell.forward(inputs(&leaves)).unwrap();
+        let grad_h = case.incoming["grad_h"].to_device(cell.device());
+        let [first, second] =
+            [0, 1].map(|_| torch::grad(&[(&new_h, &grad_h)], &inputs(&leaves).into_array(), true).unwrap());
         assert!(first.iter().flatten().zip(second.iter().flatten()).all(|(first, second)| first.equal(second)));
     });
 }
@@ -133,21 +124,19 @@ fn backward_repeats_exactly_on_a_kept_graph() {
 #[test]
 fn with_gradients_off_nothing_is_saved() {
     each_setting(|cell, case| {
-        let inputs = case.leaves(cell.device()).unwrap();
-        let (new_h, new_cell) = tch::no_grad(|| cell.forward(inputs.each_ref())).unwrap();
+        let leaves = leaves(cell, &case);
+        let (new_h, new_cell) = tch::no_grad(|| cell.forward(inputs(&leaves))).unwrap();
         assert!(!new_h.requires_grad());
-        assert!(
-            cell.direct(None).is_none_or(|direct| direct.forward(inputs.each_ref(), false).unwrap().saved.is_none())
-        );
-        let found = Answers::new(new_h, new_cell, Gradients::default());
-        assert_right(cell, &Reference::of(case).unwrap(), &found, std::array::from_fn(|index| index < 2));
+        assert!(cell.direct(None).is_none_or(|direct| direct.forward(inputs(&leaves), false).unwrap().saved.is_none()));
+        assert_right(cell, &solved(case), &answers(new_h, new_cell, []), &[]);
     });
 }
 
 #[test]
 fn gradients_match_finite_differences() {
     for cell in three() {
-        check_jacobian(&cell, &case(Shape::new(2, 3, 2).over(Some(3)), Dtype::F64)).unwrap();
-        check_projections(&cell, &case(Shape::new(9, 30, 33).over(Some(4)), Dtype::F64), 3).unwrap();
+        check_jacobian(&cell, LltmOp.signature(), &case(Shape::new(2, 3, 2).over(Some(3)), Dtype::F64)).unwrap();
+        check_projections(&cell, LltmOp.signature(), &case(Shape::new(9, 30, 33).over(Some(4)), Dtype::F64), 3)
+            .unwrap();
     }
 }

@@ -8,13 +8,13 @@ use super::*;
 use crate::support::{bench, expect, skip};
 
 /// Of forward and of backward.
-fn launches(settings: &str, shape: Shape, wanted: [bool; 5]) -> [u64; 2] {
+fn launches(settings: &str, shape: Shape, wanted: PerInput<bool>) -> [u64; 2] {
     let (cell, case) = (cuda(settings, true), case(shape, Dtype::F32));
     let (direct, count) = (cell.direct(None).unwrap(), || emulator().unwrap().totals().unwrap().launches);
     let before = count();
-    let forward = direct.forward(case.inputs.each_ref(), true).unwrap();
+    let forward = direct.forward(inputs(&case.inputs), true).unwrap();
     let between = count();
-    direct.backward(case.inputs.each_ref(), &forward, case.incoming.each_ref().map(Option::as_ref), wanted).unwrap();
+    direct.backward(inputs(&case.inputs), &forward, incoming(&case.incoming), wanted).unwrap();
     [between - before, count() - between]
 }
 
@@ -24,13 +24,13 @@ fn a_step_is_one_launch_forward_and_at_most_two_backward() {
         return skip("only the emulator counts launches");
     }
     let shape = Shape::new(4, 8, 12);
-    assert_eq!(launches("", shape, [true; 5]), [1, 2]);
-    assert_eq!(launches("", shape, [false, false, false, false, true]), [1, 1]);
-    assert_eq!(launches("", shape.over(Some(6)), [true; 5]), [6, 12]);
+    assert_eq!(launches("", shape, PerInput::all(true)), [1, 2]);
+    assert_eq!(launches("", shape, PerInput { old_cell: true, ..PerInput::all(false) }), [1, 1]);
+    assert_eq!(launches("", shape.over(Some(6)), PerInput::all(true)), [6, 12]);
     // The library plan launches only the pointwise kernels, whether it is forced or chosen for a large batch.
-    assert_eq!(launches(LIBRARY, shape, [true; 5]), [1, 1]);
-    assert_eq!(launches("", Shape::new(300, 2, 2), [true; 5]), [1, 1]);
-    assert_eq!(launches(FUSED, Shape::new(300, 2, 2), [true; 5]), [1, 2]);
+    assert_eq!(launches(LIBRARY, shape, PerInput::all(true)), [1, 1]);
+    assert_eq!(launches("", Shape::new(300, 2, 2), PerInput::all(true)), [1, 1]);
+    assert_eq!(launches(FUSED, Shape::new(300, 2, 2), PerInput::all(true)), [1, 2]);
 }
 
 #[test]

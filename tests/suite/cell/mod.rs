@@ -7,8 +7,13 @@ mod shapes;
 mod values;
 
 use lltm::unstable::{
-    cell::{Cell, Dtype, Shape, cpu, cuda::Source},
-    check::{Answers, Case, Reference, Values},
+    cell::{
+        Cell, Dtype, PerInput, Shape, cpu,
+        cuda::Source,
+        op::{INPUT_NAMES, LltmOp, Values, generate, incoming, inputs},
+    },
+    check::{Passes, Reference},
+    op::{Call, Case, Implementation, NamedTensors, Op},
 };
 use tch::{Device, Tensor};
 
@@ -60,16 +65,39 @@ fn every_variant() -> Vec<Cell> {
 }
 
 fn case(shape: Shape, dtype: Dtype) -> Case {
-    Case::generate(shape, dtype, Values::Normal, 7).unwrap()
+    generate(shape, dtype, Values::Normal, 7).unwrap()
 }
 
-fn incoming(case: &Case, device: Device) -> [Option<Tensor>; 2] {
-    case.incoming.each_ref().map(|gradient| gradient.as_ref().map(|gradient| gradient.to_device(device)))
+fn solved(case: Case) -> Reference {
+    Reference::of(&LltmOp, case).unwrap()
+}
+
+/// A copy on the cell's device.
+fn placed(cell: &Cell, case: &Case) -> Case {
+    case.map(|_, tensor| Ok(tensor.to_device(cell.device()).copy())).unwrap()
+}
+
+fn leaves(cell: &Cell, case: &Case) -> NamedTensors {
+    lltm::unstable::cell::op::leaves(case, cell.device()).unwrap()
+}
+
+/// Through autograd, on a case that is on the cell's device.
+fn run(cell: &Cell, case: &Case, wanted: &[&str]) -> NamedTensors {
+    cell.call(&Call::through_autograd(case, wanted)).unwrap()
+}
+
+fn answers(new_h: Tensor, new_cell: Tensor, gradients: impl IntoIterator<Item = Tensor>) -> NamedTensors {
+    [("new_h", new_h), ("new_cell", new_cell)]
+        .into_iter()
+        .chain(PerInput::GRADIENT_NAMES.into_iter().zip(gradients))
+        .collect()
 }
 
 #[track_caller]
-fn assert_right(cell: &Cell, reference: &Reference, found: &Answers, wanted: [bool; 7]) {
-    if let Err(error) = reference.judge(found, wanted) {
-        panic!("{:?} at {} {}: {error}", cell.identity(), reference.case.shape, reference.case.dtype);
+fn assert_right(cell: &Cell, reference: &Reference, found: &NamedTensors, wanted: &[&str]) {
+    let verdicts = reference.judge(found, Passes::Both, wanted);
+    assert_eq!(verdicts.len(), 2 + wanted.len());
+    if let Some(stop) = verdicts.into_iter().find_map(Result::err) {
+        panic!("{:?} at {}: {stop:?}", cell.identity(), reference.case);
     }
 }

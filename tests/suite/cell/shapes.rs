@@ -1,6 +1,6 @@
 //! Awkward sizes and memory layouts.
 
-use lltm::unstable::check::{Passes, Recipe, Rigour};
+use lltm::unstable::{cell::op::Recipe, check::Rigour};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 use super::*;
@@ -47,15 +47,15 @@ fn an_empty_batch_works_but_cannot_be_a_check() {
     for (steps, dtype) in [None, Some(3)].into_iter().flat_map(|steps| DTYPES.map(|dtype| (steps, dtype))) {
         let case = case(Shape::new(0, 3, 2).over(steps), dtype);
         for cell in three() {
-            let inputs = case.leaves(cell.device()).unwrap();
-            let (new_h, new_cell) = cell.forward(inputs.each_ref()).unwrap();
+            let leaves = leaves(&cell, &case);
+            let (new_h, new_cell) = cell.forward(inputs(&leaves)).unwrap();
             assert_eq!((new_h.numel(), new_cell.size()), (0, vec![0, 2]));
             (new_h.sum(None) + new_cell.sum(None)).backward();
-            for input in &inputs {
+            for input in inputs(&leaves) {
                 assert!(input.grad().equal(&input.zeros_like()), "{:?}", cell.identity());
             }
         }
-        assert!(Reference::of(case).is_err_and(|error| error.to_string().contains("prove nothing")));
+        assert!(Reference::of(&LltmOp, case).is_err_and(|error| error.to_string().contains("prove nothing")));
     }
 }
 
@@ -90,15 +90,13 @@ proptest! {
     fn any_strides_give_the_same_as_contiguous(shape in any_shape(), double: bool, layouts in [0..5_u8, 0..5, 0..5, 0..5, 0..5, 0..5, 0..5], flat_bias: bool) {
         let mut case = case(shape, DTYPES[usize::from(double)]);
         if flat_bias {
-            case.inputs[2] = case.inputs[2].view(-1);
+            case.inputs.insert("bias", case.inputs["bias"].view(-1));
         }
-        let reference = Reference::of(case).unwrap();
+        let reference = solved(case);
         for cell in three().into_iter().chain([cpp(LIBRARY)]) {
             let mut layouts = layouts.into_iter();
-            let moved = reference.case.map(|tensor| Ok(relaid(&tensor.to_device(cell.device()), layouts.next().unwrap()))).unwrap();
-            let inputs = moved.inputs.each_ref().map(|input| input.detach().set_requires_grad(true));
-            let found = Answers::through_autograd(&cell, inputs.each_ref(), moved.incoming.each_ref().map(Option::as_ref));
-            assert_right(&cell, &reference, &found.unwrap(), [true; 7]);
+            let moved = reference.case.map(|_, tensor| Ok(relaid(&tensor.to_device(cell.device()), layouts.next().unwrap()))).unwrap();
+            assert_right(&cell, &reference, &run(&cell, &moved, &INPUT_NAMES), &INPUT_NAMES);
         }
     }
 }

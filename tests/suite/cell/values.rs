@@ -21,11 +21,12 @@ const ROWS: [(f64, [f64; 3]); 8] = [
 fn hard_values_are_right_to_a_few_ulp() {
     for cell in every_variant() {
         for (dtype, (z, expected)) in DTYPES.into_iter().flat_map(|dtype| ROWS.map(|row| (dtype, row))) {
-            let case = Case::generate(Shape::new(1, 1, 1), dtype, Values::Candidate(z), 0).unwrap();
-            let inputs = case.leaves(cell.device()).unwrap();
-            let (new_h, new_cell) = cell.forward(inputs.each_ref()).unwrap();
+            let case = generate(Shape::new(1, 1, 1), dtype, Values::Candidate(z), 0).unwrap();
+            let leaves = leaves(&cell, &case);
+            let (new_h, new_cell) = cell.forward(inputs(&leaves)).unwrap();
             (&new_h + &new_cell).sum(None).backward();
-            let found = [new_h, new_cell, inputs[2].grad()].map(|tensor| *values(&tensor).unwrap().last().unwrap());
+            let found =
+                [new_h, new_cell, leaves["bias"].grad()].map(|tensor| *values(&tensor).unwrap().last().unwrap());
             for (found, expected) in found.into_iter().zip(expected) {
                 let is_close = relative_eq!(found, expected, epsilon = 0.0, max_relative = 4.0 * dtype.epsilon());
                 let is_right = is_close || (found.is_nan() && expected.is_nan());

@@ -5,10 +5,12 @@ use std::{thread::sleep, time::Duration};
 use lltm::{
     Result,
     unstable::{
-        bench::{self, Mode},
+        bench,
+        cell::op::Recipe,
         cell::{Cell, Dtype, Settings, Shape, cuda::Source},
-        check::{Passes, Recipe, Rigour, Verified},
+        check::{Passes, Rigour, Verified},
         gpu::{self, Method, Target, Timer},
+        op::Mode,
         report::ClockKind,
         timing::{Runs, Sampling, Stopwatch, Workload, can_time, clock_of, measure},
     },

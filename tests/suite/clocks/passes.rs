@@ -5,10 +5,12 @@ use std::{cell, rc::Rc};
 use lltm::{
     Result,
     unstable::{
-        bench::{self, Mode},
+        bench,
+        cell::op::Recipe,
         cell::{Cell, Dtype, Settings, Shape, cuda::Source},
-        check::{self, Recipe, Rigour, Verified},
+        check::{self, Rigour, Verified},
         gpu::Target,
+        op::Mode,
         report::{ClockKind, Phase},
         timing::{Clock, Runs, Sampling, Stopwatch, Workload, clock_of, measure},
     },

@@ -44,5 +44,5 @@ fn faults_among_tensors_are_found_with_their_python_lines() {
 fn an_ordinary_extension_builds_and_passes_gradcheck() {
     // PyTorch waits for ever on the lock of a build that was killed.
     let _ = std::fs::remove_file(program().with_file_name("test-extensions/swiglu_kernels/lock"));
-    run("", "torch,ninja", "examples/extension/swiglu.py", 0, &["gradcheck: True"]);
+    run("", "torch", "examples/extension/swiglu.py", 0, &["gradcheck: True"]);
 }

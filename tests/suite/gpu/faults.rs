@@ -3,8 +3,8 @@
 use std::{fs, path::PathBuf};
 
 use lltm::unstable::{
+    cell::op::{Values, generate},
     cell::{Dtype, Shape},
-    check::{Case, Values},
     files,
     gpu::compile::Compiler,
     report::Record,
@@ -96,7 +96,7 @@ fn the_watchdog_allows_for_the_virtual_gpus_pace() {
     let folder = tempfile::tempdir().unwrap();
     let [inputs, outputs] = ["inputs", "outputs"].map(|name| folder.path().join(format!("{name}.safetensors")));
     let shape = Shape::new(16, 32, 64);
-    let case = Case::generate(shape, Dtype::F32, Values::Normal, 1);
+    let case = generate(shape, Dtype::F32, Values::Normal, 1);
     case.unwrap().write(&inputs).unwrap();
     expect(bench(arguments).arg(inputs).arg("--output").arg(&outputs), 0, &[]);
     assert!(outputs.exists());

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use lltm::unstable::{
+    cell::op::{Recipe, Values},
     cell::{Cell, Dtype, Settings, Shape, cuda::Source},
-    check::{Passes, Recipe, Rigour, Values},
+    check::{Passes, Rigour},
 };
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
@@ -22,8 +23,8 @@ fn passes_every_seed(name: &str, seeds: u64) {
         let rigour = if seed % 10 == 0 { Rigour::Full } else { Rigour::Once };
         let values = [Values::Normal, Values::Tiny, Values::Huge, Values::Saturating][random.random_range(0..4)];
         let recipe = Recipe { values, ..Recipe::new(shape, dtype, rigour) };
-        let agreements = recipe.trial(seed, Passes::Both).unwrap().run(&cell);
-        assert_eq!(agreements.unwrap_or_else(|cause| panic!("seed {seed}, {recipe}: {cause}")).len(), 7);
+        let passed = recipe.trial(seed, Passes::Both).unwrap().run(&cell);
+        assert_eq!(passed.unwrap_or_else(|cause| panic!("seed {seed}, {recipe}: {cause}")).agreements.len(), 7);
     }
 }
 

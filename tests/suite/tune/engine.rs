@@ -65,8 +65,8 @@ fn the_strategy_is_seeded_complete_and_climbs_quickly() {
     let request = Request { parameters: names.map(|name| Parameter::new(name, 1..=10)).into(), ..Request::default() };
     let space = &spaces(&Subject::Cpu, &request)[0];
     let cost = |settings: &str| -> i64 {
-        let values = settings.parse::<Settings>().unwrap().0.into_values();
-        values.zip([3, 8, 5]).map(|(value, best)| (value.parse::<i64>().unwrap() - best).abs()).sum()
+        let settings = settings.parse::<Settings>().unwrap();
+        settings.iter().zip([3, 8, 5]).map(|((_, value), best)| (value.number().unwrap() - best).abs()).sum()
     };
     let order = |seed| {
         let (mut strategy, mut tried, mut leaders) = (Strategy::new(space, seed, |_| false), Vec::new(), Vec::new());

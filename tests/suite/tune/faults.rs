@@ -67,12 +67,12 @@ fn every_kind_of_failure_is_named_and_the_search_goes_on() {
 fn a_worker_that_dies_or_sleeps_is_replaced() {
     let script = r#"while read -r order; do case $order in
         *Open*) printf '%s\n' "$0" ;;
-        *BLOCK=6*) exit 9 ;;
-        *BLOCK=7*) echo '"Alive"'; exec sleep 600 ;;
-        *) echo '{"Done": {"samples": [], "stopped_early": false}}' ;;
+        *BLOCK*:6}*) exit 9 ;;
+        *BLOCK*:7}*) echo '"Alive"'; exec sleep 600 ;;
+        *) echo '{"Done": {"Ok": {"samples": [], "stopped_early": false}}}' ;;
     esac >&0; done"#;
     let (shapes, dtype) = ([Shape::new(2, 3, 5)], Dtype::F32);
-    let opened = serde_json::json!({"Opened": {"key": Subject::Cpu.key(shapes[0], dtype).unwrap()}});
+    let opened = serde_json::json!({"Done": {"key": Subject::Cpu.key(shapes[0], dtype).unwrap()}});
     let mut worker = Command::new("sh");
     worker.args(["-c", script, &opened.to_string()]);
     let request = Request { parameters: vec![Parameter::new("BACKWARD_DEPTH_BLOCK", [6, 7, 1])], ..Request::default() };

@@ -2,11 +2,15 @@
 
 use crate::{
     Error, Result,
-    check::Verified,
+    cell::{
+        Cell, PerInput,
+        op::{incoming, inputs},
+    },
     gpu::{
         emulator::{Observation, observe},
         virtual_gpu::Profile,
     },
+    op::Case,
 };
 
 pub struct Counts {
@@ -16,13 +20,13 @@ pub struct Counts {
 
 impl Counts {
     /// With every gradient wanted. The profiles are empty unless the cell runs on the emulator.
-    pub fn of(verified: &Verified) -> Result<Self> {
-        let (case, profiled) = (verified.case(), Observation { profiled: true, ..Observation::default() });
-        let direct =
-            verified.cell().direct(None).ok_or_else(|| Error::Invalid("`py` has no kernels to count".into()))?;
-        let (inputs, incoming) = (case.inputs.each_ref(), case.incoming.each_ref().map(Option::as_ref));
+    pub fn of(cell: &Cell, case: &Case) -> Result<Self> {
+        let profiled = Observation { profiled: true, ..Observation::default() };
+        let direct = cell.direct(None).ok_or_else(|| Error::Invalid("`py` has no kernels to count".into()))?;
+        let (inputs, incoming) = (inputs(&case.inputs), incoming(&case.incoming));
         let (outputs, forward) = observe(profiled, || direct.forward(inputs, true))?;
-        let (gradients, backward) = observe(profiled, || direct.backward(inputs, &outputs?, incoming, [true; 5]))?;
+        let (gradients, backward) =
+            observe(profiled, || direct.backward(inputs, &outputs?, incoming, PerInput::all(true)))?;
         gradients.map(|_| Self { forward: forward.profile, backward: backward.profile })
     }
 

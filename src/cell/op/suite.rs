@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use super::{Case, Passes, Rigour, Trial, Values};
+use super::{INCOMING_NAMES, LltmOp, OUTPUT_NAMES, Values, generate};
 use crate::{
     Result,
     cell::{Dtype, Shape},
+    check::{Passes, Rigour, Trial},
 };
 
 /// Its rows are whole 16-byte vectors, so kernels take their aligned path.
@@ -22,8 +23,10 @@ const SMALL_SHAPES: [Shape; 9] = [
     Shape::new(3, 5, 6).over(Some(4)),
     Shape::new(2, 4, 8).over(Some(1)),
 ];
+/// Its gates fill several blocks, so it too gets every variation: a gradient that is wanted alone may have its own grid.
+const WIDE_SHAPE: Shape = Shape::new(1, 3, 129);
 const MEDIUM_SHAPES: [Shape; 4] =
-    [Shape::new(16, 32, 128), Shape::new(7, 131, 127), Shape::new(1, 3, 129), Shape::new(9, 12, 20).over(Some(7))];
+    [Shape::new(16, 32, 128), Shape::new(7, 131, 127), WIDE_SHAPE, Shape::new(9, 12, 20).over(Some(7))];
 /// More columns than a block has threads; more rows than a grid's y and z allow; and sums longer than any fixed buffer,
 /// in rows that are whole vectors and in rows that are not.
 const LARGE_SHAPES: [Shape; 4] =
@@ -38,31 +41,31 @@ pub struct Recipe {
     pub dtype: Dtype,
     pub values: Values,
     pub rigour: Rigour,
-    /// Which of `new_h` and `new_cell` have an incoming gradient.
-    pub used: [bool; 2],
+    /// The one output that has an incoming gradient, if they do not both.
+    pub only_used: Option<&'static str>,
 }
 
 impl Recipe {
     pub fn new(shape: Shape, dtype: Dtype, rigour: Rigour) -> Self {
-        Self { shape, dtype, values: Values::Normal, rigour, used: [true; 2] }
+        Self { shape, dtype, values: Values::Normal, rigour, only_used: None }
     }
 
     pub fn trial(&self, seed: u64, passes: Passes) -> Result<Trial> {
-        let mut case = Case::generate(self.shape, self.dtype, self.values, seed)?;
-        for (gradient, used) in case.incoming.iter_mut().zip(self.used) {
-            gradient.take_if(|_| !used);
+        let mut case = generate(self.shape, self.dtype, self.values, seed)?;
+        for (output, gradient) in OUTPUT_NAMES.into_iter().zip(INCOMING_NAMES) {
+            case.incoming.retain(|name| name != gradient || self.only_used.is_none_or(|used| used == output));
         }
-        Trial::new(case, self.rigour, passes)
+        Trial::new(LltmOp::shared(), case, self.rigour, passes)
     }
 }
 
 impl fmt::Display for Recipe {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{} {}", self.shape, self.dtype)?;
-        match (self.values, self.used) {
+        match (self.values, self.only_used) {
             (Values::Candidate(value), _) => write!(out, ", z = {value:?}"),
-            (Values::Normal, [true, true]) => Ok(()),
-            (Values::Normal, [new_h, _]) => write!(out, ", only {} used", if new_h { "new_h" } else { "new_cell" }),
+            (Values::Normal, None) => Ok(()),
+            (Values::Normal, Some(output)) => write!(out, ", only {output} used"),
             (values, _) => write!(out, ", {} values", format!("{values:?}").to_lowercase()),
         }
     }
@@ -76,7 +79,7 @@ pub fn suite(dtypes: &[Dtype]) -> Vec<Recipe> {
         recipes.extend(SMALL_SHAPES.map(|shape| Recipe::new(shape, dtype, rigour(shape))));
         for base in [SMALL_SHAPES[1], PACKED_SHAPE].map(|shape| Recipe::new(shape, dtype, Rigour::Full)) {
             recipes.extend([Values::Tiny, Values::Huge, Values::Saturating].map(|values| Recipe { values, ..base }));
-            recipes.extend([[true, false], [false, true]].map(|used| Recipe { used, ..base }));
+            recipes.extend(OUTPUT_NAMES.map(|output| Recipe { only_used: Some(output), ..base }));
         }
         let base = Recipe::new(Shape::new(2, 1, 2), dtype, Rigour::Full);
         for candidate in CANDIDATES {
@@ -86,7 +89,8 @@ pub fn suite(dtypes: &[Dtype]) -> Vec<Recipe> {
         }
     }
     for &dtype in dtypes {
-        recipes.extend(MEDIUM_SHAPES.map(|shape| Recipe::new(shape, dtype, Rigour::Timing)));
+        let rigour = |shape| if shape == WIDE_SHAPE { Rigour::Full } else { Rigour::Timing };
+        recipes.extend(MEDIUM_SHAPES.map(|shape| Recipe::new(shape, dtype, rigour(shape))));
     }
     recipes.extend(LARGE_SHAPES.map(|shape| Recipe::new(shape, dtypes[0], Rigour::Once)));
     recipes

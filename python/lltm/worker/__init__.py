@@ -1,0 +1,1 @@
+"""The Python side of lltm-bench's worker. It runs the user's code and reads clocks; lltm-bench does all the judging."""

@@ -1,0 +1,181 @@
+"""The clocks of src/timing, read inside this process so that talking to it is not timed."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import operator
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import Refused
+from .streams import cuda, hold
+from .subject import Bound, Subject, Tensors
+
+HOLD_SECONDS = 1.0
+GRAPH_HOLD_SECONDS = 0.02
+FLUSHED_CACHES = 2
+REHEARSALS = 2
+# Seconds for one pass of each phase. None for a reading that is not what its clock promises.
+Run = list[float | None]
+
+
+class Passes:
+    """The work that is timed. It is what lltm-bench's own implementations do."""
+
+    def __init__(self, subject: Subject, bound: Bound, incoming: Tensors, wanted: list[str], is_direct: bool) -> None:
+        for name, leaf in bound.leaves.items():
+            leaf.requires_grad_(name in wanted).grad = None
+        self.bound, self.forward, self.is_direct = bound, bound.forward, is_direct
+        self.leaves = [bound.leaves[name] for name in wanted]
+        self.incoming = {output: incoming.get(subject.incoming_name(output)) for output in self.outputs(self.forward())}
+        self.incoming = {output: gradient for output, gradient in self.incoming.items() if gradient is not None}
+
+    def outputs(self, returned: Any) -> Tensors:
+        return self.bound.name_outputs(returned)
+
+    def prepare_backward(self, returned: Any) -> Callable[[], Any]:
+        """All that is ours happens here, before the clock starts."""
+        named = self.outputs(returned)
+        used = [name for name in self.incoming if named[name].requires_grad]
+        outputs, incoming = [named[name] for name in used], [self.incoming[name] for name in used]
+        if self.is_direct:
+            return functools.partial(torch.autograd.grad, outputs, self.leaves, incoming, allow_unused=True)
+        return lambda: functools.reduce(operator.add, map(Tensor.sum, outputs)).backward()  # type: ignore[no-untyped-call]
+
+    def clear(self) -> None:
+        for parameter in self.bound.parameters:
+            parameter.grad = None
+
+
+def by_wall(passes: Passes, has_backward: bool, wait: Callable[[], object]) -> Run:
+    passes.clear()
+    wait()
+    started = perf_counter()
+    returned = passes.forward()
+    wait()
+    run: Run = [perf_counter() - started]
+    if has_backward:
+        backward = passes.prepare_backward(returned)
+        started = perf_counter()
+        gradients = backward()
+        wait()
+        run.append(perf_counter() - started)
+        del gradients
+    return run
+
+
+def between_events(work: Callable[[], Any], hold_seconds: float) -> tuple[Any, float, bool]:
+    """The result, the device's seconds, and whether all the work was queued before any of it began."""
+    start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+    with hold(cuda.current_stream(), hold_seconds):
+        start.record()
+        result = work()
+        end.record()
+        was_held = not start.query()
+    return result, start.elapsed_time(end) / 1e3, was_held
+
+
+class EventClock:
+    def __init__(self, passes: Passes, has_backward: bool, count: int, flushes: bool) -> None:
+        self.passes, self.has_backward, self.count = passes, has_backward, count
+        cache_bytes = cuda.get_device_properties().L2_cache_size
+        self.flush = torch.empty(FLUSHED_CACHES * cache_bytes, dtype=torch.uint8, device="cuda") if flushes else None
+        # First calls load modules and allocate, which may wait for the device.
+        for _ in range(REHEARSALS):
+            for returned in [passes.forward() for _ in range(count)]:
+                if has_backward:
+                    passes.prepare_backward(returned)()
+
+    def phase(self, works: list[Callable[[], Any]]) -> tuple[list[Any], float | None]:
+        # A second pass behind one flush would find the cache warm.
+        groups = [works] if self.flush is None else [[work] for work in works]
+        results: list[Any] = []
+        total, is_true = 0.0, True
+        for group in groups:
+            cuda.synchronize()
+            if self.flush is not None:
+                self.flush.zero_()
+            found, seconds, was_held = between_events(functools.partial(self.run_each, group), HOLD_SECONDS)
+            results, total, is_true = results + found, total + seconds, is_true and was_held
+        return results, total / len(works) if is_true else None
+
+    def run_each(self, works: list[Callable[[], Any]]) -> list[Any]:
+        results = []
+        for work in works:
+            self.passes.clear()
+            results.append(work())
+        return results
+
+    def __call__(self) -> Run:
+        returned, forward = self.phase([self.passes.forward] * self.count)
+        if not self.has_backward:
+            return [forward]
+        return [forward, self.phase(list(map(self.passes.prepare_backward, returned)))[1]]
+
+
+class GraphClock:
+    def __init__(self, passes: Passes, has_backward: bool, count: int) -> None:
+        self.passes, self.count, self.stream, self.pool = passes, count, cuda.Stream(), cuda.graph_pool_handle()
+        self.graphs: list[Any] = []
+        # An earlier call's autograd graph would tie the gradients to the stream that it ran on.
+        gc.collect()
+        cuda.synchronize()
+        with cuda.stream(self.stream):
+            for _ in range(REHEARSALS):
+                expected = [one.detach().clone() for one in self.both(has_backward, 1, lambda work: work())]
+            self.results = self.both(has_backward, count, self.capture)
+        cuda.synchronize()
+        for result in self.results:
+            result.data.zero_()
+        self()
+        for found, wanted in zip(self.results, expected, strict=True):
+            error = (found.detach().double() - wanted.double()).abs().sum()
+            if not error <= 0.01 * wanted.double().abs().sum() + 1e-4 * wanted.numel():
+                raise Refused(
+                    "a CUDA graph of it gives other answers, so some of its work is not on the current stream; "
+                    "launch on that, or use another --clock"
+                )
+
+    def capture(self, work: Callable[[], Any]) -> Any:
+        cuda.synchronize()
+        self.graphs.append(cuda.CUDAGraph())
+        self.graphs[-1].capture_begin(self.pool)
+        try:
+            return work()
+        finally:
+            self.graphs[-1].capture_end()
+
+    def both(self, has_backward: bool, count: int, run: Callable[[Callable[[], Any]], Any]) -> list[Tensor]:
+        """The last pass's outputs and gradients."""
+        returned = run(lambda: [self.passes.forward() for _ in range(count)])
+        results = [output.detach() for output in self.passes.outputs(returned[-1]).values()]
+        if not has_backward:
+            return results
+        backwards = list(map(self.passes.prepare_backward, returned))
+
+        def each_backward() -> Any:
+            for backward in backwards:
+                for leaf in self.passes.leaves:
+                    leaf.grad = None
+                gradients = backward()
+            return gradients or [leaf.grad for leaf in self.passes.leaves]
+
+        # The gradient of a sum can be one element, expanded, which cannot be overwritten.
+        return results + [one for one in run(each_backward) if one is not None and one.is_contiguous()]
+
+    def __call__(self) -> Run:
+        return [between_events(graph.replay, GRAPH_HOLD_SECONDS)[1] / self.count for graph in self.graphs]
+
+
+def clock_of(kind: str, passes: Passes, has_backward: bool, count: int, device: torch.device) -> Callable[[], Run]:
+    """`count` is the number of passes in a reading."""
+    if kind == "wall":
+        return functools.partial(by_wall, passes, has_backward, cuda.synchronize if device.type == "cuda" else tuple)
+    if kind == "graph-replay":
+        return GraphClock(passes, has_backward, count)
+    return EventClock(passes, has_backward, count, flushes=kind == "device-flushed")

@@ -1,0 +1,98 @@
+"""Any op, as a module that takes the reference's arguments and parameters."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .errors import Refused
+from .reference import Reference, Slot, leaves_of, map_leaves
+from .subject import Bound, Tensors, adopt
+
+
+def float_buffers(model: nn.Module) -> Tensors:
+    return {name: buffer for name, buffer in model.named_buffers() if buffer.is_floating_point()}
+
+
+def shapes(tensors: Tensors) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def match(wanted: dict[str, torch.Size], own: dict[str, torch.Size]) -> dict[str, str]:
+    """For each of the reference's names, the module's: the same, or else one of that shape, by last part or order."""
+    pairs = {name: name for name in wanted if own.get(name) == wanted[name]}
+    for by_last_part in (True, False):
+        for name in [name for name in wanted if name not in pairs]:
+            free = [other for other in own if other not in pairs.values() and own[other] == wanted[name]]
+            free = [other for other in free if not by_last_part or other.split(".")[-1] == name.split(".")[-1]]
+            if free:
+                pairs[name] = free[0]
+    return pairs
+
+
+def name_outputs(returned: Any) -> Tensors:
+    leaves = [leaf for leaf in leaves_of(returned) if isinstance(leaf, Tensor | int | float)]
+    tensors = [leaf if isinstance(leaf, Tensor) else torch.tensor(leaf) for leaf in leaves]
+    return {"output" if len(tensors) == 1 else f"output_{index}": tensor for index, tensor in enumerate(tensors)}
+
+
+class Model:
+    def __init__(self, model_class: Any, path: str, reference: Reference, seed: int) -> None:
+        self.model_class, self.path, self.reference, self.seed = model_class, path, reference, seed
+        original = reference.construct(reference.model_class, seed)
+        self.parameter_shapes = shapes(dict(original.named_parameters()))
+        self.buffer_shapes = shapes(float_buffers(original))
+        # Arguments that are no tensors keep the values that they have here.
+        self.arguments, _ = reference.draw_arguments(original, seed)
+        self.instances: dict[tuple[torch.device, bool], nn.Module] = {}
+        self.pairs(self.instance(torch.device("cpu"), is_double=False))
+
+    def incoming_name(self, output: str) -> str:
+        return f"grad_{output}"
+
+    def instance(self, device: torch.device, is_double: bool) -> nn.Module:
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, torch.float64 if is_double and tensor.is_floating_point() else tensor.dtype)
+
+        if (device, is_double) not in self.instances:
+            # Random numbers depend on the dtype that they are drawn in.
+            torch.set_default_dtype(torch.float32)
+            model = self.reference.construct(self.model_class, self.seed).to(device)
+            for part in model.modules():
+                vars(part).update({key: moved(one) for key, one in vars(part).items() if isinstance(one, Tensor)})
+            self.instances[device, is_double] = model.double() if is_double else model
+        return self.instances[device, is_double]
+
+    def pairs(self, model: nn.Module) -> dict[str, str]:
+        own = shapes(dict(model.named_parameters()))
+        pairs = match(self.parameter_shapes, own)
+        if missing := [name for name in self.parameter_shapes if name not in pairs]:
+            listed = ", ".join(f"{name} {list(shape)}" for name, shape in own.items()) or "none"
+            raise Refused(
+                f"{self.path}: no parameter can take the reference's `{missing[0]}` "
+                f"{list(self.parameter_shapes[missing[0]])}; it has: {listed}"
+            )
+        return pairs
+
+    def bind(self, inputs: Tensors, device: torch.device) -> Bound:
+        floats = [tensor.dtype for tensor in inputs.values() if tensor.is_floating_point()]
+        is_double = bool(floats) and all(dtype == torch.float64 for dtype in floats)
+        model = self.instance(device, is_double)
+        torch.set_default_dtype(torch.float64 if is_double else torch.float32)
+        parameters = {name: adopt(model.get_parameter(own), inputs[name]) for name, own in self.pairs(model).items()}
+        buffers = match(self.buffer_shapes, shapes(float_buffers(model)))
+        for name, own in buffers.items():
+            model.get_buffer(own).data = inputs[name].clone()
+        arguments = map_leaves(
+            self.arguments, "", lambda _, leaf: inputs[leaf.name] if isinstance(leaf, Slot) else leaf
+        )
+        return Bound(
+            forward=partial(model, *arguments),
+            name_outputs=name_outputs,
+            leaves=inputs | parameters,
+            parameters=list(parameters.values()),
+            buffers=lambda: {name: model.get_buffer(own) for name, own in buffers.items()},
+        )

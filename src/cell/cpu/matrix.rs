@@ -1,0 +1,145 @@
+//! The pointer through which the kernels make every load and store.
+
+use fearless_simd::prelude::*;
+
+use super::simd::{MOST_LANES, Real, Vector, lanes};
+
+/// Rows of adjacent elements, `stride` elements apart, within one buffer. Each kernel states which of them it uses.
+#[derive(Clone, Copy)]
+pub struct Matrix<T> {
+    start: *mut T,
+    pub stride: usize,
+    /// The whole buffer. Debug builds and unit tests assert that every access is within it, and others pay nothing.
+    #[cfg(any(debug_assertions, test))]
+    extent: *const [T],
+}
+
+// SAFETY: it is only an address. The code that shares one gives each thread its own elements to write.
+unsafe impl<T> Sync for Matrix<T> {}
+
+impl<T: Real> Matrix<T> {
+    /// The start of a buffer of `elements`.
+    #[inline(always)]
+    #[cfg_attr(not(any(debug_assertions, test)), expect(unused_variables))]
+    pub fn new(start: *mut T, elements: usize, stride: usize) -> Self {
+        Self {
+            start,
+            stride,
+            #[cfg(any(debug_assertions, test))]
+            extent: std::ptr::slice_from_raw_parts(start, elements),
+        }
+    }
+
+    #[inline(always)]
+    pub fn with_stride(self, stride: usize) -> Self {
+        Self { stride, ..self }
+    }
+
+    /// The address of the first `count` elements, which are about to be read or written.
+    #[inline(always)]
+    #[cfg_attr(not(any(debug_assertions, test)), expect(unused_variables))]
+    pub fn address(self, count: usize) -> *mut T {
+        #[cfg(any(debug_assertions, test))]
+        assert_within(self.extent, self.start, count);
+        self.start
+    }
+
+    /// The part that starts at an element.
+    #[inline(always)]
+    pub fn at(self, row: usize, column: usize) -> Self {
+        Self { start: self.start.wrapping_add(row * self.stride + column), ..self }
+    }
+
+    /// Asks for the first element's line in L2. Any address is allowed.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and x86-64 always has SSE.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(self.start.cast())
+        }
+    }
+
+    /// The first element.
+    ///
+    /// # Safety
+    /// It is readable.
+    #[inline(always)]
+    pub unsafe fn read(self) -> T {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.address(1).read() }
+    }
+
+    /// The first `count` elements, at most a vector of them, and then zeros.
+    ///
+    /// # Safety
+    /// Those elements are readable.
+    #[inline(always)]
+    pub unsafe fn load<S: Simd>(self, simd: S, count: usize) -> Vector<T, S> {
+        let lanes = lanes::<T, S>();
+        if count >= lanes {
+            // SAFETY: a whole vector is readable. Going through a slice would test each address for null.
+            return unsafe { self.address(lanes).cast::<Vector<T, S>>().read_unaligned() };
+        }
+        let mut padded = [T::default(); MOST_LANES];
+        // SAFETY: `count` elements are readable, and fit.
+        unsafe { copy_few(self.address(count), padded.as_mut_ptr(), count) };
+        SimdBase::from_slice(simd, &padded[..lanes])
+    }
+
+    /// Writes the first `count` lanes, or all if there are fewer.
+    ///
+    /// # Safety
+    /// Those elements are writable, and no other thread uses them.
+    #[inline(always)]
+    pub unsafe fn store<S: Simd>(self, vector: Vector<T, S>, count: usize) {
+        let lanes = lanes::<T, S>();
+        if count >= lanes {
+            // SAFETY: a whole vector is writable.
+            return unsafe { self.address(lanes).cast::<Vector<T, S>>().write_unaligned(vector) };
+        }
+        let mut padded = [T::default(); MOST_LANES];
+        vector.store_slice(&mut padded[..lanes]);
+        // SAFETY: `count` elements are writable, and are fewer than the lanes.
+        unsafe { copy_few(padded.as_ptr(), self.address(count), count) }
+    }
+}
+
+#[cfg(any(debug_assertions, test))]
+#[inline(never)]
+fn assert_within<T>(extent: *const [T], start: *const T, count: usize) {
+    let first = start.addr().wrapping_sub(extent.addr()) as isize / size_of::<T>() as isize;
+    let is_within = usize::try_from(first).is_ok_and(|first| first + count <= extent.len());
+    assert!(is_within, "an access to {count} elements from element {first} of a buffer of {}", extent.len());
+}
+
+/// Copies fewer than 16 elements without a call, which would spill every vector register.
+///
+/// # Safety
+/// `count` is below 16, that many elements of `source` are readable and of `target` writable, and they do not overlap.
+#[inline(always)]
+unsafe fn copy_few<T>(source: *const T, target: *mut T, count: usize) {
+    for size in [8, 4, 2, 1] {
+        if count & size != 0 {
+            let done = count & !(2 * size - 1);
+            // SAFETY: the pieces lie within the `count` elements that the caller vouches for.
+            unsafe { source.add(done).copy_to_nonoverlapping(target.add(done), size) }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fearless_simd::Fallback;
+
+    use super::*;
+
+    #[test]
+    #[should_panic(expected = "3 elements from element 4 of a buffer of 6")]
+    fn an_access_past_the_extent_is_caught() {
+        let mut buffer = [0.0_f32; 8];
+        // SAFETY: the array is longer than the extent says.
+        unsafe { Matrix::new(buffer.as_mut_ptr(), 6, 3).at(1, 1).load(Fallback::new(), 3) };
+    }
+}

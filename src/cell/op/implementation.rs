@@ -1,0 +1,85 @@
+//! A [`Cell`] as the thing under test.
+
+use tch::{Device, Tensor};
+
+use super::{OUTPUT_NAMES, incoming, inputs, workload::CellWorkload};
+use crate::{
+    Result,
+    cell::{Cell, Direct, PerInput},
+    gpu::{self, Target},
+    op::{Attempt, Call, Case, Dimensions, Identity, Implementation, Mode, NamedTensors, Route, gradient_name},
+    timing::Workload,
+    torch,
+};
+
+impl Implementation for Cell {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    fn device(&self) -> Device {
+        self.device
+    }
+
+    fn target(&self) -> Option<Target> {
+        match self.device {
+            Device::Cuda(index) => Some(Target::Gpu(index)),
+            _ => self.identity.emulated.then(|| Target::emulator(false)),
+        }
+    }
+
+    fn call(&self, call: &Call) -> Attempt<NamedTensors> {
+        let direct = if let Route::Direct(allocator) = call.route { self.direct(Some(allocator)) } else { None };
+        let answers = direct.map_or_else(|| self.through_autograd(call), |direct| self.directly(&direct, call));
+        let answers = answers.map_err(|error| gpu::blame_fault(self.device, error))?;
+        gpu::synchronize(self.device)?;
+        Ok(answers)
+    }
+
+    fn workload(&self, case: &Case, mode: Mode) -> Result<Box<dyn Workload + '_>> {
+        Ok(Box::new(CellWorkload::new(self, case, mode)?))
+    }
+
+    fn check_addresses(&self, dimensions: &Dimensions) -> Attempt<bool> {
+        Ok(self.check_addresses(dimensions.into())?)
+    }
+}
+
+impl Cell {
+    fn directly(&self, direct: &Direct, call: &Call) -> Result<NamedTensors> {
+        let inputs = inputs(&call.case.inputs);
+        let forward = direct.forward(inputs, !call.wanted.is_empty())?;
+        // A fault is then known to be one pass's.
+        gpu::synchronize(self.device)?;
+        let mut answers = named_outputs(&forward.new_h, &forward.new_cell)?;
+        if !call.wanted.is_empty() {
+            let wanted = PerInput::NAMES.map(|name| call.wanted.contains(&name));
+            let gradients = direct.backward(inputs, &forward, incoming(&call.case.incoming), wanted)?;
+            for (name, gradient) in PerInput::GRADIENT_NAMES.zip(gradients) {
+                gradient.into_iter().for_each(|gradient| answers.insert(name, gradient));
+            }
+        }
+        Ok(answers)
+    }
+
+    fn through_autograd(&self, call: &Call) -> Result<NamedTensors> {
+        let leaf =
+            |name: &str, tensor: &Tensor| Ok(tensor.f_detach()?.f_set_requires_grad(call.wanted.contains(&name))?);
+        let leaves = call.case.inputs.map(leaf)?;
+        let (new_h, new_cell) = self.forward(inputs(&leaves))?;
+        let outputs = [&new_h, &new_cell].into_iter().zip(incoming(&call.case.incoming));
+        let used: Vec<_> = outputs.filter_map(|(output, gradient)| Some((output, gradient?))).collect();
+        let mut answers = named_outputs(&new_h, &new_cell)?;
+        if !used.is_empty() && !call.wanted.is_empty() {
+            let wanted: Vec<&Tensor> = call.wanted.iter().map(|name| &leaves[name]).collect();
+            for (name, gradient) in call.wanted.iter().zip(torch::grad(&used, &wanted, false)?) {
+                gradient.into_iter().for_each(|gradient| answers.insert(&gradient_name(name), gradient));
+            }
+        }
+        Ok(answers)
+    }
+}
+
+fn named_outputs(new_h: &Tensor, new_cell: &Tensor) -> Result<NamedTensors> {
+    Ok(OUTPUT_NAMES.into_iter().zip([new_h.f_detach()?, new_cell.f_detach()?]).collect())
+}

@@ -1,0 +1,122 @@
+//! An op, as the checker and the clocks see it.
+
+use tch::{Kind, Tensor};
+
+use super::{Case, Dimensions};
+use crate::Result;
+
+pub trait Op {
+    /// What records call the workload.
+    fn name(&self) -> String;
+
+    fn signature(&self) -> &Signature;
+
+    /// The reference's answers in f64, and how far from them a right implementation may be.
+    fn solve(&self, case: &Case) -> Result<Solution>;
+
+    /// Other values of the same shapes, which an answer remembered from `case` does not fit.
+    fn other_values(&self, case: &Case) -> Result<Case>;
+
+    /// A part of the case whose tolerance is much tighter than the whole one's, and what to call it.
+    fn opening(&self, _case: &Case) -> Result<Option<(String, Case)>> {
+        Ok(None)
+    }
+
+    /// Dimensions that [`crop`](Self::crop) can cut these down to, boldest first.
+    fn smaller(&self, _dimensions: &Dimensions) -> Vec<Dimensions> {
+        Vec::new()
+    }
+
+    fn crop(&self, case: &Case, _dimensions: &Dimensions) -> Result<Case> {
+        case.map(|_, tensor| Ok(tensor.shallow_clone()))
+    }
+
+    fn costs(&self, _case: &Case) -> Option<Costs> {
+        None
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Signature {
+    pub inputs: Vec<Input>,
+    pub outputs: Vec<Output>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Input {
+    pub name: String,
+    pub role: Role,
+    pub is_differentiable: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, serde::Deserialize)]
+pub enum Role {
+    Argument,
+    Parameter,
+    /// State that a call may update, such as running statistics.
+    Buffer,
+}
+
+#[derive(Debug, Clone)]
+pub struct Output {
+    pub name: String,
+    /// The name of its incoming gradient, if it can have one.
+    pub incoming: Option<String>,
+}
+
+impl Signature {
+    pub fn differentiable(&self) -> Vec<&str> {
+        self.inputs.iter().filter(|input| input.is_differentiable).map(|input| input.name.as_str()).collect()
+    }
+
+    /// Absent for an incoming gradient.
+    pub fn role(&self, name: &str) -> Option<Role> {
+        self.inputs.iter().find(|input| input.name == name).map(|input| input.role)
+    }
+}
+
+pub fn gradient_name(input: &str) -> String {
+    format!("d_{input}")
+}
+
+pub enum Solution {
+    Answers(Vec<Expected>),
+    /// Why the case cannot tell a right implementation from a wrong one.
+    NotJudged(String),
+}
+
+/// One true answer.
+pub struct Expected {
+    pub name: String,
+    pub part: Part,
+    /// In f64, unless they are integers.
+    pub values: Tensor,
+    /// What an implementation must return.
+    pub kind: Kind,
+    pub tolerance: f64,
+    /// Added to the tolerance of each element, where rounding can put the op on either side of a step.
+    pub slack: Option<Tensor>,
+    /// Zeros would pass, so agreeing with it proves nothing.
+    pub is_vacuous: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Part {
+    /// An output, or a buffer after the call.
+    Forward,
+    /// The gradient of this input.
+    Gradient(String),
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Costs {
+    pub forward: Cost,
+    pub backward: Cost,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Cost {
+    pub flops: f64,
+    /// The fewest that must be read and written.
+    pub bytes: f64,
+}

@@ -1,0 +1,9 @@
+//! Child processes, behind which code that may crash or hang is run: candidates, models, peers and users' Python.
+
+mod line;
+mod process;
+mod protocol;
+pub mod python;
+
+pub use line::Line;
+pub use process::{Patience, Prints, Worker, this_command};

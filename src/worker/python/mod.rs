@@ -1,0 +1,14 @@
+//! The user's Python, in a worker: a module as an implementation, and a reference as an op.
+
+mod exchange;
+mod interpreter;
+mod module;
+mod orders;
+mod sample;
+mod session;
+mod user_op;
+
+pub use module::Module;
+pub use orders::Entry;
+pub use session::Setup;
+pub use user_op::{UserOp, Variation};
