@@ -13,7 +13,7 @@ use std::{
     thread,
 };
 
-const KERNEL_FILES: [&str; 2] = ["fused", "pointwise"];
+const KERNEL_FILES: [&str; 4] = ["tiled", "tensor-cores", "gates", "persistent"];
 const ARCHITECTURES: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
 const BRIDGE: &str = "src/torch";
 const HOST_OPERATIONS: &str = "src/torch/virtual_gpu";
@@ -244,9 +244,7 @@ fn build_fatbins(out: &Path, nvcc: Option<&Path>) {
     let Some(nvcc) = nvcc else {
         println!("cargo::warning=no nvcc, so the GPU binary is left out; set NVCC, or build with scripts/cargo");
         for name in KERNEL_FILES {
-            unless_fresh(out, name, "no nvcc", &[], || {
-                fs::write(out.join(format!("{name}.fatbin")), []).expect("OUT_DIR is writable");
-            });
+            fs::write(out.join(format!("{name}.fatbin")), []).expect("OUT_DIR is writable");
         }
         println!("cargo::rustc-env=LLTM_ARCHITECTURES=");
         return;
@@ -256,15 +254,20 @@ fn build_fatbins(out: &Path, nvcc: Option<&Path>) {
     let architectures: Vec<u32> = ARCHITECTURES.into_iter().filter(is_known).collect();
     assert!(!architectures.is_empty(), "nvcc knows neither sm_75 nor anything newer");
     let version = run(Command::new(nvcc).arg("--version"));
-    let inputs = ["h", "cu", "cuh"].map(|kind| files_in("kernels", kind)).concat();
+    let headers = ["h", "cuh"].map(|kind| files_in("kernels", kind)).concat();
+    let (kept, has_modes) = (kept_folder(out), run(Command::new(nvcc).arg("--help")).contains("--compress-mode"));
     for name in KERNEL_FILES {
-        let mut command = Command::new(nvcc);
+        let (mut command, fatbin) = (Command::new(nvcc), format!("{name}.fatbin"));
         // The PTX is for newer cards, and for the virtual GPU.
         let code = |number| format!("-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]");
         command.args(flags::NVCC).args(architectures.iter().map(code));
+        // Uncompressed, these would be 30 MB.
+        command.arg("-Xfatbin=-compress-all").args(has_modes.then_some("--compress-mode=size"));
         command.args(["--threads=0", "-fatbin", &format!("kernels/{name}.cu"), "-o"]);
-        command.arg(out.join(format!("{name}.fatbin")));
-        unless_fresh(out, name, (&version, format!("{command:?}")), &inputs, || drop(run(&mut command)));
+        command.arg(kept.join(&fatbin));
+        let inputs = [&headers[..], &[format!("kernels/{name}.cu").into()]].concat();
+        unless_fresh(&kept, name, (&version, format!("{command:?}")), &inputs, || drop(run(&mut command)));
+        fs::copy(kept.join(&fatbin), out.join(&fatbin)).expect("OUT_DIR is writable");
     }
     let names: Vec<_> = architectures.iter().map(|number| format!("sm_{number}")).collect();
     println!("cargo::rustc-env=LLTM_ARCHITECTURES={}", names.join(" "));

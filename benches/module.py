@@ -20,7 +20,7 @@ import torch
 
 MODULE = "examples/lltm/python/lltm.py"
 BATCH, FEATURES, STATE = 16, 32, 128
-RUNS = 3000
+RUNS = 10_000
 THEIR_TURN_SECONDS = 0.5
 # Longer than OpenMP's threads spin after their work.
 PAUSE_SECONDS = 0.03

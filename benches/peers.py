@@ -48,6 +48,7 @@ scripted = on_first_call(lambda: torch.jit.script(eager))
 # The step is compiled and the loop is not, since unrolling it takes many minutes.
 compiled = on_first_call(lambda: whole(torch.compile(step, dynamic=False, fullgraph=True)))
 op = on_first_call(load_op)
+lstm_of = functools.cache(lambda features, state, dtype: torch.nn.LSTM(features, state, device="cuda", dtype=dtype))
 graphs: dict[tuple[int, ...], Any] = {}
 
 
@@ -59,3 +60,11 @@ def graphed(*inputs: Tensor) -> Any:
             eager, tuple(one.detach().requires_grad_() for one in inputs)
         )
     return graphs[addresses](*inputs)
+
+
+def lstm(input: Tensor, weights: Tensor, bias: Tensor, old_h: Tensor, old_cell: Tensor) -> tuple[Tensor, Tensor]:
+    """A yardstick, and no LLTM: cuDNN's LSTM of the same sizes, which has four gates and weights of its own."""
+    layer = lstm_of(input.shape[-1], old_h.shape[-1], input.dtype)
+    layer.zero_grad()
+    outputs, (_, new_cell) = layer(input if is_sequence else input[None], (old_h[None], old_cell[None]))
+    return outputs if is_sequence else outputs[0], new_cell[0]

@@ -1,6 +1,6 @@
 //! Times lltm-bench beside PyTorch eager, TorchScript and `torch.compile`, in turns.
 //!
-//!     scripts/cargo bench --bench peers -- [-c] [-d] [--threads N]
+//!     scripts/cargo bench --bench peers -- [-c] [--dtype bf16] [--threads N]
 
 mod shapes;
 
@@ -35,17 +35,26 @@ use tch::Device;
 struct Contender {
     name: &'static str,
     function: &'static str,
-    /// Or else it is our own op, called from Python.
-    is_peer: bool,
+    standing: Standing,
     needs_gpu: bool,
 }
 
-const CONTENDERS: [Contender; 5] = [
-    Contender { name: "eager", function: "eager", is_peer: true, needs_gpu: false },
-    Contender { name: "TorchScript", function: "scripted", is_peer: true, needs_gpu: false },
-    Contender { name: "torch.compile", function: "compiled", is_peer: true, needs_gpu: false },
-    Contender { name: "op", function: "op", is_peer: false, needs_gpu: false },
-    Contender { name: "CUDA graphs", function: "graphed", is_peer: true, needs_gpu: true },
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Peer,
+    /// Our own op, called from Python.
+    Ours,
+    /// Another computation of the same size. It is not checked or ranked.
+    Yardstick,
+}
+
+const CONTENDERS: [Contender; 6] = [
+    Contender { name: "eager", function: "eager", standing: Standing::Peer, needs_gpu: false },
+    Contender { name: "TorchScript", function: "scripted", standing: Standing::Peer, needs_gpu: false },
+    Contender { name: "torch.compile", function: "compiled", standing: Standing::Peer, needs_gpu: false },
+    Contender { name: "op", function: "op", standing: Standing::Ours, needs_gpu: false },
+    Contender { name: "CUDA graphs", function: "graphed", standing: Standing::Peer, needs_gpu: true },
+    Contender { name: "cuDNN's LSTM (a yardstick)", function: "lstm", standing: Standing::Yardstick, needs_gpu: true },
 ];
 const TURN_SECONDS: f64 = 0.04;
 /// OpenMP workers spin after their work, and would take the cores from the other process.
@@ -100,8 +109,20 @@ fn arithmetic_peak(dtype: Dtype) -> f64 {
     (0..200).map(rate).fold(0.0, f64::max)
 }
 
+/// A contender that is running, and the trial that it has passed.
+struct Started<'a> {
+    name: &'static str,
+    module: Module,
+    trial: Option<&'a Trial>,
+}
+
 /// Those that start and are right. The rest are reported.
-fn start_contenders(cell: &Cell, shape: Shape, trial: &Trial) -> Outcome<Vec<(&'static str, Module)>> {
+fn start_contenders<'a>(
+    cell: &Cell,
+    shape: Shape,
+    trial: &'a Trial,
+    for_peers: &'a Trial,
+) -> Outcome<Vec<Started<'a>>> {
     let beside_this = || std::env::current_exe().map(|program| program.with_file_name("liblltm.so"));
     let library = std::env::var_os("LLTM_LIBRARY").map(PathBuf::from).map_or_else(beside_this, Ok)?;
     let values = vec![
@@ -111,11 +132,19 @@ fn start_contenders(cell: &Cell, shape: Shape, trial: &Trial) -> Outcome<Vec<(&'
     let setup =
         Setup { values, target: cell.target(), takes_sequences: true, time_limit: TIME_LIMIT, ..Setup::default() };
     let mut started = Vec::new();
-    for Contender { name, function, .. } in CONTENDERS.iter().filter(|one| !one.needs_gpu || cell.device().is_cuda()) {
+    for &Contender { name, function, standing, .. } in
+        CONTENDERS.iter().filter(|one| !one.needs_gpu || cell.device().is_cuda())
+    {
         let module =
-            Module::start(&setup, &Entry { path: "benches/peers.py".into(), name: Some((*function).into()) }, &LltmOp)?;
-        match trial.run(&module) {
-            Ok(_) => started.push((*name, module)),
+            Module::start(&setup, &Entry { path: "benches/peers.py".into(), name: Some(function.into()) }, &LltmOp)?;
+        let own = match standing {
+            Standing::Peer => Some(for_peers),
+            Standing::Ours => Some(trial),
+            Standing::Yardstick => None,
+        };
+        let checked = own.map(|own| Verified::new(&module, own).map(drop)).transpose();
+        match checked.and_then(|_| module.workload(&trial.first.case, Mode::Autograd).map(drop)) {
+            Ok(()) => started.push(Started { name, module, trial: own }),
             Err(cause) => {
                 println!("skipped {name} at {shape}: {}", cause.to_string().lines().next().unwrap_or_default())
             }
@@ -125,15 +154,18 @@ fn start_contenders(cell: &Cell, shape: Shape, trial: &Trial) -> Outcome<Vec<(&'
 }
 
 fn contest(cell: &Cell, shape: Shape, trial: &Trial, rounds: usize) -> Outcome<Vec<(String, Vec<Turn>)>> {
-    let (contenders, ours, name) =
-        (start_contenders(cell, shape, trial)?, Verified::new(cell, trial)?, &cell.identity().name);
-    let theirs = contenders.iter().map(|(_, module)| Verified::new(module, trial)).collect::<Result<Vec<_>, _>>()?;
+    // Over a 16-bit sequence, plain PyTorch rounds the cell state and the sum of the steps' gradients, which our
+    // tolerance does not allow. That is how people run it, and it is faster, so its code is checked in f32.
+    let dtype = Dtype::of(trial.first.case.kind()).filter(|dtype| dtype.is_16_bit() && shape.steps.is_some());
+    let in_f32 = dtype.map(|_| Recipe::new(shape, Dtype::F32, Rigour::Timing).trial(42, Passes::Both)).transpose()?;
+    let contenders = start_contenders(cell, shape, trial, in_f32.as_ref().unwrap_or(trial))?;
+    let (ours, name) = (Verified::new(cell, trial)?, &cell.identity().name);
     let mut workloads = vec![
         (name.clone(), ours.workload(Mode::Autograd)?),
         (format!("{name} --direct"), ours.workload(Mode::Direct)?),
     ];
-    for ((name, _), verified) in contenders.iter().zip(&theirs) {
-        workloads.push(((*name).into(), verified.workload(Mode::Autograd)?));
+    for Started { name, module, .. } in &contenders {
+        workloads.push(((*name).into(), module.workload(&trial.first.case, Mode::Autograd)?));
     }
     if let Some(target) = cell.target() {
         workloads.push(("empty launch".into(), Box::new(EmptyLaunch::new(target)?)));
@@ -153,14 +185,18 @@ fn contest(cell: &Cell, shape: Shape, trial: &Trial, rounds: usize) -> Outcome<V
         }
         order.reverse();
     }
-    theirs.iter().chain([&ours]).try_for_each(Verified::check_again)?;
+    for Started { module, trial, .. } in &contenders {
+        trial.map(|trial| trial.run(module)).transpose()?;
+    }
+    ours.check_again()?;
     Ok(results)
 }
 
 fn table(results: &[(String, Vec<Turn>)], peak: Option<f64>, operations: f64, is_ranked: bool) -> String {
     let typical = |turns: &[Turn], phase: usize| median(&turns.iter().map(|turn| turn[phase]).collect::<Vec<_>>());
-    let peers =
-        results.iter().filter(|result| is_ranked && CONTENDERS.iter().any(|one| one.is_peer && one.name == result.0));
+    let peers = results.iter().filter(|result| {
+        is_ranked && CONTENDERS.iter().any(|one| one.standing == Standing::Peer && one.name == result.0)
+    });
     let fastest = peers.min_by(|a, b| typical(&a.1, 2).total_cmp(&typical(&b.1, 2)));
     let against = format!("against {}", fastest.map_or("no peer", |peer| &peer.0));
     let mut table = Table::new(["", "forward", "backward", "both", &against, "of FMA peak"]);

@@ -1,4 +1,4 @@
-"""Changes one token of the built-in CUDA kernels at a time, and expects `check` to object.
+"""Changes one token of a kernel file at a time, and expects `check` to object.
 
 A mutant that passes must be explained in mutate-survivors.txt. One that does not compile is
 invalid. Exits 1 if a survivor has no explanation, or an explained one is now rejected.
@@ -19,6 +19,8 @@ from functools import partial
 from pathlib import Path
 
 SURVIVORS = Path(__file__).with_name("mutate-survivors.txt")
+# It is frozen, so that the survivors' explanations stay true.
+STARTER = Path(__file__).parent.parent / "tests/fixtures/kernels/starter-v1.cu"
 END_OF_CONTRACT = "// The contract ends here."
 # Any value of a parameter is meant to be right, and pragmas do not change what is computed.
 LEFT_ALONE = ("#", "LLTM_CONTRACT", "LLTM_PARAM", "LLTM_REQUIRE")
@@ -77,13 +79,6 @@ def explained() -> set[str]:
     return set(re.findall(r"^([^#\s].*)\n +\S", text, re.MULTILINE))
 
 
-def starter(program: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "starter.cu")
-        subprocess.run([program, "new-kernel", path], capture_output=True, check=True)
-        return path.read_text(encoding="utf-8")
-
-
 def passes(program: str, mutant: Mutant) -> bool | None:
     """None if it does not compile."""
     with tempfile.TemporaryDirectory() as folder:
@@ -104,13 +99,14 @@ def passes(program: str, mutant: Mutant) -> bool | None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="target/release/lltm-bench")
+    parser.add_argument("--kernel", type=Path, default=STARTER, help="a file that new-kernel wrote")
     parser.add_argument("--count", type=int, help="how many mutants to try [default: all]")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", default="", help="a regular expression for mutants' names")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
 
-    original = Mutant("the original", starter(arguments.program))
+    original = Mutant("the original", arguments.kernel.read_text(encoding="utf-8"))
     possible = [one for one in mutants(original.text) if re.search(arguments.only, one.name)]
     # A shuffle would choose other mutants after any edit.
     possible.sort(key=lambda one: hashlib.sha256(f"{arguments.seed} {one.name}".encode()).digest())

@@ -47,7 +47,7 @@ pub fn describe_device(device: Device) -> Record {
         device: gpu::device_name(device),
         threads: tch::get_num_threads() as usize,
         emulated: gpu::is_emulated(device),
-        tf32: device.is_cuda().then(torch::allows_tf32),
+        tf32: device.is_cuda().then(torch::allows_tf32).or(torch::tf32_is_chosen().then_some(true)),
         ..Record::default()
     }
 }

@@ -57,6 +57,7 @@ fn without_backtrace(message: &str) -> &str {
 }
 
 impl Error {
+    #[cfg(feature = "cli")]
     pub(crate) fn exit_code(&self) -> u8 {
         match self {
             Self::Failed(_) => 1,

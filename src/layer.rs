@@ -2,14 +2,14 @@
 
 use std::borrow::Borrow;
 
-use tch::{Kind, Tensor, nn};
+use tch::{Tensor, nn};
 
 use crate::{
     Error, Result,
-    cell::{Cell, PerInput},
+    cell::{Cell, Dtype, PerInput},
 };
 
-/// A trainable LLTM layer with `F` features and a state of size `S`, in f32 or f64.
+/// A trainable LLTM layer with `F` features and a state of size `S`, in f32, f64, f16 or bf16.
 ///
 /// ```text
 /// (i, o, z) = the three S-wide column blocks of [old_h, input] · weightsᵀ + bias
@@ -18,7 +18,7 @@ use crate::{
 /// ```
 ///
 /// It runs SIMD kernels on the CPU and CUDA kernels on a GPU, and follows its [`nn::VarStore`] to
-/// another device or dtype.
+/// another device or dtype. In 16 bits, sums and the cell state within a sequence are f32.
 #[derive(Debug)]
 pub struct Lltm {
     weights: Tensor,
@@ -30,7 +30,7 @@ impl Lltm {
     /// Adds the variables `weights` and `bias` under `path`, both uniform in ±1/√S.
     ///
     /// # Errors
-    /// If `features` is negative, `state_size` is not positive, the store is neither f32 nor f64, its
+    /// If `features` is negative, `state_size` is not positive, the store has another dtype, its
     /// device cannot be used, or the variables do not fit in memory.
     pub fn new<'a>(path: impl Borrow<nn::Path<'a>>, features: i64, state_size: i64) -> Result<Self> {
         let path = path.borrow();
@@ -40,8 +40,11 @@ impl Lltm {
                 "{features} features and a state of {state_size}; expected F >= 0 and S >= 1, with 3S and S+F within i64"
             )));
         };
-        if !matches!(path.kind(), Kind::Float | Kind::Double) {
-            return Err(Error::Invalid(format!("the variable store is {:?}; expected f32 or f64", path.kind())));
+        if Dtype::of(path.kind()).is_none() {
+            return Err(Error::Invalid(format!(
+                "the variable store is {:?}; expected f32 or f64, or f16 or bf16",
+                path.kind()
+            )));
         }
         Cell::fastest(path.device())?;
         let bound = (state_size as f64).sqrt().recip();

@@ -4,7 +4,7 @@
 //! kept as plain times. Fences, atomics and partial barriers pass vector clocks. Those are kept for each warp, not
 //! each lane, which can hide a race within a warp but never makes one up.
 
-use std::rc::Rc;
+use std::{cell::OnceCell, rc::Rc};
 
 use crate::execute::{Scope, each_lane};
 
@@ -23,7 +23,35 @@ enum Part {
 
 /// For some blocks, warps and threads, the time before which all their accesses are known. Sorted, and shared.
 #[derive(Debug, Clone, Default)]
-pub struct Clock(Option<Rc<Vec<(Who, u32)>>>);
+pub struct Clock(Option<Rc<Times>>);
+
+#[derive(Debug, Clone, Default)]
+struct Times {
+    entries: Vec<(Who, u32)>,
+    /// By block. After a grid's barrier, nearly every access asks, and this answers without a search.
+    bounds: OnceCell<Vec<Bounds>>,
+}
+
+/// All of a block's accesses before `whole` are known, and none from `latest` on.
+#[derive(Debug, Clone, Copy, Default)]
+struct Bounds {
+    whole: u32,
+    latest: u32,
+}
+
+impl Times {
+    /// Empty if the blocks are few and far between.
+    fn bounds(&self) -> Vec<Bounds> {
+        let blocks = self.entries.last().map_or(0, |(who, _)| who.block as usize + 1);
+        let mut bounds = vec![Bounds::default(); if blocks <= 8 * self.entries.len() { blocks } else { 0 }];
+        for &(who, time) in &self.entries {
+            if let Some(Bounds { whole, latest }) = bounds.get_mut(who.block as usize) {
+                (*whole, *latest) = (if who.part == Part::Whole { time } else { *whole }, time.max(*latest));
+            }
+        }
+        bounds
+    }
+}
 
 impl Clock {
     pub fn is_empty(&self) -> bool {
@@ -32,7 +60,8 @@ impl Clock {
 
     fn raise(&mut self, who: Who, time: u32) {
         if time > self.time(who) {
-            let entries = Rc::make_mut(self.0.get_or_insert_default());
+            let Times { entries, bounds } = Rc::make_mut(self.0.get_or_insert_default());
+            bounds.take();
             match entries.binary_search_by_key(&who, |entry| entry.0) {
                 Ok(index) => entries[index].1 = time,
                 Err(index) => entries.insert(index, (who, time)),
@@ -41,8 +70,23 @@ impl Clock {
     }
 
     fn time(&self, who: Who) -> u32 {
-        let Some(entries) = &self.0 else { return 0 };
+        let Some(Times { entries, .. }) = self.0.as_deref() else { return 0 };
         entries.binary_search_by_key(&who, |entry| entry.0).map_or(0, |index| entries[index].1)
+    }
+
+    /// Whether it knows an access by this block's thread at this time.
+    #[inline(always)]
+    fn knows(&self, block: u32, thread: u16, time: u32) -> bool {
+        let Some(times) = &self.0 else { return false };
+        match times.bounds.get_or_init(|| times.bounds()).get(block as usize) {
+            Some(bounds) if time < bounds.whole || time >= bounds.latest => time < bounds.whole,
+            _ => self.search(block, thread, time),
+        }
+    }
+
+    fn search(&self, block: u32, thread: u16, time: u32) -> bool {
+        let parts = [Part::Whole, Part::Warp(thread / 32), Part::Thread(thread)];
+        parts.into_iter().any(|part| time < self.time(Who { block, part }))
     }
 
     pub fn join(&mut self, other: &Self) {
@@ -51,14 +95,16 @@ impl Clock {
             (_, None) => {}
             (None, _) => self.clone_from(other),
             (Some(own), Some(theirs)) if Rc::ptr_eq(own, theirs) => {}
-            (_, Some(theirs)) if theirs.len() <= FEW => theirs.iter().for_each(|&(who, time)| self.raise(who, time)),
+            (_, Some(theirs)) if theirs.entries.len() <= FEW => {
+                theirs.entries.iter().for_each(|&(who, time)| self.raise(who, time))
+            }
             (Some(own), Some(theirs)) => {
                 // The stable sort merges the two runs in one pass.
-                let mut merged = [&own[..], &theirs[..]].concat();
+                let mut merged = [&own.entries[..], &theirs.entries[..]].concat();
                 merged.sort_by_key(|&(who, time)| (who, std::cmp::Reverse(time)));
                 merged.dedup_by_key(|entry| entry.0);
-                let unchanged = [theirs, own].into_iter().find(|known| ***known == merged).cloned();
-                self.0 = Some(unchanged.unwrap_or_else(|| merged.into()));
+                let unchanged = [theirs, own].into_iter().find(|known| known.entries == merged).cloned();
+                self.0 = Some(unchanged.unwrap_or_else(|| Times { entries: merged, ..Times::default() }.into()));
             }
         }
     }
@@ -115,12 +161,7 @@ impl WarpOrder {
                 return true;
             }
         }
-        !self.knowledge.acquired.is_empty() && self.has_acquired(block, thread, time)
-    }
-
-    fn has_acquired(&self, block: u32, thread: u16, time: u32) -> bool {
-        let parts = [Part::Whole, Part::Warp(thread / 32), Part::Thread(thread)];
-        parts.into_iter().any(|part| time < self.knowledge.acquired.time(Who { block, part }))
+        self.knowledge.acquired.knows(block, thread, time)
     }
 
     pub fn meet(&mut self, lanes: u32, alive: u32, now: u32) {

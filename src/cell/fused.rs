@@ -18,6 +18,14 @@ pub(super) trait Fused: Send + Sync {
     fn forward(&self, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward>;
     fn backward(&self, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>>;
 
+    fn has_backward(&self) -> bool {
+        true
+    }
+
+    fn dtypes(&self) -> Vec<Dtype> {
+        Dtype::ALL.into()
+    }
+
     /// See [`Cell::check_addresses`](super::Cell::check_addresses).
     fn check_addresses(&self, _shape: Shape) -> Result<bool> {
         Ok(false)
@@ -27,7 +35,7 @@ pub(super) trait Fused: Send + Sync {
 pub struct Forward {
     pub new_h: Tensor,
     pub new_cell: Tensor,
-    /// Four values for each element of `new_h`, if backward is to follow.
+    /// Four values for each element of `new_h`, in the dtype of sums, if backward is to follow.
     pub saved: Option<Tensor>,
 }
 
@@ -56,11 +64,20 @@ impl Call<'_> {
     }
 
     pub fn empty(&self, name: &'static str, sizes: &[usize]) -> Result<Tensor> {
-        let Problem { dtype, device, .. } = self.problem;
-        let Some(allocator) = self.allocator else { return torch::empty(sizes, dtype.bytes(), device) };
+        self.empty_of(self.problem.dtype, name, sizes)
+    }
+
+    /// In the dtype of sums.
+    pub fn empty_wide(&self, name: &'static str, sizes: &[usize]) -> Result<Tensor> {
+        self.empty_of(self.problem.dtype.of_sums(), name, sizes)
+    }
+
+    pub fn empty_of(&self, dtype: Dtype, name: &'static str, sizes: &[usize]) -> Result<Tensor> {
+        let device = self.problem.device;
+        let Some(allocator) = self.allocator else { return torch::empty(sizes, dtype.kind(), device) };
         let tensor = allocator.empty(name, sizes, dtype, device)?;
         let view = View::of(&tensor)?;
-        if view.sizes() != sizes || !view.is_contiguous() || !view.has_elements_of(dtype.bytes(), device) {
+        if view.sizes() != sizes || !view.is_contiguous() || !view.has_elements_of(dtype.kind(), device) {
             return Err(Error::Invalid(format!(
                 "the allocator's `{name}` must be a contiguous {dtype} tensor of shape {sizes:?} on {device:?}"
             )));
@@ -73,7 +90,7 @@ impl Call<'_> {
         Ok(Forward {
             new_h: self.empty("new_h", &shape.per_step(shape.state))?,
             new_cell: self.empty("new_cell", &[shape.batch, shape.state])?,
-            saved: save.then(|| self.empty("saved", &shape.per_step(4 * shape.state))).transpose()?,
+            saved: save.then(|| self.empty_wide("saved", &shape.per_step(4 * shape.state))).transpose()?,
         })
     }
 
@@ -108,7 +125,7 @@ impl Call<'_> {
             input: &*kept(pass.input, shape.rows() * shape.features)?,
             weights: &*kept(pass.weights, 3 * shape.state * shape.depth())?,
             old_h: &*kept(pass.old_h, shape.batch * shape.state)?,
-            saved: &*kept(pass.saved, shape.rows() * 4 * shape.state)?,
+            saved: &*Dense::holding(pass.saved, shape.rows() * 4 * shape.state, dtype.of_sums(), self.problem.device)?,
             new_h: new_h.as_deref(),
             ..pass
         };
@@ -141,7 +158,7 @@ impl<'a> Dense<'a> {
     fn holding(tensor: &'a Tensor, elements: usize, dtype: Dtype, device: tch::Device) -> Result<Self> {
         let view = View::of_usable("a saved tensor", tensor)?;
         if view.sizes().iter().product::<usize>() != elements
-            || view.element_bytes() != dtype.bytes()
+            || view.kind() != Some(dtype.kind())
             || view.device() != device
         {
             return Err(Error::Invalid("an input's size, dtype or device changed between forward and backward".into()));

@@ -9,8 +9,10 @@ mod naive;
 #[cfg(feature = "cli")]
 pub mod op;
 mod shape;
+mod slab;
 mod stepwise;
 mod tensor_ops;
+mod widened;
 
 use std::sync::Arc;
 
@@ -88,12 +90,22 @@ impl Cell {
         self.device
     }
 
+    /// A kernel file may be forward only.
+    pub fn has_backward(&self) -> bool {
+        self.fused.as_ref().is_none_or(|fused| fused.has_backward())
+    }
+
+    /// A kernel file may have only some.
+    pub fn dtypes(&self) -> Vec<Dtype> {
+        self.fused.as_ref().map_or(Dtype::ALL.into(), |fused| fused.dtypes())
+    }
+
     /// `new_h` and `new_cell` of one step or a sequence, differentiable through autograd.
     pub fn forward<'a>(&self, inputs: impl Into<PerInput<&'a Tensor>>) -> Result<(Tensor, Tensor)> {
         let inputs = inputs.into();
         let problem = self.problem(inputs)?;
         match &self.fused {
-            None => naive::forward(inputs),
+            None => naive::forward(inputs, problem.dtype, &Ok),
             Some(fused) if problem.differentiable && torch::grad_is_enabled() => {
                 autograd::apply(fused.clone(), problem, inputs)
             }

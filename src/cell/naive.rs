@@ -2,27 +2,36 @@
 
 use tch::Tensor;
 
-use super::PerInput;
+use super::{Dtype, PerInput};
 use crate::Result;
 
-pub fn forward(inputs: PerInput<&Tensor>) -> Result<(Tensor, Tensor)> {
+/// Is applied where a 16-bit implementation stores a value between operations: to the gates and to `new_h`.
+pub type Storing<'a> = &'a dyn Fn(Tensor) -> Result<Tensor>;
+
+pub fn forward(inputs: PerInput<&Tensor>, dtype: Dtype, store: Storing) -> Result<(Tensor, Tensor)> {
+    // f32 and f64 do not pay for conversions that change nothing.
+    let convert = |tensor: Tensor, to: Dtype| if dtype.is_16_bit() { tensor.f_to_kind(to.kind()) } else { Ok(tensor) };
+    let step = |PerInput { input, weights, bias, old_h, old_cell }: PerInput<&Tensor>| -> Result<(Tensor, Tensor)> {
+        let gates = store(Tensor::f_cat(&[old_h, input], 1)?.f_linear(weights, Some(bias))?)?;
+        let gates = convert(gates, dtype.of_sums())?.f_chunk(3, 1)?;
+        let (input_gate, output_gate, candidate) = (gates[0].f_sigmoid()?, gates[1].f_sigmoid()?, gates[2].f_elu()?);
+        let new_cell = old_cell.f_add(&candidate.f_mul(&input_gate)?)?;
+        Ok((store(convert(new_cell.f_tanh()?.f_mul(&output_gate)?, dtype)?)?, new_cell))
+    };
     if inputs.input.dim() == 2 {
-        return step(inputs);
+        let (new_h, new_cell) = step(inputs)?;
+        return Ok((new_h, convert(new_cell, dtype)?));
     }
-    let mut cell = inputs.old_cell.shallow_clone();
+    // Each step converts these back, so that the steps' gradients are summed in the wide dtype.
+    let widened = |tensor: &Tensor| convert(tensor.shallow_clone(), dtype.of_sums());
+    let (weights, bias, mut cell) = (widened(inputs.weights)?, widened(inputs.bias)?, inputs.old_cell.shallow_clone());
     let mut outputs: Vec<Tensor> = Vec::new();
     for input in inputs.input.f_unbind(0)? {
+        let (weights, bias) = (&convert(weights.shallow_clone(), dtype)?, &convert(bias.shallow_clone(), dtype)?);
         let old_h = outputs.last().unwrap_or(inputs.old_h);
-        let (new_h, new_cell) = step(PerInput { input: &input, old_h, old_cell: &cell, ..inputs })?;
+        let (new_h, new_cell) = step(PerInput { input: &input, weights, bias, old_h, old_cell: &cell })?;
         outputs.push(new_h);
         cell = new_cell;
     }
-    Ok((Tensor::f_stack(&outputs, 0)?, cell))
-}
-
-fn step(PerInput { input, weights, bias, old_h, old_cell }: PerInput<&Tensor>) -> Result<(Tensor, Tensor)> {
-    let gates = Tensor::f_cat(&[old_h, input], 1)?.f_linear(weights, Some(bias))?.f_chunk(3, 1)?;
-    let (input_gate, output_gate, candidate) = (gates[0].f_sigmoid()?, gates[1].f_sigmoid()?, gates[2].f_elu()?);
-    let new_cell = old_cell.f_add(&candidate.f_mul(&input_gate)?)?;
-    Ok((new_cell.f_tanh()?.f_mul(&output_gate)?, new_cell))
+    Ok((Tensor::f_stack(&outputs, 0)?, convert(cell, dtype)?))
 }

@@ -109,6 +109,11 @@ impl Shape {
         self.steps.unwrap_or(1)
     }
 
+    /// Of a step within a sequence, whose input has been projected.
+    pub fn of_recurrence(self) -> Self {
+        Self::new(self.batch, 0, self.state)
+    }
+
     /// Batch rows over all steps.
     pub fn rows(self) -> usize {
         self.step_count() * self.batch
@@ -230,11 +235,7 @@ impl Problem {
 
 /// Of a view from [`View::of_usable`].
 fn dtype_of(view: &View) -> Dtype {
-    match view.element_bytes() {
-        4 => Dtype::F32,
-        8 => Dtype::F64,
-        other => unreachable!("a usable tensor has no elements of {other} bytes"),
-    }
+    view.kind().and_then(Dtype::of).expect("a usable tensor has one of the dtypes")
 }
 
 fn wrong_shape(name: &str, tensor: &Tensor, expected: &str) -> Error {

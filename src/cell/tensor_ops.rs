@@ -4,6 +4,7 @@ use tch::Tensor;
 
 use super::{
     Backward, Call, Forward, Fused, PerInput,
+    slab::Slab,
     stepwise::{self, Step, StepBackward, StepForward, WithLibrary},
 };
 use crate::Result;
@@ -22,12 +23,20 @@ impl Fused for TensorOps {
 
 /// It saves the slopes that `kernels/gates.cuh` describes.
 impl Step for TensorOps {
-    fn forward(&self, _: &Call, step: StepForward) -> Result<()> {
-        let gates = step.bias.f_chunk(3, 1)?;
+    fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
+        let wide = call.problem.dtype.of_sums().kind();
+        let gates = step.bias.tensor()?.f_to_kind(wide)?.f_chunk(3, 1)?;
         let (input_gate, output_gate, candidate) = (gates[0].f_sigmoid()?, gates[1].f_sigmoid()?, gates[2].f_elu()?);
-        let squashed = step.old_cell.f_addcmul_out(step.new_cell, &candidate, &input_gate)?.f_tanh()?;
-        let _ = squashed.f_mul_out(step.new_h, &output_gate)?;
-        let Some(saved) = step.saved else { return Ok(()) };
+        let (old_cell, mut new_cell) = (step.old_cell.tensor()?, step.new_cell.tensor()?);
+        let squashed = if new_cell.kind() == wide {
+            old_cell.f_addcmul_out(&new_cell, &candidate, &input_gate)?.f_tanh()?
+        } else {
+            let unrounded = old_cell.f_addcmul(&candidate, &input_gate)?;
+            new_cell.f_copy_(&unrounded)?;
+            unrounded.f_tanh()?
+        };
+        let _ = squashed.f_mul_out(&step.new_h.tensor()?, &output_gate)?;
+        let Some(saved) = Slab::tensor_if_any(step.saved)? else { return Ok(()) };
         let slopes = saved.f_chunk(4, 1)?;
         let _ = Tensor::f_sigmoid_backward_grad_input(&slopes[0], &candidate, &input_gate)?;
         let _ = Tensor::f_sigmoid_backward_grad_input(&slopes[1], &squashed, &output_gate)?;
@@ -37,19 +46,20 @@ impl Step for TensorOps {
     }
 
     fn backward(&self, _: &Call, step: StepBackward) -> Result<()> {
-        let (slopes, d_gates) = (step.saved.f_chunk(4, 1)?, step.d_gates.f_chunk(3, 1)?);
-        let d_h = match (step.grad_h, step.grad_h_later) {
-            (Some(own), Some(later)) => own.f_add(later)?,
-            (Some(only), None) | (None, Some(only)) => only.shallow_clone(),
+        let (slopes, d_gates) = (step.saved.tensor()?.f_chunk(4, 1)?, step.d_gates.tensor()?.f_chunk(3, 1)?);
+        let d_h = match (Slab::tensor_if_any(step.grad_h)?, Slab::tensor_if_any(step.grad_h_later)?) {
+            (Some(own), Some(later)) => own.f_to_kind(slopes[0].kind())?.f_add(&later)?,
+            (Some(only), None) | (None, Some(only)) => only,
             (None, None) => slopes[0].f_zeros_like()?,
         };
-        let d_cell = match step.grad_cell {
+        let d_cell = match Slab::tensor_if_any(step.grad_cell)? {
             Some(grad_cell) => grad_cell.f_addcmul(&d_h, &slopes[3])?,
             None => d_h.f_mul(&slopes[3])?,
         };
         for ((incoming, slope), d_gate) in [&d_cell, &d_h, &d_cell].into_iter().zip(&slopes).zip(&d_gates) {
             let _ = incoming.f_mul_out(d_gate, slope)?;
         }
-        Ok(step.gradients.old_cell.map_or(Ok(()), |d_old_cell| d_old_cell.shallow_clone().f_copy_(&d_cell))?)
+        Ok(Slab::tensor_if_any(step.gradients.old_cell)?
+            .map_or(Ok(()), |mut d_old_cell| d_old_cell.f_copy_(&d_cell))?)
     }
 }

@@ -6,6 +6,7 @@ use super::{largest_finite, values};
 use crate::{
     Result,
     op::{Attempt, Case, Expected, NamedTensors, Part, Precision, Random, Role, Signature, Solution, gradient_name},
+    torch::tf32_is_chosen,
 };
 
 /// Inputs are moved by this many epsilons, which is more than a right implementation's rounding moves them.
@@ -30,6 +31,8 @@ pub fn solve_by_perturbation(
     let unsaturated = shrunk(signature, &in_f64)?.and_then(|case| reference(&case).ok());
     let longest_axis = case.inputs.iter().flat_map(|(_, tensor)| tensor.size()).max().unwrap_or(1) as f64;
     let most_elements = case.inputs.iter().map(|(_, tensor)| tensor.numel()).max().unwrap_or(1) as f64;
+    // Both operands may be truncated.
+    let of_products = if precision == Precision::F32 && tf32_is_chosen() { 2.0 * Precision::TF32.epsilon } else { 0.0 };
 
     let mut answers = Vec::new();
     for (name, truth) in exact.iter() {
@@ -55,6 +58,7 @@ pub fn solve_by_perturbation(
             sums * ((16.0 + 4.0 * terms.sqrt()) * size + 8.0 * usual_size)
                 + stored.epsilon * (response.largest + stored.smallest_normal)
                 + margin * response.own_error
+                + of_products * size
                 + precision.of_sums().smallest_normal
         });
         let gradient_of = signature.inputs.iter().find(|input| gradient_name(&input.name) == name);

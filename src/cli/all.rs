@@ -35,6 +35,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut saver = Saver::new(args.timing.save.clone(), args.cells.machine.seed)?;
     let (shapes, dtype) = (args.shapes.shapes()?, args.timing.dtype);
+    dtype.apply(args.cells.asks_for_gpu())?;
     let request =
         Request { on_gpu: false, shape: shapes[0], is_shape_given: args.shapes.is_given(), dtype: dtype.chosen() };
     let user = match args.modules.reference {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tch::Device;
 
 use super::{
@@ -106,9 +107,19 @@ impl ShapeListArgs {
 
 #[derive(clap::Args, Debug, Clone, Copy)]
 pub struct DtypeArgs {
-    /// Use f64, not f32
-    #[arg(short, long)]
-    pub double: bool,
+    /// Short for --dtype f64
+    #[arg(short, long, overrides_with = "dtype")]
+    double: bool,
+    /// The 16-bit types are stored as such, and summed in f32 [default: f32]
+    #[arg(long, value_parser = dtype(), overrides_with = "double")]
+    dtype: Option<Dtype>,
+    /// Let a GPU round the operands of f32 products to TF32, with a tolerance to match
+    #[arg(long)]
+    pub tf32: bool,
+}
+
+fn dtype() -> impl TypedValueParser<Value = Dtype> {
+    PossibleValuesParser::new(["f32", "f64", "bf16", "f16"]).map(|name| Dtype::named(&name).unwrap_or(Dtype::F32))
 }
 
 impl DtypeArgs {
@@ -117,7 +128,17 @@ impl DtypeArgs {
     }
 
     pub fn chosen(self) -> Option<Dtype> {
-        self.double.then_some(Dtype::F64)
+        self.dtype.or(self.double.then_some(Dtype::F64)).or(self.tf32.then_some(Dtype::F32))
+    }
+
+    /// `has_gpu` says that something is to run on a GPU or the emulator.
+    pub fn apply(self, has_gpu: bool) -> Result<()> {
+        match self.dtype() {
+            _ if !self.tf32 => Ok(()),
+            _ if !has_gpu => Err(Error::Invalid("--tf32 is for a GPU's products; add -c or --emulate".into())),
+            Dtype::F32 => crate::torch::set_tf32(true),
+            other => Err(Error::Invalid(format!("--tf32 is for f32 products, and the dtype is {other}"))),
+        }
     }
 }
 
@@ -189,6 +210,11 @@ impl CellArgs {
         read_source(self.kernel.as_deref())
     }
 
+    /// Whether a flag asks for a GPU, the emulator or CUDA kernels.
+    pub fn asks_for_gpu(&self) -> bool {
+        self.machine.wants_gpu() || self.emulate || self.kernel.is_some()
+    }
+
     pub fn settings(&self) -> Settings {
         with_plan(self.config.clone(), self.plan.as_deref())
     }
@@ -252,7 +278,7 @@ impl CellArgs {
         settings.require_known(&known.concat())?;
         let [for_cpp, for_cuda] = known.map(|known| settings.only(&known));
         let mut cells = vec![Cell::naive(device), Cell::fused(device, &for_cpp)?];
-        let needs_compiler = self.kernel.is_none() && !source.with(&for_cuda)?.is_compiled();
+        let needs_compiler = self.kernel.is_none() && !source.files(&for_cuda)?.iter().all(Source::is_compiled);
         if let Some(Err(cause)) = needs_compiler.then(Toolchain::find) {
             output::note(format!("note: `cuda` is skipped: {cause}"));
             return Ok(cells);

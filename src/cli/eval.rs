@@ -44,6 +44,7 @@ pub fn run(args: Args) -> Result<()> {
     if is_same_file(&args.output, &args.inputs) {
         return Err(Error::file(&args.output, "--output would overwrite --inputs"));
     }
+    args.dtype.apply(args.name == "cuda" || args.cells.asks_for_gpu())?;
     let Ok(implementation) = BuiltIn::from_str(&args.name, false) else {
         let device = args.cells.machine.apply()?;
         return eval_model::run(&args.name, args.weights.as_deref(), &args.inputs, &args.output, device);

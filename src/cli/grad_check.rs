@@ -49,6 +49,9 @@ pub fn run(args: Args) -> Result<()> {
             .inspect_err(|error| args.modules.hint_at_gpu(user.module.target(), error)),
         None => {
             let cell = args.cells.one(built_in)?;
+            if !cell.has_backward() {
+                return Err(Error::Failed("there is no backward to check".into()));
+            }
             args.check(&cell, &LltmOp, &generate(shape, Dtype::F64, Values::Normal, args.cells.machine.seed)?)
         }
     }

@@ -9,14 +9,13 @@ use super::{
 use crate::{
     Error, Result,
     cell::{
-        Parameter, Settings,
-        cuda::{KernelResources, Multiprocessor, Source, USUAL_THREADS, resources},
+        Settings,
+        cuda::{self, Direction, KernelResources, Multiprocessor, Source, USUAL_THREADS, resources},
     },
     report::table::Table,
 };
 
 #[derive(clap::Args)]
-#[command(mut_arg("steps", |arg| arg.hide(true)))]
 pub struct Args {
     /// Inspect the kernels of any CUDA file in place of the built-in ones
     #[arg(long, value_name = "FILE.cu")]
@@ -35,28 +34,22 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let sources = match &args.kernel {
-        Some(path) => vec![Source::read_any(path)?],
-        None => vec![Source::built_in(), Source::pointwise()],
-    };
+    let source = args.kernel.as_deref().map_or_else(|| Ok(Source::built_in()), Source::read_any)?;
     let settings = args.config.unwrap_or_default();
-    let mut parameters: Vec<Parameter> = sources.iter().flat_map(Source::parameters).collect();
-    parameters.sort_by(|a, b| a.name.cmp(&b.name));
-    parameters.dedup();
-    settings.require_known(&parameters)?;
-    let sources = sources.iter().map(|source| source.with(&settings)).collect::<Result<Vec<_>>>()?;
+    settings.require_known(&cuda::parameters(&source))?;
+    let sources = source.files(&settings)?;
 
     let header = ["kernel", "arch", "threads", "registers", "shared B", "spills B", "local B", "occupancy", "limiter"];
     let (mut table, mut has_plain_kernels) = (Table::new(header), false);
     for &architecture in &args.arch {
         let mut kernels: Vec<KernelResources> = Vec::new();
         for source in &sources {
-            // The two built-in files have the gates' backward in common.
+            // Two of the built-in files have the gates' kernels in common.
             let mut found = resources(source, architecture, args.shape.or(DEFAULT_SHAPE))?;
-            found.retain(|kernel| !kernels.contains(kernel));
+            found.retain(|kernel| kernels.iter().all(|known| known.entry != kernel.entry) || args.kernel.is_some());
             kernels.extend(found);
         }
-        kernels.sort_by_key(|kernel| !kernel.role.is_some_and(|role| role.is_forward));
+        kernels.sort_by_key(|kernel| !kernel.role.is_some_and(|role| role.direction == Direction::Forward));
         has_plain_kernels |= kernels.iter().any(|kernel| kernel.role.is_none());
         for kernel in kernels {
             if kernel.occupancy == 0.0 {

@@ -118,7 +118,7 @@ fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
 fn run(command: Command) -> Result<ExitCode> {
     // It changes the environment, which another program must get as it was.
     if !matches!(command, Command::Emulate(_)) {
-        torch::forbid_tf32()?;
+        torch::set_tf32(false)?;
     }
     let done = match command {
         Command::Emulate(args) => return emulate::run(args),

@@ -15,9 +15,6 @@ use crate::{
     worker::python::{Entry, Module, Setup, UserOp, Variation},
 };
 
-/// The flags of [`ModuleArgs`].
-pub const FLAGS: [&str; 4] = ["module", "reference", "set", "python"];
-
 #[derive(clap::Args, Debug, Clone)]
 pub struct ModuleArgs {
     /// Your own implementation: PyTorch, an extension or Triton. It is code, and runs with your rights [default NAME: LLTM, or ModelNew with --reference]

@@ -3,7 +3,7 @@
 use clap::Command;
 
 /// The flags that each release added to existing commands, oldest first.
-const ADDITIONS: [&[&str]; 1] = [&super::modules::FLAGS];
+const ADDITIONS: [&[&str]; 1] = [&["module", "reference", "set", "python", "dtype", "tf32", "from"]];
 
 /// Gives each such abbreviation, as a hidden alias, to the flag that it stood for.
 pub fn keep_released(program: Command) -> Command {

@@ -69,6 +69,7 @@ pub fn run(args: Args) -> Result<()> {
         }
         files::check_writable(json)?;
     }
+    args.dtype.apply(true)?;
     let counted = args.count_module()?.map_or_else(|| args.count_kernels(), |counted| Ok(vec![counted]))?;
     if let Some(path) = &args.json {
         files::write_atomically(path, |file| Ok(serde_json::to_writer_pretty(file, &counted[0].profile)?))?;
@@ -104,7 +105,7 @@ impl Args {
             // Two files may differ in their folders alone.
             let name = source.path().map_or(source.name(), |path| path.display().to_string());
             let profile = Counts::of(&cell, verified.case())?.both();
-            Ok(Counted { name, problem: recipe.to_string(), has_backward: true, profile })
+            Ok(Counted { name, problem: recipe.to_string(), has_backward: cell.has_backward(), profile })
         };
         sources.iter().map(count).collect()
     }

@@ -49,6 +49,7 @@ pub fn run(built_in: BuiltIn, args: Args) -> Result<()> {
     let saver = Saver::new(args.timing.save.clone(), seed)?;
     let (shape, dtype) = (args.shape.or(DEFAULT_SHAPE), args.timing.dtype);
     let (on_gpu, is_shape_given) = (built_in == BuiltIn::Cuda, args.shape.is_given());
+    dtype.apply(on_gpu || args.cells.asks_for_gpu())?;
     let request = Request { on_gpu, shape, is_shape_given, dtype: dtype.chosen() };
     if let Some(user) = args.modules.start_alone(&args.cells, request)? {
         let timed = time(&user.module, || user.timing_trial(shape, dtype.dtype()), &args, saver);

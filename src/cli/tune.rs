@@ -93,6 +93,7 @@ fn parameter(text: &str) -> Result<Parameter, &'static str> {
 
 pub fn run(args: Args) -> Result<()> {
     let Some(implementation) = args.implementation else { return merge(&args) };
+    args.dtype.apply(matches!(implementation, Tunable::Cuda))?;
     let (subject, shapes) = (args.subject(implementation)?, args.shapes.shapes()?);
     if args.worker {
         return tune::serve(&subject, &shapes, args.dtype.dtype(), args.cells.machine.seed);

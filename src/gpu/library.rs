@@ -44,6 +44,7 @@ pub const DRIVER_FUNCTIONS: &[&str] = &[
     "cuGraphLaunch",
     "cuGraphUpload",
     "cuInit",
+    "cuLaunchCooperativeKernel",
     "cuLaunchHostFunc",
     "cuLaunchKernel",
     "cuMemsetD8Async",

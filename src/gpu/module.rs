@@ -5,7 +5,8 @@ use std::{ffi::CStr, sync::Arc};
 
 use cudarc::{
     driver::{
-        CudaContext, CudaFunction, CudaModule, DeviceRepr, LaunchConfig, PushKernelArg, sys::CUfunction_attribute,
+        CudaContext, CudaFunction, CudaModule, DeviceRepr, LaunchConfig, PushKernelArg, result,
+        sys::{CUfunction_attribute, CUresult},
     },
     nvrtc::Ptx,
 };
@@ -15,6 +16,13 @@ use crate::{Error, Result};
 
 /// A kernel may have 48 KiB without asking, static and dynamic together. Half of that is left for the static part.
 const SHARED_BYTES_WITHOUT_OPT_IN: u32 = 24 << 10;
+
+/// A device that is shared through MPS may have no cooperative launches at all.
+const NO_ROOM: [CUresult; 3] = [
+    CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
+    CUresult::CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
+    CUresult::CUDA_ERROR_NOT_SUPPORTED,
+];
 
 pub struct Module {
     target: Target,
@@ -61,20 +69,51 @@ impl Function {
     /// # Safety
     /// The kernel takes one parameter, laid out as `T`. What it points to stays valid until the kernel has run.
     pub unsafe fn launch<T: Copy>(&self, config: LaunchConfig, argument: &T) -> Result<()> {
+        // SAFETY: the caller vouches for the argument.
+        unsafe { self.try_launch(config, false, argument) }?
+    }
+
+    /// The inner error says that the device has no room for the launch. Nothing has then been queued.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn try_launch<T: Copy>(
+        &self,
+        config: LaunchConfig,
+        is_cooperative: bool,
+        argument: &T,
+    ) -> Result<Result<()>> {
         let refusal =
             |cause| self.target.explain(Error::Failed(format!("launching {}: {}", self.entry, Error::from(cause))));
         if config.shared_mem_bytes > SHARED_BYTES_WITHOUT_OPT_IN {
             self.context.bind_to_thread()?;
             let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            self.function.set_attribute(attribute, config.shared_mem_bytes as i32).map_err(refusal)?;
+            if let Err(cause) = self.function.set_attribute(attribute, config.shared_mem_bytes as i32) {
+                return Ok(Err(refusal(cause)));
+            }
         }
-        let stream = self.target.stream(&self.context)?;
-        fault::noting_launch(self.target, Some(&self.entry), || {
+        let (stream, argument, mut has_no_room) = (self.target.stream(&self.context)?, Argument(*argument), false);
+        let launched = fault::noting_launch(self.target, Some(&self.entry), || {
+            let mut launch = stream.launch_builder(&self.function);
+            launch.arg(&argument);
             // SAFETY: the caller vouches for the argument.
-            unsafe { stream.launch_builder(&self.function).arg(&Argument(*argument)).launch(config) }
-                .map(drop)
-                .map_err(refusal)
-        })
+            let queued =
+                unsafe { if is_cooperative { launch.launch_cooperative(config) } else { launch.launch(config) } };
+            has_no_room = queued.as_ref().is_err_and(|cause| NO_ROOM.contains(&cause.0));
+            queued.map(drop).map_err(refusal)
+        });
+        if has_no_room { Ok(launched) } else { launched.map(Ok) }
+    }
+
+    /// Queues the clearing of device memory, ahead of this kernel's next launch.
+    ///
+    /// # Safety
+    /// That many bytes at `start` are the caller's, and stay valid until the work has run.
+    pub unsafe fn clear(&self, start: *mut u8, bytes: usize) -> Result<()> {
+        let stream = self.target.stream(&self.context)?;
+        self.context.bind_to_thread()?;
+        // SAFETY: the caller vouches for the memory.
+        Ok(unsafe { result::memset_d8_async(start as _, 0, bytes, stream.cu_stream()) }?)
     }
 }
 

@@ -9,18 +9,37 @@ use tch::Kind;
 pub enum Dtype {
     F32,
     F64,
+    F16,
+    Bf16,
 }
 
 impl Dtype {
+    pub const ALL: [Self; 4] = [Self::F32, Self::F64, Self::F16, Self::Bf16];
+
     pub fn of(kind: Kind) -> Option<Self> {
-        [Self::F32, Self::F64].into_iter().find(|dtype| dtype.kind() == kind)
+        Self::ALL.into_iter().find(|dtype| dtype.kind() == kind)
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|dtype| dtype.to_string() == name)
     }
 
     pub fn kind(self) -> Kind {
         match self {
             Self::F32 => Kind::Float,
             Self::F64 => Kind::Double,
+            Self::F16 => Kind::Half,
+            Self::Bf16 => Kind::BFloat16,
         }
+    }
+
+    /// What sums, gate maths and a sequence's cell state are kept in.
+    pub fn of_sums(self) -> Self {
+        if self.is_16_bit() { Self::F32 } else { self }
+    }
+
+    pub fn is_16_bit(self) -> bool {
+        matches!(self, Self::F16 | Self::Bf16)
     }
 
     pub fn bytes(self) -> usize {
@@ -31,6 +50,8 @@ impl Dtype {
         match self {
             Self::F32 => Precision::F32,
             Self::F64 => Precision::F64,
+            Self::F16 => Precision::F16,
+            Self::Bf16 => Precision::BF16,
         }
     }
 
@@ -72,15 +93,12 @@ impl Precision {
     pub const F16: Self = Self { epsilon: 1.0 / 1024.0, smallest_normal: 1.0 / 16384.0, largest: 65504.0 };
     pub const BF16: Self = Self { epsilon: 1.0 / 128.0, largest: 3.389_531_389_251_535_5e38, ..Self::F32 };
 
+    /// Of the operands of a product only.
+    pub const TF32: Self = Self { epsilon: Self::F16.epsilon, ..Self::F32 };
+
     /// Absent for integers and booleans.
     pub fn of(kind: Kind) -> Option<Self> {
-        match kind {
-            Kind::Double => Some(Self::F64),
-            Kind::Float => Some(Self::F32),
-            Kind::Half => Some(Self::F16),
-            Kind::BFloat16 => Some(Self::BF16),
-            _ => None,
-        }
+        Dtype::of(kind).map(Dtype::precision)
     }
 
     /// What sums are kept in: f32 for the 16-bit types.

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::statistics::median;
+use crate::op::Dtype;
 
 /// The label on every time from the emulator or the virtual GPU.
 pub const EMULATED: &str = "emulated on CPU, not GPU time";
@@ -137,11 +138,17 @@ impl Record {
         self.condition_list().join(", ")
     }
 
+    /// Of its dtype. A file may name one that is not known, which is taken as f32.
+    pub fn epsilon(&self) -> f64 {
+        Dtype::named(&self.dtype).unwrap_or(Dtype::F32).epsilon()
+    }
+
     pub fn condition_list(&self) -> Vec<String> {
         let threads = format!("{} thread{}", self.threads, if self.threads == 1 { "" } else { "s" });
         let clock = format!("{} clock", self.clock.name());
         let emulated = if self.emulated { EMULATED } else { "" };
-        let parts = [self.dtype.as_str(), &self.device, &threads, &self.mode, &clock, emulated];
+        let tf32 = if self.tf32 == Some(true) { "TF32 allowed" } else { "" };
+        let parts = [self.dtype.as_str(), tf32, &self.device, &threads, &self.mode, &clock, emulated];
         parts.into_iter().filter(|part| !part.is_empty()).map(String::from).collect()
     }
 

@@ -12,6 +12,9 @@ use crate::{
 /// background load.
 const RUNS_PER_TURN: usize = 10;
 const TURN_SECONDS: f64 = 0.02;
+/// A change of process costs 50 ms, so those turns are longer, as far as the runs are enough for several.
+const TURN_SECONDS_ACROSS_PROCESSES: f64 = 0.1;
+const LEAST_TURNS: usize = 10;
 /// Fewer samples than this can look tight by luck.
 const LEAST_RUNS_TO_JUDGE: usize = 30;
 /// One spoiled run can be bad luck, such as an allocation that waited for the device.
@@ -113,7 +116,11 @@ pub fn measure(
         Runs::Budget { seconds, least, most } => ((seconds / round_seconds) as usize).clamp(least, most.max(least)),
         Runs::UntilTight { most, .. } => most,
     };
-    let turn = ((TURN_SECONDS / round_seconds) as usize).clamp(1, RUNS_PER_TURN);
+    let turn = match workloads.iter().any(|workload| workload.process().is_some()) {
+        true => ((TURN_SECONDS_ACROSS_PROCESSES / round_seconds) as usize)
+            .clamp(1, RUNS_PER_TURN.max(runs_planned / LEAST_TURNS)),
+        false => ((TURN_SECONDS / round_seconds) as usize).clamp(1, RUNS_PER_TURN),
+    };
     let mut results = vec![Vec::new(); workloads.len()];
     let mut order: Vec<usize> = (0..workloads.len()).collect();
     let mut runs_done = 0;
@@ -222,7 +229,7 @@ struct Pace {
 
 fn warm_up(workload: &mut dyn Workload, clock: &mut dyn Clock, seconds: f64) -> Result<Pace, Halt> {
     clock.rehearse(workload, 1)?;
-    let (began, mut passes) = (clock.elapsed(), 1);
+    let (began, mut passes, mut run_before) = (clock.elapsed(), 1, f64::INFINITY);
     // Only the first run is read, and only by a clock that may need more passes.
     let mut resolution = clock.resolution();
     loop {
@@ -234,7 +241,10 @@ fn warm_up(workload: &mut dyn Workload, clock: &mut dyn Clock, seconds: f64) -> 
             // More passes hold more memory, and a first allocation may wait for the device.
             clock.rehearse(workload, passes)?;
         } else if clock.elapsed() - began >= seconds {
-            return Ok(Pace { passes, run_seconds: clock.elapsed() - before });
+            // The faster of two, since one stall would otherwise cut every turn short.
+            return Ok(Pace { passes, run_seconds: run_before.min(clock.elapsed() - before) });
+        } else {
+            run_before = clock.elapsed() - before;
         }
     }
 }

@@ -10,8 +10,8 @@ struct LltmView {
   void* data;
   long long sizes[3], strides[3];  // Of the first three dimensions.
   int rank;
-  int element_bytes;  // 4 for f32, 8 for f64, and 0 for any other dtype.
-  int device;         // A CUDA index, -1 for the CPU, or -2 for anything else.
+  int scalar_type;  // A c10::ScalarType.
+  int device;       // A CUDA index, -1 for the CPU, or -2 for anything else.
   bool defined, plain, contiguous, requires_grad;  // `plain`: dense, and holding its own values.
 };
 
@@ -55,7 +55,7 @@ void lltm_clear_grad(const LltmTensor* tensor);
 
 bool lltm_grad_is_enabled();
 bool lltm_view(const LltmTensor* tensor, LltmView* view);
-LltmTensor* lltm_empty(const long* sizes, int rank, int element_bytes, int device);
+LltmTensor* lltm_empty(const long* sizes, int rank, int scalar_type, int device);
 bool lltm_current_stream(int device, void** stream);
 
 // A stream of libtorch's pool, and making one current on this thread. `stream` names it, and gets the name of the last.
@@ -64,9 +64,10 @@ bool lltm_exchange_stream(int device, long long* stream);
 
 const char* lltm_libtorch_version();
 
-// For the whole process: whether cuBLAS or cuDNN may round f32 operands to TF32, and turning that off.
+// For the whole process: whether cuBLAS or cuDNN may round f32 operands to TF32, and choosing that.
+// Either choice also keeps cuBLAS's sums of 16-bit products in f32.
 bool lltm_allows_tf32();
-bool lltm_forbid_tf32();
+bool lltm_set_tf32(bool allowed);
 
 // libtorch's thread count here: 1 inside a parallel region.
 int lltm_threads();

@@ -3,6 +3,7 @@
 
 mod engine;
 mod runtime;
+mod view;
 
 use std::{
     ffi::CStr,
@@ -13,10 +14,11 @@ use std::{
 
 pub use engine::{clear_grad, grad};
 pub use runtime::{
-    TorchStream, View, allows_tf32, current_stream, empty, forbid_tf32, grad_is_enabled, library_folder,
-    libtorch_version, parallel, threads,
+    TorchStream, allows_tf32, current_stream, grad_is_enabled, library_folder, libtorch_version, parallel, set_tf32,
+    tf32_is_chosen, threads,
 };
 use tch::Tensor;
+pub use view::{View, empty};
 
 use crate::{Error, Result};
 

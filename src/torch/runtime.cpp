@@ -3,7 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/empty.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/accumulate.h>
 #include <torch/version.h>
@@ -45,12 +46,14 @@ bool lltm_allows_tf32() {
   return false;
 }
 
-bool lltm_forbid_tf32() {
-  return without_exceptions([] {
+bool lltm_set_tf32(bool allowed) {
+  return without_exceptions([&] {
     // Replacing a value does not move the environment, which other threads may be reading.
-    if (std::getenv(TF32_OVERRIDE)) setenv(TF32_OVERRIDE, "0", true);
-    at::globalContext().setAllowTF32CuBLAS(false);
-    at::globalContext().setAllowTF32CuDNN(false);
+    if (std::getenv(TF32_OVERRIDE)) setenv(TF32_OVERRIDE, allowed ? "1" : "0", true);
+    at::globalContext().setAllowTF32CuBLAS(allowed);
+    at::globalContext().setAllowTF32CuDNN(allowed);
+    at::globalContext().setAllowFP16ReductionCuBLAS(false);
+    at::globalContext().setAllowBF16ReductionCuBLAS(false);
   });
 }
 
@@ -60,7 +63,7 @@ bool lltm_view(const LltmTensor* pointer, LltmView* view) {
     *view = {};
     if (!(view->defined = tensor.defined())) return;
     view->rank = tensor.dim();
-    view->element_bytes = tensor.scalar_type() == at::kFloat ? 4 : tensor.scalar_type() == at::kDouble ? 8 : 0;
+    view->scalar_type = static_cast<int>(tensor.scalar_type());
     view->device = tensor.is_cuda() ? tensor.get_device() : tensor.is_cpu() ? -1 : -2;
     view->requires_grad = tensor.requires_grad();
     if (tensor.layout() != at::kStrided || tensor.is_nested() || view->device == -2) return;
@@ -74,17 +77,20 @@ bool lltm_view(const LltmTensor* pointer, LltmView* view) {
   });
 }
 
-LltmTensor* lltm_empty(const long* sizes, int rank, int element_bytes, int device) {
+// The dispatcher would cost more than the allocation.
+LltmTensor* lltm_empty(const long* sizes, int rank, int scalar_type, int device) {
   LltmTensor* tensor = nullptr;
   without_exceptions([&] {
     const at::IntArrayRef shape(sizes, rank);
-    const at::ScalarType dtype = element_bytes == 4 ? at::kFloat : at::kDouble;
+    const auto dtype = static_cast<at::ScalarType>(scalar_type);
     if (device >= 0) {
-      tensor = give(at::empty(shape, at::TensorOptions(dtype).device(at::kCUDA, device)));
+      at::globalContext().lazyInitDevice(at::kCUDA);
+      const c10::DeviceGuard on_device(at::Device(at::kCUDA, device));
+      c10::Allocator* allocator = at::detail::getCUDAHooks().getCUDADeviceAllocator();
+      tensor = give(at::detail::empty_generic(shape, allocator, c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype, std::nullopt));
       return;
     }
-    // On the CPU, the dispatcher would cost more than the allocation.
-    const bool is_large = c10::multiply_integers(shape) * element_bytes >= POOLED_FROM_BYTES;
+    const bool is_large = c10::multiply_integers(shape) * int64_t(c10::elementSize(dtype)) >= POOLED_FROM_BYTES;
     c10::Allocator* allocator = is_large ? pool() : c10::GetAllocator(at::kCPU);
     tensor = give(at::detail::empty_generic(shape, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt));
   });

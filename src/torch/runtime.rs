@@ -1,115 +1,16 @@
-//! Tensor metadata, allocation, threads and streams, each in one call.
+//! libtorch's settings, threads and streams, each in one call.
 
 use std::{
     ffi::{CStr, c_void},
     path::{Path, PathBuf},
     ptr,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
-use tch::{Device, Tensor};
+use super::{ffi, require};
+use crate::Result;
 
-use super::{ffi, last_error, lend, require, take};
-use crate::{Error, Result};
-
-/// A tensor's layout at one moment.
-#[derive(Clone, Copy, Default)]
-pub struct View {
-    raw: ffi::LltmView,
-    sizes: [usize; 4],
-}
-
-impl View {
-    pub fn of(tensor: &Tensor) -> Result<Self> {
-        let mut raw = ffi::LltmView::default();
-        // SAFETY: both pointers are valid for the call.
-        require(unsafe { ffi::lltm_view(lend(tensor), &mut raw) })?;
-        let [first, second, third] = raw.sizes.map(|size| size as usize);
-        Ok(Self { raw, sizes: [first, second, third, 0] })
-    }
-
-    /// The view of a dense f32 or f64 tensor on the CPU or CUDA. For any other tensor, the error calls it `name`.
-    pub fn of_usable(name: &str, tensor: &Tensor) -> Result<Self> {
-        let view = Self::of(tensor)?;
-        view.require_usable(name, tensor).map(|()| view)
-    }
-
-    /// The other methods mean something only once this has passed.
-    pub fn require_usable(&self, name: &str, tensor: &Tensor) -> Result<()> {
-        let fault = match self.raw {
-            ffi::LltmView { defined: false, .. } => "is undefined; expected a tensor".into(),
-            ffi::LltmView { element_bytes: 0, .. } => {
-                format!(
-                    "is {}; expected f32 or f64",
-                    tensor.f_kind().map_or("exotic".into(), |kind| format!("{kind:?}"))
-                )
-            }
-            ffi::LltmView { device: -2, .. } => "is on another kind of device; expected the CPU or CUDA".into(),
-            ffi::LltmView { plain: false, .. } => "is sparse or a lazy view; expected a dense tensor".into(),
-            _ => return Ok(()),
-        };
-        Err(Error::Invalid(format!("`{name}` {fault}")))
-    }
-
-    /// A tensor of higher rank than 3 shows as one of rank 4, which fits nothing.
-    pub fn sizes(&self) -> &[usize] {
-        &self.sizes[..(self.raw.rank as usize).min(4)]
-    }
-
-    pub fn strides(&self) -> &[i64] {
-        &self.raw.strides[..(self.raw.rank as usize).min(3)]
-    }
-
-    /// Null for an empty tensor.
-    pub fn data<T>(&self) -> *mut T {
-        self.raw.data.cast()
-    }
-
-    /// Bytes from the first element to the end of the last.
-    pub fn extent(&self) -> usize {
-        let axes = self.sizes().iter().zip(self.strides());
-        let last = axes.map(|(size, &stride)| Some(size.checked_sub(1)? * stride as usize)).sum::<Option<usize>>();
-        last.map_or(0, |last| (last + 1) * self.raw.element_bytes as usize)
-    }
-
-    pub fn element_bytes(&self) -> usize {
-        self.raw.element_bytes as usize
-    }
-
-    pub fn device(&self) -> Device {
-        usize::try_from(self.raw.device).map_or(Device::Cpu, Device::Cuda)
-    }
-
-    pub fn is_contiguous(&self) -> bool {
-        self.raw.contiguous
-    }
-
-    /// Whether [`data`](Self::data) is the address of elements of this size on this device.
-    #[inline]
-    pub fn has_elements_of(&self, element_bytes: usize, device: Device) -> bool {
-        self.raw.plain && self.element_bytes() == element_bytes && self.device() == device
-    }
-
-    /// Whether [`data`](Self::data) is the address of exactly `count` adjacent elements of this size on this device.
-    #[inline]
-    pub fn holds(&self, count: usize, element_bytes: usize, device: Device) -> bool {
-        self.has_elements_of(element_bytes, device)
-            && self.is_contiguous()
-            && self.sizes().iter().product::<usize>() == count
-    }
-
-    pub fn requires_grad(&self) -> bool {
-        self.raw.requires_grad
-    }
-}
-
-/// Of f32 or f64, as `element_bytes` says.
-pub fn empty(sizes: &[usize], element_bytes: usize, device: Device) -> Result<Tensor> {
-    let device = if let Device::Cuda(index) = device { index as i32 } else { -1 };
-    const { assert!(size_of::<usize>() == size_of::<i64>()) };
-    // SAFETY: the sizes are read as i64, which is as wide, and the bridge hands the tensor over.
-    let tensor = unsafe { take(ffi::lltm_empty(sizes.as_ptr().cast(), sizes.len() as _, element_bytes as _, device)) };
-    tensor.ok_or_else(last_error)
-}
+static TF32_IS_CHOSEN: AtomicBool = AtomicBool::new(false);
 
 /// libtorch's current `CUstream` on a GPU.
 pub fn current_stream(device: usize) -> Result<*mut c_void> {
@@ -165,9 +66,15 @@ pub fn allows_tf32() -> bool {
 }
 
 /// For the whole process, whatever the environment says. It is for programs: the library leaves the choice to its user.
-pub fn forbid_tf32() -> Result<()> {
+pub fn set_tf32(is_allowed: bool) -> Result<()> {
+    TF32_IS_CHOSEN.store(is_allowed, Ordering::Relaxed);
     // SAFETY: it changes libtorch's settings.
-    require(unsafe { ffi::lltm_forbid_tf32() })
+    require(unsafe { ffi::lltm_set_tf32(is_allowed) })
+}
+
+/// Whether [`set_tf32`] has allowed it. No setting of libtorch's or the environment's loosens a tolerance.
+pub fn tf32_is_chosen() -> bool {
+    TF32_IS_CHOSEN.load(Ordering::Relaxed)
 }
 
 pub fn threads() -> usize {

@@ -70,7 +70,7 @@ impl Request {
                 let changed = own.iter().zip(&choices).map(|(found, &choice)| (&found.name, &found.values[choice]));
                 let changed = changed.filter(|(name, value)| default_of(&known, name) != Some(value));
                 let mut settings: Settings = changed.map(|(name, value)| (name.clone(), value.clone())).collect();
-                subject.remove_idle(&mut settings);
+                subject.remove_idle(&mut settings, dtype);
                 if holds(&conditions, &known, &settings, shape, dtype) && seen.insert(settings.to_string()) {
                     points.push(Point { settings: settings.to_string(), choices });
                 }

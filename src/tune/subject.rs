@@ -10,13 +10,14 @@ use crate::{
     Error, Result,
     cell::{
         Cell, Dtype, Parameter, Settings, Shape, cpu,
-        cuda::{self, Source},
+        cuda::{self, Direction, Source},
     },
-    gpu::{self, Target, compile::Toolchain},
+    gpu::{self, Limits, Target, compile::Toolchain},
     host,
     op::Value,
     report::ClockKind,
     timing::{Clock, WallClock, clock_of},
+    torch,
 };
 
 const PLANS: [&str; 2] = ["FORWARD_PLAN", "BACKWARD_PLAN"];
@@ -91,19 +92,24 @@ impl Subject {
         parameters
     }
 
-    /// The fused kernels' parameters mean something only if those kernels run.
+    /// A kernel's parameters mean something only under the plan that runs it.
     pub fn implied_by(&self, searched: &[Parameter]) -> Vec<Parameter> {
-        let is_searched = |plan: &&str| searched.iter().any(|found| Pass::of(&found.name) == Pass::of(plan));
-        let plans = PLANS.into_iter().filter(is_searched).filter(|_| self.has_launch_plans());
-        plans.map(|plan| Parameter::new(plan, ["fused"])).collect()
+        let implied = |plan: &str| {
+            let mut own = searched.iter().filter(|found| Pass::of(&found.name) == Pass::of(plan)).peekable();
+            own.peek()?;
+            Some(Parameter::new(plan, [if own.all(|found| is_of_library(&found.name)) { "library" } else { "fused" }]))
+        };
+        PLANS.into_iter().filter(|_| self.has_launch_plans()).filter_map(implied).collect()
     }
 
     /// Removes what has no effect, so that one candidate is not measured under many names.
-    pub fn remove_idle(&self, settings: &mut Settings) {
-        for plan in PLANS {
-            if self.has_launch_plans() && settings.get(plan).is_some_and(|value| value.is_word("library")) {
-                settings.retain(|name| name == plan || Pass::of(name) != Pass::of(plan));
-            }
+    pub fn remove_idle(&self, settings: &mut Settings, dtype: Dtype) {
+        for plan in PLANS.into_iter().filter(|_| self.has_launch_plans()) {
+            let is = |word| settings.get(plan).is_some_and(|value| value.is_word(word));
+            // The tensor-core kernels have no parameters.
+            let (library_runs, tiled_runs) = (!is("fused"), !is("library") && !dtype.is_16_bit());
+            let runs = |name: &str| if is_of_library(name) { library_runs } else { tiled_runs };
+            settings.retain(|name| name == plan || Pass::of(name) != Pass::of(plan) || runs(name));
         }
     }
 
@@ -143,12 +149,17 @@ impl Subject {
     ) -> Result<Prepared> {
         let Self::Cuda { target, source, .. } = self else { return Ok(Ok(None)) };
         let uses_library = |plan: &&str| settings.get(plan).is_some_and(|value| value.is_word("library"));
-        if self.has_launch_plans() && PLANS.iter().filter(|plan| Pass::of(plan) == pass).any(uses_library) {
+        let is_tiled = !dtype.is_16_bit() && !PLANS.iter().filter(|plan| Pass::of(plan) == pass).any(uses_library);
+        if self.has_launch_plans() && !is_tiled {
             return Ok(Ok(None));
         }
         // A sequence projects its input beforehand, so its steps have no features.
-        let step = if shape.step_count() > 1 { Shape::new(shape.batch, 0, shape.state) } else { shape };
-        let source = match source.with(settings).and_then(|source| source.configs(step, dtype).map(|_| source)) {
+        let step = if shape.steps.is_some() { shape.of_recurrence() } else { shape };
+        let limits = Limits::typical(architecture.unwrap_or(Target::DEFAULT_ARCHITECTURE));
+        let source = match source
+            .with(settings)
+            .and_then(|source| source.require_launchable(step, dtype, limits).map(|()| source))
+        {
             Ok(source) => source,
             Err(cause) => return Ok(Err(Fault::Dropped.because(cause))),
         };
@@ -158,7 +169,7 @@ impl Subject {
             }
             let Some(architecture) = architecture else { return Ok(None) };
             source.unit().machine_code(architecture)?;
-            Ok(resources(&source, architecture, pass, (step, dtype)))
+            Ok(resources(&source, architecture, pass, (shape, dtype)))
         };
         match compiled() {
             Ok(Some(found)) if found.occupancy == 0.0 => {
@@ -196,7 +207,7 @@ impl Subject {
             source: self.source_hash(),
             compiler: String::new(),
             threads: matches!(self, Self::Cpu).then(|| tch::get_num_threads() as usize),
-            dtype: dtype.to_string(),
+            dtype: if torch::tf32_is_chosen() { "tf32".into() } else { dtype.to_string() },
             shape: shape.label(),
             steps: shape.steps,
             clock: (!self.is_emulated()).then(|| self.clock_kind(shape).name().into()),
@@ -206,6 +217,11 @@ impl Subject {
     pub fn source_hash(&self) -> String {
         if let Self::Cuda { source, .. } = self { source.hash() } else { "built in".into() }
     }
+}
+
+fn is_of_library(name: &str) -> bool {
+    static PARAMETERS: LazyLock<Vec<Parameter>> = LazyLock::new(cuda::library_parameters);
+    PARAMETERS.iter().any(|parameter| parameter.name == name)
 }
 
 /// The CPU kernels are part of this program, so its bytes stand for their source and their compiler.
@@ -220,10 +236,11 @@ fn this_build() -> Result<String> {
 }
 
 /// Absent on a GPU whose limits are not known, which can be tuned all the same.
-fn resources(source: &Source, architecture: u32, pass: Pass, step: (Shape, Dtype)) -> Option<Resources> {
-    let kernels = cuda::resources(source, architecture, step.0).ok()?.into_iter().filter(|kernel| {
+fn resources(source: &Source, architecture: u32, pass: Pass, (shape, dtype): (Shape, Dtype)) -> Option<Resources> {
+    let kernels = cuda::resources(source, architecture, shape).ok()?.into_iter().filter(|kernel| {
         kernel.role.is_some_and(|role| {
-            role.dtype == step.1 && pass.includes(if role.is_forward { Pass::Forward } else { Pass::Backward })
+            let own = if role.direction == Direction::Forward { Pass::Forward } else { Pass::Backward };
+            role.applies && role.dtype == dtype && pass.includes(own)
         })
     });
     let each = kernels.map(|kernel| Resources {

@@ -57,6 +57,14 @@ class Answers(unittest.TestCase):
                     assert_close(outputs, eager(*tensors))
                     self.assertFalse(any(output.requires_grad for output in outputs))
 
+    def test_sixteen_bit_tensors(self):
+        for dtype, steps in itertools.product((torch.float16, torch.bfloat16), STEP_AND_SEQUENCE):
+            tensors = inputs(dtype=dtype, steps=steps)
+            assert_agrees(cell, tensors, epsilons=2)
+            torch.library.opcheck(cell.default, tensors, test_utils=("test_schema", "test_faketensor"))
+            detached = [tensor.detach() for tensor in tensors]
+            torch.library.opcheck(torch.ops.lltm.cell_forward.default, detached, test_utils="test_faketensor")
+
     def test_autocast_leaves_it_in_f32(self):
         for tensors in (inputs(dtype=torch.float32, **LARGE), inputs(dtype=torch.float32, steps=4)):
             expected = answers(cell, tensors)
@@ -109,8 +117,8 @@ class Errors(unittest.TestCase):
     def test_each_bad_tensor_is_named(self):
         for device, (index, name) in itertools.product((DEVICE, "meta"), enumerate(NAMES)):
             good = [tensor.to(device) for tensor in inputs()]
-            faults = [good[index][None, None], good[index].sum(), good[index].half(), good[index].long()]
-            faults += [good[index].float()] if index else []
+            faults = [good[index][None, None], good[index].sum(), good[index].long()]
+            faults += [good[index].float(), good[index].half()] if index else []
             for fault in faults:
                 with self.subTest(device=device, name=name, shape=fault.shape, dtype=fault.dtype):
                     self.refuses(f"`{name}` .*; expected", [*good[:index], fault, *good[index + 1 :]])

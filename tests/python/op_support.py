@@ -49,14 +49,14 @@ def answers(function, tensors, used=(0, 1)):
     return [*outputs, *gradients]
 
 
-def assert_agrees(function, tensors, used=(0, 1)):
+def assert_agrees(function, tensors, used=(0, 1), epsilons=200):
     """Compares with eager PyTorch in f64, relative to each tensor's largest value."""
     found = answers(function, tensors, used)
     wide = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in tensors]
     dtype = tensors[0].dtype
     for ours, theirs in zip(found, answers(eager, wide, used), strict=True):
         scale = theirs.abs().max().item() if theirs.numel() else 0
-        torch.testing.assert_close(ours, theirs.to(dtype), rtol=0, atol=200 * torch.finfo(dtype).eps * scale)
+        torch.testing.assert_close(ours, theirs.to(dtype), rtol=0, atol=epsilons * torch.finfo(dtype).eps * scale)
 
 
 def main():

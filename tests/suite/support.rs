@@ -13,7 +13,7 @@ pub fn has_gpu() -> bool {
     let found = gpu::device_count() > 0;
     let required = std::env::var("LLTM_REQUIRE_GPU").is_ok_and(|value| value == "1");
     assert!(found || !required, "LLTM_REQUIRE_GPU is set, but {}", gpu::why_no_gpu());
-    torch::forbid_tf32().unwrap();
+    torch::set_tf32(false).unwrap();
     found
 }
 

@@ -38,8 +38,9 @@ class Session:
         self.last_call_seconds = 0.0
         self.clocks: dict[tuple[str, int], Callable[[], clocks.Run]] = {}
         torch.set_num_threads(order["threads"])
-        torch.backends.cudnn.allow_tf32 = False
-        torch.set_float32_matmul_precision("highest")
+        products = torch.backends.cuda.matmul
+        torch.backends.cudnn.allow_tf32 = products.allow_tf32 = order["tf32"]
+        products.allow_fp16_reduced_precision_reduction = products.allow_bf16_reduced_precision_reduction = False
         seed_everything(order["seed"])
 
     def load(self) -> dict[str, Any]:

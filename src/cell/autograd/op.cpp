@@ -80,7 +80,9 @@ void require_fit(const char* name, const Tensor& tensor, c10::SymIntArrayRef siz
 OutputsAndSaved shape_forward(const Tensor& input, const Tensor& weights, const Tensor& bias, const Tensor& old_h,
                               const Tensor& old_cell) {
   const at::ScalarType dtype = input.scalar_type();
-  TORCH_CHECK(dtype == at::kFloat || dtype == at::kDouble, "`input` is ", dtype, "; expected f32 or f64");
+  const bool is_16_bit = dtype == at::kHalf || dtype == at::kBFloat16;
+  TORCH_CHECK(dtype == at::kFloat || dtype == at::kDouble || is_16_bit, "`input` is ", dtype,
+              "; expected f32 or f64, or f16 or bf16");
   TORCH_CHECK(input.dim() == 2 || input.dim() == 3, "`input` has shape ", input.sym_sizes(),
               "; expected [B, F] or [T, B, F]");
   TORCH_CHECK(old_h.dim() == 2, "`old_h` has shape ", old_h.sym_sizes(), "; expected [B, S]");
@@ -90,12 +92,13 @@ OutputsAndSaved shape_forward(const Tensor& input, const Tensor& weights, const 
   require_fit("weights", weights, {gates, state + input.sym_size(-1)}, input);
   const c10::SymInt row[] = {1, gates};
   require_fit("bias", bias, c10::SymIntArrayRef(row).slice(bias.dim() == 2 ? 0 : 1), input);
-  const auto per_step = [&](const c10::SymInt& width) {
+  const auto per_step = [&](const c10::SymInt& width, at::ScalarType own_dtype) {
     std::vector<c10::SymInt> sizes = input.sym_sizes().vec();
     sizes.back() = width;
-    return at::empty_symint(sizes, input.options());
+    return at::empty_symint(sizes, input.options().dtype(own_dtype));
   };
-  return {per_step(state), at::empty_symint({batch, state}, input.options()), per_step(state * 4)};
+  return {per_step(state, dtype), at::empty_symint({batch, state}, input.options()),
+          per_step(state * 4, is_16_bit ? at::kFloat : dtype)};
 }
 
 variable_list shape_backward(const Tensor& input, const Tensor& weights, const Tensor& bias, const Tensor& old_h,

@@ -1,4 +1,4 @@
-//! `cpp` on the CPU: SIMD kernels with one generic body for every instruction set and both dtypes.
+//! `cpp` on the CPU: SIMD kernels with one generic body for every instruction set, in f32 and f64.
 #![allow(unsafe_code)]
 
 /// Compiles the body once for each instruction set, and runs it for one.
@@ -47,9 +47,11 @@ use tch::{Device, Tensor};
 
 use super::{
     Backward, Call, Dtype, Forward, Fused, Parameter, PerInput, Settings, Shape, misfit,
+    slab::Slab,
     stepwise::{self, WithLibrary},
+    widened::Widened,
 };
-use crate::{Result, torch::View};
+use crate::Result;
 
 /// Each variant holds a token that can be made only on a CPU that has the instruction set.
 #[derive(Clone, Copy)]
@@ -88,7 +90,7 @@ pub fn instruction_sets() -> Vec<&'static str> {
 /// Keeps every thread's multiply-add units full for about a millisecond, and returns the operations done.
 pub fn saturate_arithmetic(dtype: Dtype) -> f64 {
     with_simd!(InstructionSet::available()[0].1, |simd| match dtype {
-        Dtype::F32 => peak::run::<f32, _>(simd),
+        Dtype::F32 | Dtype::F16 | Dtype::Bf16 => peak::run::<f32, _>(simd),
         Dtype::F64 => peak::run::<f64, _>(simd),
     })
 }
@@ -151,6 +153,7 @@ impl Fused for Kernels {
         with_simd!(self.set.1, |simd| match call.problem.dtype {
             Dtype::F32 => self.forward_as::<f32, _>(simd, call, inputs, save),
             Dtype::F64 => self.forward_as::<f64, _>(simd, call, inputs, save),
+            Dtype::F16 | Dtype::Bf16 => Widened(self).forward(call, inputs, save),
         })
     }
 
@@ -158,22 +161,23 @@ impl Fused for Kernels {
         with_simd!(self.set.1, |simd| match call.problem.dtype {
             Dtype::F32 => self.backward_as::<f32, _>(simd, call, pass),
             Dtype::F64 => self.backward_as::<f64, _>(simd, call, pass),
+            Dtype::F16 | Dtype::Bf16 => Widened(self).backward(call, pass),
         })
     }
 }
 
 /// A tensor's memory as a matrix. It fails unless the tensor is that many adjacent `T`s on the CPU.
-fn dense<T: Real>(name: &str, tensor: &Tensor, rows: usize, columns: usize) -> Result<Matrix<T>> {
-    let (view, elements) = (View::of(tensor)?, rows.saturating_mul(columns));
-    if !view.holds(elements, size_of::<T>(), Device::Cpu) {
+fn dense<'a, T: Real>(name: &str, tensor: impl Into<Slab<'a>>, rows: usize, columns: usize) -> Result<Matrix<T>> {
+    let (view, elements) = (tensor.into().view(name)?, rows.saturating_mul(columns));
+    if !view.holds(elements, T::KIND, Device::Cpu) {
         return Err(misfit(name));
     }
     Ok(Matrix::new(view.data(), elements, columns))
 }
 
-fn dense_if_any<T: Real>(
+fn dense_if_any<'a, T: Real>(
     name: &str,
-    tensor: Option<&Tensor>,
+    tensor: Option<impl Into<Slab<'a>>>,
     rows: usize,
     columns: usize,
 ) -> Result<Option<Matrix<T>>> {
@@ -182,14 +186,14 @@ fn dense_if_any<T: Real>(
 
 /// An output's gradient with any strides, and its stride between steps. It fails unless the tensor is `T`s on the CPU,
 /// with the sizes that `new_h` has at this shape.
-fn incoming<T: Real>(name: &str, tensor: &Tensor, shape: Shape) -> Result<(Incoming<T>, usize)> {
-    let view = View::of(tensor)?;
+fn incoming<'a, T: Real>(name: &str, tensor: impl Into<Slab<'a>>, shape: Shape) -> Result<(Incoming<T>, usize)> {
+    let view = tensor.into().view(name)?;
     let (steps, batch, state, row_stride, column_stride) = match (view.sizes(), view.strides()) {
         (&[batch, state], &[row, column]) => (None, batch, state, row, column),
         (&[steps, batch, state], &[_, row, column]) => (Some(steps), batch, state, row, column),
         _ => return Err(misfit(name)),
     };
-    if (Shape { steps, batch, state, ..shape }) != shape || !view.has_elements_of(size_of::<T>(), Device::Cpu) {
+    if (Shape { steps, batch, state, ..shape }) != shape || !view.has_elements_of(T::KIND, Device::Cpu) {
         return Err(misfit(name));
     }
     let rows = Matrix::new(view.data(), view.extent() / size_of::<T>(), row_stride as usize);
@@ -198,6 +202,10 @@ fn incoming<T: Real>(name: &str, tensor: &Tensor, shape: Shape) -> Result<(Incom
 }
 
 /// A `[B, S]` gradient.
-fn incoming_step<T: Real>(name: &str, tensor: Option<&Tensor>, shape: Shape) -> Result<Option<Incoming<T>>> {
+fn incoming_step<'a, T: Real>(
+    name: &str,
+    tensor: Option<impl Into<Slab<'a>>>,
+    shape: Shape,
+) -> Result<Option<Incoming<T>>> {
     tensor.map(|tensor| incoming(name, tensor, shape.over(None)).map(|(gradient, _)| gradient)).transpose()
 }

@@ -1,6 +1,7 @@
 //! Vectors of the widest type that an instruction set has.
 
 use fearless_simd::{Simd, SimdBase, SimdFloatElement};
+use tch::Kind;
 
 pub type Vector<T, S> = <T as SimdFloatElement>::Native<S>;
 
@@ -9,6 +10,7 @@ pub const MOST_LANES: usize = 16;
 
 /// f32 or f64.
 pub trait Real: SimdFloatElement + Send + Sync + 'static {
+    const KIND: Kind;
     const MANTISSA_BITS: u32;
     const EXPONENT_BIAS: f64;
     /// Below this, exp is not a normal number.
@@ -22,6 +24,7 @@ pub trait Real: SimdFloatElement + Send + Sync + 'static {
 }
 
 impl Real for f32 {
+    const KIND: Kind = Kind::Float;
     const MANTISSA_BITS: u32 = 23;
     const EXPONENT_BIAS: f64 = 127.0;
     const SMALLEST_EXP_ARGUMENT: f64 = -87.3;
@@ -35,6 +38,7 @@ impl Real for f32 {
 }
 
 impl Real for f64 {
+    const KIND: Kind = Kind::Double;
     const MANTISSA_BITS: u32 = 52;
     const EXPONENT_BIAS: f64 = 1023.0;
     const SMALLEST_EXP_ARGUMENT: f64 = -708.3;

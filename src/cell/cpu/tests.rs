@@ -114,7 +114,7 @@ fn an_allocators_wrong_tensor_is_refused() {
     struct Wrong(fn(Tensor) -> Tensor);
     impl Allocator for Wrong {
         fn empty(&self, _: &'static str, sizes: &[usize], dtype: Dtype, device: Device) -> Result<Tensor> {
-            crate::torch::empty(sizes, dtype.bytes(), device).map(self.0)
+            crate::torch::empty(sizes, dtype.kind(), device).map(self.0)
         }
     }
     let inputs = random_inputs(Shape::new(2, 4, 3), Kind::Double);

@@ -3,7 +3,7 @@
 use std::iter::Peekable;
 
 /// Bounds the depth of recursion.
-const MOST_TOKENS: usize = 500;
+pub const MOST_TOKENS: usize = 500;
 
 type Operation = fn(i64, i64) -> Option<i64>;
 
@@ -129,7 +129,10 @@ impl Parser<'_> {
             "!" => Ok(from_zero(|a, b| Some((a == b).into()), self.operand()?)),
             _ => (token.parse().ok().map(Expression::Number))
                 .or_else(|| self.variables.iter().position(|name| *name == token).map(Expression::Variable))
-                .ok_or_else(|| format!("`{token}` is neither a number nor one of: {}", self.variables.join(", "))),
+                .ok_or_else(|| {
+                    let names: Vec<&str> = self.variables.iter().copied().filter(|name| !name.is_empty()).collect();
+                    format!("`{token}` is neither a number nor one of: {}", names.join(", "))
+                }),
         }
     }
 }

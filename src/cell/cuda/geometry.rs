@@ -4,30 +4,78 @@ use super::expression::Expression;
 use crate::{
     Error, Result,
     cell::{Dtype, PerInput, Shape},
-    gpu::LaunchConfig,
+    gpu::{LaunchConfig, Limits},
+    torch,
 };
 
-pub const SHAPE_VARIABLES: [&str; 8] =
-    ["batch", "features", "state", "element_bytes", "wants_input", "wants_weights", "wants_bias", "wants_old_h"];
+pub const VARIABLES: [&str; 13] = [
+    "batch",
+    "features",
+    "state",
+    "element_bytes",
+    "wants_input",
+    "wants_weights",
+    "wants_bias",
+    "wants_old_h",
+    "steps",
+    "architecture",
+    "multiprocessors",
+    "shared_limit",
+    "tf32",
+];
+/// In version 1 of the contract, the rest are free names for parameters.
+pub const VARIABLES_IN_VERSION_1: usize = 8;
 
 /// An H100's. A card with less refuses the launch itself.
 const MOST_SHARED_BYTES: i64 = 227 << 10;
+const MOST_WORKSPACE_BYTES: i64 = 1 << 40;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+/// How much of a pass a launch is part of.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Scope {
+    /// A step but for its products.
+    Gates,
+    Step,
+    Sequence,
+}
 
 #[derive(Debug, Clone)]
 pub struct Launch {
     pub kernel: String,
+    pub direction: Direction,
+    pub scope: Scope,
+    pub dtypes: Vec<Dtype>,
+    pub is_cooperative: bool,
     /// Over the parameters.
     pub(super) block: Vec<Expression>,
-    /// These two are over [`SHAPE_VARIABLES`] and then the parameters.
+    /// The rest are over [`VARIABLES`] and then the parameters.
     pub(super) grid: Vec<Expression>,
-    pub(super) shared: Vec<Expression>,
+    pub(super) shared: Option<Expression>,
+    pub(super) workspace: Option<Expression>,
+    pub(super) condition: Option<Expression>,
 }
 
-/// The values of [`SHAPE_VARIABLES`], and then of the parameters.
-pub fn variables(shape: Shape, dtype: Dtype, wanted: PerInput<bool>, parameters: &[i64]) -> Vec<i64> {
-    let sizes = [shape.batch, shape.features, shape.state, dtype.bytes()].map(|size| size as i64);
-    let wants = [wanted.input, wanted.weights, wanted.bias, wanted.old_h].map(i64::from);
-    sizes.into_iter().chain(wants).chain(parameters.iter().copied()).collect()
+/// What a launch's sizes depend on.
+pub struct Variables {
+    dtype: Dtype,
+    /// Of [`VARIABLES`], and then of the parameters.
+    values: Vec<i64>,
+}
+
+impl Variables {
+    pub fn new(shape: Shape, dtype: Dtype, wanted: PerInput<bool>, limits: Limits, parameters: &[i64]) -> Self {
+        let sizes = [shape.batch, shape.features, shape.state, dtype.bytes()].map(|size| size as i64);
+        let wants = [wanted.input, wanted.weights, wanted.bias, wanted.old_h].map(i64::from);
+        let device = [limits.architecture, limits.multiprocessors, limits.shared_bytes].map(i64::from);
+        let (steps, tf32) = ([shape.step_count() as i64], [torch::tf32_is_chosen().into()]);
+        Self { dtype, values: [&sizes[..], &wants, &steps, &device, &tf32, parameters].concat() }
+    }
 }
 
 impl Launch {
@@ -36,28 +84,49 @@ impl Launch {
         format!("{}_{dtype}", self.kernel)
     }
 
-    pub fn config(&self, variables: &[i64]) -> Result<LaunchConfig> {
-        let block = self.sizes("block", &self.block, &variables[SHAPE_VARIABLES.len()..], 1, [1024, 1024, 64])?;
-        let threads = block.0 * block.1 * block.2;
+    /// Whether it has the dtype, and its condition holds.
+    pub fn applies(&self, variables: &Variables) -> Result<bool> {
+        let holds = |condition: &Expression| {
+            let value = condition.evaluate(&variables.values);
+            value
+                .map(|value| value != 0)
+                .ok_or_else(|| self.refusal("its condition overflows or divides by zero".into()))
+        };
+        Ok(self.dtypes.contains(&variables.dtype) && self.condition.as_ref().map_or(Ok(true), holds)?)
+    }
+
+    /// Whether its blocks ask for more shared memory than there is.
+    pub fn exceeds(&self, variables: &Variables, limits: Limits) -> bool {
+        let bytes = self.shared.as_ref().and_then(|shared| shared.evaluate(&variables.values));
+        bytes.is_some_and(|bytes| bytes > i64::from(limits.shared_bytes).min(MOST_SHARED_BYTES))
+    }
+
+    pub fn block(&self, variables: &Variables) -> Result<(u32, u32, u32)> {
+        let block = self.sizes("block", &self.block, &variables.values[VARIABLES.len()..], 1, [1024, 1024, 64])?;
+        let threads = block.iter().product::<i64>();
         if threads > 1024 {
             return Err(self.refusal(format!("its block has {threads} threads, and the limit is 1024")));
         }
-        let shared = self.sizes("shared memory", &self.shared, variables, 0, [MOST_SHARED_BYTES; 3])?;
-        Ok(LaunchConfig {
-            grid_dim: self.sizes("grid", &self.grid, variables, 0, [i32::MAX.into(), 65_535, 65_535])?,
-            block_dim: block,
-            shared_mem_bytes: if self.shared.is_empty() { 0 } else { shared.0 },
-        })
+        Ok(block.map(|size| size as u32).into())
     }
 
-    fn sizes(
-        &self,
-        what: &str,
-        given: &[Expression],
-        values: &[i64],
-        least: i64,
-        most: [i64; 3],
-    ) -> Result<(u32, u32, u32)> {
+    pub fn config(&self, variables: &Variables) -> Result<LaunchConfig> {
+        let block_dim = self.block(variables)?;
+        let shared_mem_bytes = self.bytes("shared memory", &self.shared, variables, MOST_SHARED_BYTES)? as u32;
+        let grid = self.sizes("grid", &self.grid, &variables.values, 0, [i32::MAX.into(), 65_535, 65_535])?;
+        Ok(LaunchConfig { grid_dim: grid.map(|size| size as u32).into(), block_dim, shared_mem_bytes })
+    }
+
+    pub fn workspace_bytes(&self, variables: &Variables) -> Result<usize> {
+        self.bytes("workspace", &self.workspace, variables, MOST_WORKSPACE_BYTES)
+    }
+
+    fn bytes(&self, what: &str, given: &Option<Expression>, variables: &Variables, most: i64) -> Result<usize> {
+        let [bytes, ..] = self.sizes(what, given.as_slice(), &variables.values, 0, [most; 3])?;
+        Ok(if given.is_some() { bytes as usize } else { 0 })
+    }
+
+    fn sizes(&self, what: &str, given: &[Expression], values: &[i64], least: i64, most: [i64; 3]) -> Result<[i64; 3]> {
         let mut sizes = [1; 3];
         for (axis, expression) in given.iter().enumerate() {
             let name = || if given.len() == 1 { what.into() } else { format!("{what} {}", ["x", "y", "z"][axis]) };
@@ -70,9 +139,9 @@ impl Launch {
                     most[axis]
                 )));
             }
-            sizes[axis] = size as u32;
+            sizes[axis] = size;
         }
-        Ok(sizes.into())
+        Ok(sizes)
     }
 
     fn refusal(&self, cause: String) -> Error {

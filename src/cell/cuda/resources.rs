@@ -1,9 +1,10 @@
 //! What each kernel takes from a multiprocessor, and how many of its warps then fit. It needs no GPU.
 
-use super::Source;
+use super::{Direction, Scope, Source};
 use crate::{
     Error, Result,
     cell::{Dtype, Shape},
+    gpu::Limits,
 };
 
 /// The size of a block that nothing in the file gives.
@@ -12,7 +13,9 @@ pub const USUAL_THREADS: u32 = 256;
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Role {
     pub dtype: Dtype,
-    pub is_forward: bool,
+    pub direction: Direction,
+    /// Whether it may run at the shape.
+    pub applies: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -36,11 +39,29 @@ pub struct KernelResources {
     pub limiter: &'static str,
 }
 
-/// One entry for each launch and dtype, forward first, and then one for each other kernel. `shape` decides the
+/// One entry for each launch and dtype, and then one for each other kernel. `shape` decides the
 /// dynamic shared memory.
 pub fn resources(source: &Source, architecture: u32, shape: Shape) -> Result<Vec<KernelResources>> {
     let multiprocessor = Multiprocessor::of(architecture)?;
-    let configs = [source.configs(shape, Dtype::F32)?, source.configs(shape, Dtype::F64)?];
+    let limits = Limits { shared_bytes: multiprocessor.most_shared_bytes_per_block(), ..Limits::typical(architecture) };
+    let mut launches = Vec::new();
+    for (launch, dtype) in
+        source.launches().iter().flat_map(|launch| launch.dtypes.iter().map(move |&dtype| (launch, dtype)))
+    {
+        let is_sequence = launch.scope == Scope::Sequence;
+        let step = if shape.steps.is_some() && !is_sequence { shape.of_recurrence() } else { shape };
+        let variables = source.variables(step, dtype, limits);
+        let has_sizes = launch.applies(&variables)? && !(is_sequence && launch.exceeds(&variables, limits));
+        let shared_bytes = if has_sizes { launch.config(&variables)?.shared_mem_bytes } else { 0 };
+        let role =
+            Role { dtype, direction: launch.direction, applies: has_sizes && (shape.steps.is_some() || !is_sequence) };
+        launches.push((
+            launch.entry(dtype),
+            role,
+            <[u32; 3]>::from(launch.block(&variables)?).iter().product(),
+            shared_bytes,
+        ));
+    }
     let report = source.unit().machine_code(architecture)?.report;
     let describe = |entry: &str, role, threads, dynamic_shared_bytes: u32| {
         let Usage { registers, shared_bytes, spill_bytes, local_bytes } = Usage::parse(&report, entry)
@@ -60,13 +81,8 @@ pub fn resources(source: &Source, architecture: u32, shape: Shape) -> Result<Vec
         })
     };
     let mut found = Vec::new();
-    for (index, launch) in source.launches().enumerate() {
-        for (dtype, configs) in [Dtype::F32, Dtype::F64].into_iter().zip(&configs) {
-            let (role, config) =
-                (Role { dtype, is_forward: index < source.declarations.forward.len() }, configs[index]);
-            let threads = <[u32; 3]>::from(config.block_dim).iter().product();
-            found.push(describe(&launch.entry(dtype), Some(role), threads, config.shared_mem_bytes)?);
-        }
+    for (entry, role, threads, shared_bytes) in launches {
+        found.push(describe(&entry, Some(role), threads, shared_bytes)?);
     }
     let entries = report.split("Compiling entry function '").skip(1).filter_map(|rest| rest.split('\'').next());
     let mut others: Vec<&str> = entries.filter(|entry| found.iter().all(|known| known.entry != *entry)).collect();
@@ -155,13 +171,21 @@ impl Multiprocessor {
         })
     }
 
+    /// From sm_80 on, the driver keeps 1 KiB of each block's shared memory for itself.
+    fn reserved_shared_bytes(self) -> u32 {
+        if self.architecture >= 80 { 1024 } else { 0 }
+    }
+
+    fn most_shared_bytes_per_block(self) -> u32 {
+        self.shared_bytes - self.reserved_shared_bytes()
+    }
+
     /// The share of warps that are resident, and what limits it. Of equal limits, it names the one hardest to lift.
     pub fn occupancy(self, threads: u32, registers: u32, shared_bytes: u32) -> (f64, &'static str) {
         let warps = threads.div_ceil(32).max(1);
         let warp_registers = (32 * registers.max(1)).next_multiple_of(REGISTER_UNIT);
-        // From sm_80 on, the driver keeps 1 KiB of each block's shared memory for itself.
-        let (reserved, unit) = if self.architecture >= 80 { (1024, 128) } else { (0, 256) };
-        let block_shared = (shared_bytes + reserved).next_multiple_of(unit);
+        let unit = if self.architecture >= 80 { 128 } else { 256 };
+        let block_shared = (shared_bytes + self.reserved_shared_bytes()).next_multiple_of(unit);
         let limits = [
             (self.blocks, "blocks"),
             (REGISTERS_PER_SCHEDULER / warp_registers * SCHEDULERS / warps, "registers"),

@@ -7,28 +7,18 @@ use std::{
 
 use super::{
     declarations::Declarations,
-    geometry::{Launch, variables},
+    geometry::{Launch, Scope, Variables},
+    ladder::Rung,
 };
 use crate::{
     Error, Result,
     cell::{Dtype, Parameter, PerInput, Settings, Shape},
     files,
-    gpu::{LaunchConfig, compile::hash},
+    gpu::{Limits, compile::hash},
 };
 
 const MOST_SOURCE_BYTES: u64 = 1 << 20;
 pub const HEADER: &str = include_str!("../../../kernels/lltm.h");
-
-macro_rules! built_in {
-    ($name:literal) => {{
-        static FATBIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".fatbin"));
-        let text = include_str!(concat!("../../../kernels/", $name, ".cu"))
-            .replace("#include \"gates.cuh\"\n", include_str!("../../../kernels/gates.cuh"));
-        let declarations = Declarations::parse(&text).expect("the built-in kernels are declared rightly");
-        let fatbin = (!FATBIN.is_empty()).then_some(FATBIN);
-        Source { path: None, text, included: String::new(), declarations, fatbin }
-    }};
-}
 
 #[derive(Debug, Clone)]
 pub struct Source {
@@ -43,22 +33,22 @@ pub struct Source {
 }
 
 impl Source {
+    /// The tiled kernels, which stand for all of [`Rung::BUILT_IN`].
     pub fn built_in() -> Self {
-        built_in!("fused")
+        Rung::Tiled.source()
     }
 
-    /// The kernels of the library plan.
-    pub fn pointwise() -> Self {
-        built_in!("pointwise")
+    /// Every file that runs when this one is chosen, with the settings that it has parameters for.
+    pub fn files(&self, settings: &Settings) -> Result<Vec<Self>> {
+        if self.path.is_some() {
+            return Ok(vec![self.with(settings)?]);
+        }
+        // The persistent file's parameters are those of its own copy of the gates' kernels, which never runs.
+        let file = |rung: Rung| if rung == Rung::Persistent { Ok(rung.source()) } else { rung.source().with(settings) };
+        Rung::BUILT_IN.into_iter().map(file).collect()
     }
 
-    /// The built-in kernels as one file that needs no other.
-    pub fn starter() -> String {
-        let header = format!("\n{HEADER}\n// The contract ends here. The rest is yours to change.\n");
-        Self::built_in().text.replacen("#include \"lltm.h\"\n", &header, 1)
-    }
-
-    /// A file that has both passes.
+    /// A file that can do a step.
     pub fn read(path: &Path) -> Result<Self> {
         let source = Self::read_any(path)?;
         source.declarations.require_whole().map_err(|cause| Error::file(path, cause)).map(|()| source)
@@ -89,7 +79,8 @@ impl Source {
 
     /// Changes when the file or a header beside it does.
     pub fn hash(&self) -> String {
-        hash(&[&self.text, &self.included])
+        let others = || Rung::BUILT_IN.map(Rung::text).concat();
+        hash(&[&self.text, &if self.path.is_some() { self.included.clone() } else { others() }])
     }
 
     pub fn parameters(&self) -> Vec<Parameter> {
@@ -117,15 +108,21 @@ impl Source {
         }
     }
 
-    /// The forward launches, and then the backward ones.
-    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
-        self.declarations.forward.iter().chain(&self.declarations.backward)
+    pub fn launches(&self) -> &[Launch] {
+        &self.declarations.launches
     }
 
-    /// The sizes of each of [`launches`](Self::launches) with every gradient wanted, or why one cannot launch.
-    pub fn configs(&self, shape: Shape, dtype: Dtype) -> Result<Vec<LaunchConfig>> {
-        let variables = variables(shape, dtype, PerInput::all(true), &self.declarations.defaults());
-        self.launches().map(|launch| launch.config(&variables)).collect()
+    pub(super) fn variables(&self, shape: Shape, dtype: Dtype, limits: Limits) -> Variables {
+        Variables::new(shape, dtype, PerInput::all(true), limits, &self.declarations.defaults())
+    }
+
+    /// Fails if a launch that a step needs has sizes that no GPU takes.
+    pub fn require_launchable(&self, step: Shape, dtype: Dtype, limits: Limits) -> Result<()> {
+        let variables = self.variables(step, dtype, limits);
+        for launch in self.launches().iter().filter(|launch| launch.scope != Scope::Sequence) {
+            launch.applies(&variables)?.then(|| launch.config(&variables)).transpose()?;
+        }
+        Ok(())
     }
 }
 

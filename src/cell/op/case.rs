@@ -55,6 +55,9 @@ pub fn generate(shape: Shape, dtype: Dtype, values: Values, seed: u64) -> Result
     memory::require(&format!("shape {shape}"), memory_needed(shape), memory::available())?;
     let (data, weight_scale, bias_scale, gradients) = match values {
         Values::Normal => (1.0, 1.0, 1.0, 1.0),
+        // f16 holds only 6e-5 to 65504 at full precision.
+        Values::Tiny if dtype == Dtype::F16 => (3e-2, 1.0, 3e-2, 0.1),
+        Values::Huge if dtype == Dtype::F16 => (100.0, 1.0, 1.0, 1.0),
         Values::Tiny => (1e-6, 1.0, 1e-6, 1e-6),
         Values::Huge => (500.0, 1.0, 1.0, 1e6),
         Values::Saturating => (4.0, 8.0, 8.0, 1.0),

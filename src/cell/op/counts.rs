@@ -24,7 +24,10 @@ impl Counts {
         let profiled = Observation { profiled: true, ..Observation::default() };
         let direct = cell.direct(None).ok_or_else(|| Error::Invalid("`py` has no kernels to count".into()))?;
         let (inputs, incoming) = (inputs(&case.inputs), incoming(&case.incoming));
-        let (outputs, forward) = observe(profiled, || direct.forward(inputs, true))?;
+        let (outputs, forward) = observe(profiled, || direct.forward(inputs, cell.has_backward()))?;
+        if !cell.has_backward() {
+            return outputs.map(|_| Self { forward: forward.profile, backward: Profile::default() });
+        }
         let (gradients, backward) =
             observe(profiled, || direct.backward(inputs, &outputs?, incoming, PerInput::all(true)))?;
         gradients.map(|_| Self { forward: forward.profile, backward: backward.profile })

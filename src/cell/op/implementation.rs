@@ -30,7 +30,10 @@ impl Implementation for Cell {
 
     fn call(&self, call: &Call) -> Attempt<NamedTensors> {
         let direct = if let Route::Direct(allocator) = call.route { self.direct(Some(allocator)) } else { None };
-        let answers = direct.map_or_else(|| self.through_autograd(call), |direct| self.directly(&direct, call));
+        let answers = direct.map_or_else(
+            || through_autograd(call, |inputs| self.forward(inputs)),
+            |direct| self.directly(&direct, call),
+        );
         let answers = answers.map_err(|error| gpu::blame_fault(self.device, error))?;
         gpu::synchronize(self.device)?;
         Ok(answers)
@@ -38,6 +41,10 @@ impl Implementation for Cell {
 
     fn workload(&self, case: &Case, mode: Mode) -> Result<Box<dyn Workload + '_>> {
         Ok(Box::new(CellWorkload::new(self, case, mode)?))
+    }
+
+    fn has_backward(&self) -> bool {
+        self.has_backward()
     }
 
     fn check_addresses(&self, dimensions: &Dimensions) -> Attempt<bool> {
@@ -61,23 +68,25 @@ impl Cell {
         }
         Ok(answers)
     }
+}
 
-    fn through_autograd(&self, call: &Call) -> Result<NamedTensors> {
-        let leaf =
-            |name: &str, tensor: &Tensor| Ok(tensor.f_detach()?.f_set_requires_grad(call.wanted.contains(&name))?);
-        let leaves = call.case.inputs.map(leaf)?;
-        let (new_h, new_cell) = self.forward(inputs(&leaves))?;
-        let outputs = [&new_h, &new_cell].into_iter().zip(incoming(&call.case.incoming));
-        let used: Vec<_> = outputs.filter_map(|(output, gradient)| Some((output, gradient?))).collect();
-        let mut answers = named_outputs(&new_h, &new_cell)?;
-        if !used.is_empty() && !call.wanted.is_empty() {
-            let wanted: Vec<&Tensor> = call.wanted.iter().map(|name| &leaves[name]).collect();
-            for (name, gradient) in call.wanted.iter().zip(torch::grad(&used, &wanted, false)?) {
-                gradient.into_iter().for_each(|gradient| answers.insert(&gradient_name(name), gradient));
-            }
+pub fn through_autograd(
+    call: &Call,
+    forward: impl FnOnce(PerInput<&Tensor>) -> Result<(Tensor, Tensor)>,
+) -> Result<NamedTensors> {
+    let leaf = |name: &str, tensor: &Tensor| Ok(tensor.f_detach()?.f_set_requires_grad(call.wanted.contains(&name))?);
+    let leaves = call.case.inputs.map(leaf)?;
+    let (new_h, new_cell) = forward(inputs(&leaves))?;
+    let outputs = [&new_h, &new_cell].into_iter().zip(incoming(&call.case.incoming));
+    let used: Vec<_> = outputs.filter_map(|(output, gradient)| Some((output, gradient?))).collect();
+    let mut answers = named_outputs(&new_h, &new_cell)?;
+    if !used.is_empty() && !call.wanted.is_empty() {
+        let wanted: Vec<&Tensor> = call.wanted.iter().map(|name| &leaves[name]).collect();
+        for (name, gradient) in call.wanted.iter().zip(torch::grad(&used, &wanted, false)?) {
+            gradient.into_iter().for_each(|gradient| answers.insert(&gradient_name(name), gradient));
         }
-        Ok(answers)
     }
+    Ok(answers)
 }
 
 fn named_outputs(new_h: &Tensor, new_cell: &Tensor) -> Result<NamedTensors> {

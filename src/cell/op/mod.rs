@@ -3,6 +3,7 @@
 mod case;
 mod counts;
 mod implementation;
+mod low_precision;
 mod suite;
 mod tolerance;
 mod workload;
@@ -11,7 +12,7 @@ use std::{rc::Rc, sync::LazyLock};
 
 pub use case::{Values, generate, incoming, inputs, leaves, memory_needed, read};
 pub use counts::Counts;
-pub use suite::{HUGE_SHAPES, Recipe, suite};
+pub use suite::{HUGE_SHAPES, Recipe, sequence_suite, suite};
 
 use super::{PerInput, Shape};
 use crate::{
@@ -66,7 +67,9 @@ impl Op for LltmOp {
     }
 
     fn opening(&self, case: &Case) -> Result<Option<(String, Case)>> {
-        let (shape, steps) = (Shape::from(&case.dimensions), tolerance::MOST_TAME_STEPS);
+        let shape = Shape::from(&case.dimensions);
+        let is_coarse = low_precision::Rounding::of(case).is_some();
+        let steps = if is_coarse { low_precision::MOST_TAME_STEPS } else { tolerance::MOST_TAME_STEPS };
         let opening = || Ok((format!("the first {steps} steps"), case::cropped(case, shape.over(Some(steps)))?));
         (shape.step_count() > steps).then(opening).transpose()
     }

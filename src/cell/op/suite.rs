@@ -31,6 +31,14 @@ const MEDIUM_SHAPES: [Shape; 4] =
 /// in rows that are whole vectors and in rows that are not.
 const LARGE_SHAPES: [Shape; 4] =
     [Shape::new(2, 3, 1025), Shape::new(70_000, 1, 2), Shape::new(2, 4100, 4), Shape::new(3, 4099, 2)];
+/// For kernels that run a whole sequence: states that need a larger block, and more than a block; aligned and not; and
+/// more rows than a GPU has blocks.
+const SEQUENCE_SHAPES: [Shape; 4] = [
+    Shape::new(3, 8, 72).over(Some(3)),
+    Shape::new(9, 3, 131).over(Some(2)),
+    Shape::new(2, 8, 136).over(Some(3)),
+    Shape::new(530, 1, 2).over(Some(2)),
+];
 /// Each row tensor of the first, and the weights of the second, have over 2³¹ elements. Only addresses are checked.
 pub const HUGE_SHAPES: [Shape; 2] = [Shape::new((1 << 27) + (1 << 21), 16, 16), Shape::new(1, 4, 27_000)];
 const CANDIDATES: [f64; 8] = [0.0, -2e-8, -1e-6, 0.1, 89.0, 1000.0, f64::INFINITY, f64::NAN];
@@ -69,6 +77,20 @@ impl fmt::Display for Recipe {
             (values, _) => write!(out, ", {} values", format!("{values:?}").to_lowercase()),
         }
     }
+}
+
+/// What a file with kernels of its own for sequences needs beside [`suite`].
+pub fn sequence_suite(dtypes: &[Dtype]) -> Vec<Recipe> {
+    let mut recipes = Vec::new();
+    for &dtype in dtypes {
+        let base = Recipe::new(Shape::new(3, 8, 8).over(Some(2)), dtype, Rigour::Once);
+        recipes.extend([Values::Tiny, Values::Huge, Values::Saturating].map(|values| Recipe { values, ..base }));
+        recipes.extend(OUTPUT_NAMES.map(|output| Recipe { only_used: Some(output), ..base }));
+        recipes.extend([0.0, -1e-6, 89.0].map(|candidate| Recipe { values: Values::Candidate(candidate), ..base }));
+        recipes.extend(SEQUENCE_SHAPES.map(|shape| Recipe::new(shape, dtype, Rigour::Once)));
+    }
+    recipes.push(Recipe::new(Shape::new(1, 8, 136).over(Some(2)), dtypes[0], Rigour::Full));
+    recipes
 }
 
 /// Cheapest first, so that most faults are found in a moment.

@@ -2,7 +2,7 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::{INPUT_NAMES, inputs};
+use super::{INPUT_NAMES, inputs, low_precision::Rounding};
 use crate::{
     Error, Result,
     cell::{Cell, PerInput, Shape},
@@ -26,7 +26,7 @@ pub fn solve(case: &Case) -> Result<Vec<Expected>> {
     }
     let naive_in = |kind| Cell::naive(Device::Cpu).call(&Call::through_autograd(&case.to_kind(kind)?, &INPUT_NAMES));
     let (truth, single) = (naive_in(Kind::Double)?, naive_in(Kind::Float)?);
-    let (scales, precision) = (Scales::of(case)?, Precision::of(kind).unwrap_or(Precision::F32));
+    let (scales, precision) = (Scales::of(case)?, Precision::of(kind).unwrap_or(Precision::F32).of_sums());
     let is_long = shape.step_count() > MOST_TAME_STEPS;
     let amplification = if is_long { MOST_AMPLIFICATION_WHEN_LONG } else { MOST_AMPLIFICATION };
     let expected = |(name, tensor): (&str, &Tensor)| {
@@ -36,10 +36,7 @@ pub fn solve(case: &Case) -> Result<Vec<Expected>> {
         let naive =
             largest_finite(exact.iter().zip(single).map(|(exact, single)| exact - single)) / Precision::F32.epsilon;
         if is_long && 2.0 * naive > amplification * rounding {
-            return Err(Error::Invalid(format!(
-                "at {shape}, rounding grows from step to step until a right `{name}` cannot be told from a wrong one; \
-                 use fewer steps or another --seed"
-            )));
+            return Err(cannot_be_judged(shape, name));
         }
         let epsilons = rounding + (NAIVE_MARGIN * naive).min(amplification * rounding);
         let gradient_of = INPUT_NAMES.into_iter().find(|input| gradient_name(input) == name);
@@ -54,7 +51,16 @@ pub fn solve(case: &Case) -> Result<Vec<Expected>> {
             is_vacuous: false,
         })
     };
-    truth.iter().map(expected).collect()
+    let mut answers = truth.iter().map(expected).collect::<Result<Vec<_>>>()?;
+    Rounding::of(case).map(|rounding| rounding.allow_for(case, &mut answers)).transpose()?;
+    Ok(answers)
+}
+
+pub fn cannot_be_judged(shape: Shape, answer: &str) -> Error {
+    Error::Invalid(format!(
+        "at {shape}, rounding grows from step to step until a right `{answer}` cannot be told from a wrong one; \
+         use fewer steps or another --seed"
+    ))
 }
 
 /// What the data alone says about rounding.

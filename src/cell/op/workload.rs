@@ -36,6 +36,10 @@ impl<'a> CellWorkload<'a> {
         let Self { cell, grad_h, grad_cell, parameters, .. } = self;
         parameters.iter_mut().for_each(torch::clear_grad);
         let (inputs, grad_h, grad_cell) = (inputs(&self.leaves), &*grad_h, &*grad_cell);
+        if !cell.has_backward() {
+            let _untracked = tch::no_grad_guard();
+            return watch.time_passes("forward", |_| cell.forward(inputs)).map(drop);
+        }
         if let Some(direct) = cell.direct(None).filter(|_| self.mode == Mode::Direct) {
             let forwards = watch.time_passes("forward", |_| direct.forward(inputs, true))?;
             let incoming = [Some(grad_h), Some(grad_cell)];

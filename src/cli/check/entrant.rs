@@ -64,7 +64,7 @@ impl<'a> Entrant<'a> {
         }
         if !self.has_failed() {
             // The suite tries f64 unasked, after f32.
-            let may_refuse = is_f64 && self.cases > 0 && !args.dtype.double && self.takes_f64.is_none();
+            let may_refuse = is_f64 && self.cases > 0 && args.dtype.chosen().is_none() && self.takes_f64.is_none();
             let outcome = trial.first_fault(self.implementation)?;
             self.takes_f64 = self.takes_f64.or(is_f64.then_some(true));
             match outcome {
@@ -91,7 +91,7 @@ impl<'a> Entrant<'a> {
             Err(stop) => {
                 let mut fault = stop.into_fault()?;
                 fault.message += "\n  Tensors of this shape have over 2^31 elements, where a 32-bit index wraps.";
-                self.report(fault, &format!("{shape} f32, of which a few blocks ran"))?;
+                self.report(fault, &format!("{shape}, of which a few blocks ran"))?;
             }
         }
         Ok(())

@@ -16,7 +16,8 @@ use crate::{
     Error, Result,
     cell::{
         self, Cell,
-        op::{HUGE_SHAPES, LltmOp, Recipe, suite},
+        cuda::{Scope, Source},
+        op::{HUGE_SHAPES, LltmOp, Recipe, sequence_suite, suite},
     },
     check::{Passes, Rigour, Trial},
     op::{Case, Dtype, Implementation, Op, Parameter, Settings, Value},
@@ -42,7 +43,7 @@ pub struct Args {
     #[arg(short, long)]
     verbose: bool,
     /// Check on these tensors (.safetensors or .npz)
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["batch_size", "features", "state_size", "steps", "double"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["batch_size", "features", "state_size", "steps", "double", "dtype"])]
     inputs: Option<PathBuf>,
     /// Where to save the first failing inputs [default: a new file in the cache directory]
     #[arg(long, value_name = "FILE")]
@@ -64,6 +65,7 @@ pub fn run(args: Args) -> Result<()> {
     if args.cells.kernel.is_some() && args.cells.plan.as_deref() == Some("library") {
         return Err(Error::Invalid("--plan library is for the built-in kernels; a --kernel file has one plan".into()));
     }
+    args.dtype.apply(args.cells.asks_for_gpu())?;
     let lltm_inputs = args.inputs.as_deref().filter(|_| args.modules.reference.is_none());
     let own_case = lltm_inputs.map(|path| cell::op::read(path, Some(args.cells.machine.seed))).transpose()?;
     let shape = own_case.as_ref().map_or(args.shape.or(DEFAULT_SHAPE), |case| (&case.dimensions).into());
@@ -79,7 +81,14 @@ pub fn run(args: Args) -> Result<()> {
     for Variant { change, cell, settings } in &variants {
         entrants.push_mut(Entrant::new(cell, settings.clone())).name += &format!(" with {change}");
     }
-    args.put_lltm(own_case, &mut entrants)?;
+    let kernels = cells.iter().find(|cell| cell.identity().kernel_hash.is_some());
+    if let Some(kernels) = kernels {
+        args.require_backward(kernels)?;
+    }
+    let files = args.cells.source()?.files(&Settings::default()).unwrap_or_default();
+    let has_sequences = files.iter().flat_map(Source::launches).any(|launch| launch.scope == Scope::Sequence);
+    let coverage = Coverage { dtypes: kernels.map_or(Dtype::ALL.into(), Cell::dtypes), has_sequences };
+    args.put_lltm(own_case, &coverage, &mut entrants)?;
     conclude(&entrants)?;
     if args.cells.kernel.is_some() && !args.all_values && !other_values.is_empty() {
         let which = if args.cells.config.is_some() { "defaults and --config" } else { "defaults" };
@@ -93,6 +102,13 @@ fn conclude(entrants: &[Entrant]) -> Result<()> {
     let failed: Vec<&str> =
         entrants.iter().filter(|entrant| entrant.has_failed()).map(|entrant| &*entrant.name).collect();
     if failed.is_empty() { Ok(()) } else { Err(Error::Failed(format!("{} failed the check", failed.join(" and ")))) }
+}
+
+/// What the suite covers unless the flags say otherwise.
+struct Coverage {
+    dtypes: Vec<Dtype>,
+    /// There are kernels that run a whole sequence.
+    has_sequences: bool,
 }
 
 /// The CUDA kernels with one parameter changed.
@@ -124,7 +140,7 @@ impl Args {
         for (name, value) in values {
             let mut settings = self.cells.settings();
             settings.set(name, value.clone());
-            if let Err(cause) = source.with(&settings) {
+            if let Err(cause) = source.files(&settings) {
                 output::note(format!("note: {name}={value} is left out, and needs --config: {cause}"));
                 continue;
             }
@@ -134,14 +150,20 @@ impl Args {
         Ok(variants)
     }
 
-    fn check_module(&self, user: &User, own_case: Option<Case>) -> Result<()> {
-        if !user.module.has_backward() && self.direction.contains(&Direction::Backward) {
-            return Err(Error::Failed(format!("{} has no backward to check", user.module.identity().name)));
+    fn require_backward(&self, implementation: &dyn Implementation) -> Result<()> {
+        if !implementation.has_backward() && self.direction.contains(&Direction::Backward) {
+            return Err(Error::Failed(format!("{} has no backward to check", implementation.identity().name)));
         }
+        Ok(())
+    }
+
+    fn check_module(&self, user: &User, own_case: Option<Case>) -> Result<()> {
+        self.require_backward(&user.module)?;
+        let coverage = Coverage { dtypes: vec![Dtype::F32, Dtype::F64], has_sequences: false };
         let mut entrants = vec![Entrant::new(&user.module, Settings::default())];
         match &user.own_op {
             Some(op) => self.put_own_op(op, &mut entrants),
-            None => self.put_lltm(own_case, &mut entrants),
+            None => self.put_lltm(own_case, &coverage, &mut entrants),
         }?;
         conclude(&entrants)
     }
@@ -167,15 +189,15 @@ impl Args {
         self.put(&Trial::new(op, case, Rigour::Exhaustive, self.passes())?, &label, entrants)
     }
 
-    fn put_lltm(&self, own_case: Option<Case>, entrants: &mut Vec<Entrant>) -> Result<()> {
+    fn put_lltm(&self, own_case: Option<Case>, coverage: &Coverage, entrants: &mut Vec<Entrant>) -> Result<()> {
+        let dtypes = self.dtype.chosen().map_or(coverage.dtypes.clone(), |dtype| vec![dtype]);
         let (recipes, huge_shapes) = match (own_case, self.shape.is_given()) {
             (Some(case), _) => return self.put_inputs(LltmOp::shared(), case, entrants),
-            (None, true) => {
-                (vec![Recipe::new(self.shape.or(DEFAULT_SHAPE), self.dtype.dtype(), Rigour::Full)], &[][..])
+            (None, true) => (vec![Recipe::new(self.shape.or(DEFAULT_SHAPE), dtypes[0], Rigour::Full)], &[][..]),
+            (None, false) if coverage.has_sequences => {
+                ([suite(&dtypes), sequence_suite(&dtypes)].concat(), &HUGE_SHAPES[..])
             }
-            (None, false) => {
-                (suite(if self.dtype.double { &[Dtype::F64] } else { &[Dtype::F32, Dtype::F64] }), &HUGE_SHAPES[..])
-            }
+            (None, false) => (suite(&dtypes), &HUGE_SHAPES[..]),
         };
         let bar = output::progress_bar(recipes.len() + huge_shapes.len(), "checking");
         for recipe in recipes {

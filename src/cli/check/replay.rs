@@ -42,6 +42,7 @@ impl Args {
             ("forward", self.passes() == Passes::Forward),
             ("backward", self.passes() == Passes::Backward),
             ("--cuda", cells.machine.cuda),
+            ("--tf32", self.dtype.tf32),
             ("--emulate", cells.emulate),
             ("--unchecked", emulator.unchecked),
         ];

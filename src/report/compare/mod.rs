@@ -138,7 +138,6 @@ fn fault(old: &Record, new: &Record, allowed_growth: f64) -> Option<String> {
     }
     let (before, after) = (old.numerical_error?, new.numerical_error?);
     // An error below one rounding is luck, and no standard to hold the next run to.
-    let rounding = if new.dtype == "f64" { f64::EPSILON } else { f32::EPSILON.into() };
-    (after > allowed_growth * before.max(rounding))
+    (after > allowed_growth * before.max(new.epsilon()))
         .then(|| format!("less accurate: {}: the error grew from {before:.1e} to {after:.1e}", new.label()))
 }

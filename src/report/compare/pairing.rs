@@ -23,7 +23,15 @@ pub fn pair<'a>(old: &'a [Record], new: &'a [Record]) -> Result<Pairing<'a>> {
 }
 
 fn work(record: &Record) -> impl std::hash::Hash + Eq {
-    (&record.workload, &record.name, &record.shape, record.steps, &record.dtype, &record.mode)
+    (
+        &record.workload,
+        &record.name,
+        &record.shape,
+        record.steps,
+        &record.dtype,
+        record.tf32 == Some(true),
+        &record.mode,
+    )
 }
 
 fn timer(record: &Record) -> impl std::hash::Hash + Eq {

@@ -67,8 +67,7 @@ pub fn errors(group: &Group) -> Result<Vec<Block>> {
         Some(Row::new(entry.label(), entry.colour, error, significant(error)))
     };
     let rows: Vec<Row> = group.entries.iter().filter_map(row).collect();
-    let is_double = group.entries.iter().all(|entry| entry.record.dtype == "f64");
-    let epsilon = if is_double { f64::EPSILON } else { f32::EPSILON.into() };
+    let epsilon = group.entries.iter().map(|entry| entry.record.epsilon()).fold(f64::EPSILON, f64::max);
     let axis = Axis::logarithmic("relative error", rows.iter().flat_map(Row::values).chain([epsilon]));
     figure(&rows, axis, &[epsilon], "The dashed line is the type's machine epsilon.").map(Vec::from_iter)
 }

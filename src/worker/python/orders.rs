@@ -54,6 +54,7 @@ pub enum Order<'a> {
         module: Option<Entry>,
         values: &'a [(String, String)],
         takes_sequences: bool,
+        tf32: bool,
         threads: i32,
         seed: u64,
         exchange: &'a Path,

@@ -116,6 +116,7 @@ impl Session {
             module: module.map(|entry| entry.or_named(if setup.reference.is_some() { "ModelNew" } else { "LLTM" })),
             values: &setup.values,
             takes_sequences: setup.takes_sequences,
+            tf32: crate::torch::tf32_is_chosen(),
             threads: tch::get_num_threads(),
             seed: setup.seed,
             exchange: &session.exchange.path,

@@ -30,7 +30,7 @@ fn a_wrong_shape_is_named() {
 fn a_wrong_dtype_is_named() {
     assert_refused("weights", |weights| weights.to_kind(Kind::Double), &["`weights` is f64", "expected f32"]);
     assert_refused("input", |input| input.to_kind(Kind::Int64), &["`input` is Int64", "f32 or f64"]);
-    assert_refused("old_h", |h| h.to_kind(Kind::Half), &["`old_h` is Half"]);
+    assert_refused("old_h", |h| h.to_kind(Kind::Half), &["`old_h` is f16; expected f32"]);
     assert_refused("bias", |_| Tensor::new(), &["`bias` is undefined"]);
 }
 

@@ -3,6 +3,7 @@
 mod errors;
 mod graphs;
 mod launches;
+mod low_precision;
 mod shapes;
 mod values;
 
@@ -33,7 +34,7 @@ fn cuda(settings: &str, checked: bool) -> Cell {
 
 /// `py`, `cpp` and `cuda`.
 fn three() -> Vec<Cell> {
-    let mut cells = vec![Cell::naive(Device::Cpu), cpp(""), cuda(FUSED, false)];
+    let mut cells = vec![Cell::naive(Device::Cpu), cpp(""), cuda("", false), cuda(FUSED, false)];
     if has_gpu() {
         cells.extend([Cell::naive(Device::Cuda(0)), Cell::tensor_ops(Device::Cuda(0)), cuda(LIBRARY, false)]);
     }
@@ -43,7 +44,8 @@ fn three() -> Vec<Cell> {
 /// Every path: each plan and division of work at each instruction set that this CPU has.
 fn every_variant() -> Vec<Cell> {
     let device = target(true).device();
-    let mut cells = vec![Cell::naive(device), Cell::tensor_ops(device), cuda(FUSED, true), cuda(LIBRARY, true)];
+    let mut cells =
+        vec![Cell::naive(device), Cell::tensor_ops(device), cuda("", true), cuda(FUSED, true), cuda(LIBRARY, true)];
     for set in cpu::instruction_sets() {
         let threads = "FORWARD_THREADS=3,BACKWARD_THREADS=3";
         for variant in [

@@ -103,8 +103,8 @@ fn a_layer_that_cannot_be_made_is_an_error() {
         assert_refused(Lltm::new(store.root(), features, state_size), "S >= 1");
     }
     assert_refused(Lltm::new(store.root(), 1 << 40, 1 << 40), "overflow");
-    store.set_kind(Kind::Half);
-    assert_refused(Lltm::new(store.root(), 4, 4), "Half");
+    store.set_kind(Kind::Int);
+    assert_refused(Lltm::new(store.root(), 4, 4), "Int");
     assert!(store.is_empty());
     assert_refused(Lltm::new(VarStore::new(Device::Mps).root(), 4, 4), "Mps");
     assert!(matches!(Lltm::new(VarStore::new(Device::Cuda(99)).root(), 4, 4), Err(Error::Unavailable(_))));
@@ -122,4 +122,20 @@ fn tensors_that_do_not_fit_are_errors() {
     assert_refused(layer.forward(&input(&[3, 7], Kind::Int), &h, &cell), "`input` is Int");
     assert_refused(layer.forward(&Tensor::new(), &h, &cell), "undefined");
     assert_refused(layer.zero_state(-1), "negative");
+}
+
+#[test]
+fn a_layer_works_in_16_bits() {
+    for kind in [Kind::Half, Kind::BFloat16] {
+        let mut store = VarStore::new(Device::Cpu);
+        store.set_kind(kind);
+        let layer = Lltm::new(store.root(), 4, 6).unwrap();
+        let ((old_h, old_cell), input) = (layer.zero_state(2).unwrap(), Tensor::ones([3, 2, 4], (kind, Device::Cpu)));
+        let (new_h, _) = layer.forward(&input, &old_h, &old_cell).unwrap();
+        new_h.sum(None).backward();
+        let wide = [&input, layer.weights(), layer.bias(), &old_h, &old_cell].map(|one| one.to_kind(Kind::Double));
+        let (expected, _) = Cell::naive(Device::Cpu).forward(wide.each_ref()).unwrap();
+        assert_eq!((new_h.kind(), layer.weights().grad().kind()), (kind, kind));
+        assert!(new_h.to_kind(Kind::Double).allclose(&expected, 1e-2, 1e-4, false));
+    }
 }

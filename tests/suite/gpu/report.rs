@@ -30,6 +30,8 @@ fn timings_come_first_at_every_shape_and_every_step_has_its_time() {
         assert!(SHAPES.iter().all(|shape| printed(clock).contains(&format!("{shape} --json"))), "{}", printed(clock));
     }
     for (step, phrase) in [
+        ("sequences-f32", "-b 256 -f 1024 -s 1024 --steps 16"),
+        ("peers-bf16", "--dtype bf16"),
         ("models", "models -c"),
         ("own-kernel", "--kernel tests/"),
         ("faults", "gpu::faults"),
@@ -38,5 +40,5 @@ fn timings_come_first_at_every_shape_and_every_step_has_its_time() {
     ] {
         assert!(printed(step).contains(phrase), "{}", printed(step));
     }
-    assert!(steps.last().unwrap().1.starts_with("465 s"), "{:?}", steps.last());
+    assert!(steps.last().unwrap().1.starts_with("570 s"), "{:?}", steps.last());
 }

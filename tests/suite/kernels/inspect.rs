@@ -4,7 +4,7 @@ use std::{fmt::Write, fs, path::PathBuf, process::Command};
 
 use lltm::unstable::cell::{
     Dtype, Shape,
-    cuda::{Multiprocessor, Source, resources},
+    cuda::{Multiprocessor, Rung, Source, resources},
 };
 
 use super::{Kernel, nvcc};
@@ -28,22 +28,34 @@ fn row<'a>(table: &'a str, entry: &str) -> Vec<&'a str> {
 #[test]
 fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
     let Some(cuobjdump) = beside_nvcc("cuobjdump") else { return };
-    for (source, count) in [(Source::built_in(), 6), (Source::pointwise(), 4)] {
-        let kernels = resources(&source, 90, Shape::new(16, 32, 128)).unwrap();
-        assert_eq!(kernels.len(), count);
+    let listing_of = |source: &Source, architecture| {
         let image = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&image, source.unit().machine_code(90).unwrap().image).unwrap();
+        fs::write(&image, source.unit().machine_code(architecture).unwrap().image).unwrap();
         let folder = cuobjdump.parent().unwrap();
-        let listing = succeed(Command::new(&cuobjdump).env("NVDISASM_PATH", folder).arg("-sass").arg(image.path()));
+        succeed(Command::new(&cuobjdump).env("NVDISASM_PATH", folder).arg("-sass").arg(image.path()))
+    };
+    for ((rung, count), architecture) in
+        Rung::BUILT_IN.into_iter().zip([4, 4, 8, 26]).flat_map(|one| [(one, 80), (one, 90)])
+    {
+        let (source, shape) = (rung.source(), Shape::new(16, 32, 128));
+        let (kernels, listing) = (resources(&source, architecture, shape).unwrap(), listing_of(&source, architecture));
+        assert_eq!(kernels.len(), count);
         for kernel in kernels {
-            assert_eq!((kernel.spill_bytes, kernel.local_bytes), (0, 0), "{kernel:?}");
+            assert_eq!((kernel.spill_bytes, kernel.local_bytes), (0, 0), "sm_{architecture}: {kernel:?}");
             let code = listing.split("Function : ").find(|code| code.starts_with(&kernel.entry)).unwrap();
             let is_double = |word: &&str| {
                 let mut parts = word.split('.');
                 ["DADD", "DMUL", "DFMA", "DSETP"].contains(&parts.next().unwrap()) || parts.any(|part| part == "F64")
             };
-            let doubles: Vec<&str> = code.split_whitespace().filter(is_double).collect();
-            assert_eq!(doubles.is_empty(), kernel.role.unwrap().dtype == Dtype::F32, "{}: {doubles:?}", kernel.entry);
+            let (doubles, dtype) =
+                (code.split_whitespace().filter(is_double).collect::<Vec<_>>(), kernel.role.unwrap().dtype);
+            assert_eq!(doubles.is_empty(), dtype != Dtype::F64, "{}: {doubles:?}", kernel.entry);
+            assert_eq!(
+                code.contains("HMMA"),
+                dtype.is_16_bit() && !kernel.entry.contains("_gates_"),
+                "{}",
+                kernel.entry
+            );
         }
     }
 }
@@ -94,8 +106,8 @@ fn each_limiter_is_named() {
 fn the_table_follows_the_settings() {
     let Some(_) = nvcc() else { return };
     let table = expect(&mut bench("inspect --config BACKWARD_ROWS=4,FORWARD_GATE_THREADS=96"), 0, &[]).stdout;
-    assert_eq!(table.lines().count(), 9, "{table}");
-    assert_eq!(row(&table, "backward_products_f32")[3], "8192");
+    assert_eq!(table.lines().count(), 35, "{table}");
+    assert_eq!(row(&table, "backward_fused_f32")[3], "8448");
     assert_eq!(row(&table, "forward_gates_f64")[..2], ["sm_90", "96"]);
     expect(&mut bench("inspect --config BACKWARD_ROWS=4,FORWARD_GATE_THREADS=96 --markdown"), 0, &["| kernel", "|---"]);
 }

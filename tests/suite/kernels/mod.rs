@@ -1,10 +1,12 @@
 //! Users' kernels: the loop from `new-kernel` to a verdict.
 
 mod compiling;
+mod contract;
 mod coverage;
 mod faults;
 mod files;
 mod inspect;
+mod ladder;
 mod modern;
 mod profile;
 mod right;

@@ -123,3 +123,18 @@ fn the_cards_own_branch_and_limits_apply() {
     let large = "__shared__ volatile T large[20000]; large[column + WIDE * threadIdx.y] = o;";
     expect(&mut with_new_h(large).command("check --emulate"), 2, &["too much static shared memory"]);
 }
+
+#[test]
+fn products_in_tf32_pass_only_when_they_are_allowed() {
+    let product = "fma(joined(a, row, k), __ldg(a.weights + unit * depth + k), gate[g])";
+    let cut = "template <typename T> __device__ T cut(T x) { return __uint_as_float(__float_as_uint(x) & MASK); }\n";
+    let with_mask = |mask: &str| {
+        let definition = cut.replace("MASK", mask) + "__device__ int own_column";
+        let rounded = "fma(cut(joined(a, row, k)), cut(__ldg(a.weights + unit * depth + k)), gate[g])";
+        Kernel::edited(PER_ELEMENT, &[("__device__ int own_column", &definition), (product, rounded)])
+    };
+    let tf32 = with_mask("0xffffe000");
+    tf32.is_rejected("-b 4", &["is wrong"]);
+    tf32.passes("--tf32", &[]);
+    with_mask("0xfffe0000").is_rejected("-b 4 --tf32", &["is wrong"]);
+}

@@ -42,12 +42,28 @@ fn counts_are_those_worked_out_by_hand_and_the_waste_is_named() {
 
 #[test]
 fn a_sequence_sums_each_kernels_launches_and_lines_add_up() {
-    let profile = saved(bench("profile -b 3 -f 5 -s 8 --steps 4"), &["forward_fused_f32 (4x)"]);
-    assert_eq!((&*profile.format, profile.version, profile.kernels.len()), ("lltm-profile", 1, 3));
+    let profile = saved(bench("profile -b 3 -f 5 -s 8 --steps 4 --plan fused"), &["forward_fused_f32 (4x)"]);
+    assert_eq!((&*profile.format, profile.version, profile.kernels.len()), ("lltm-profile", 1, 2));
     for kernel in profile.kernels {
         let mut sum = Counters::default();
         kernel.lines.iter().for_each(|line| sum += line.counters);
         assert_eq!((kernel.launches, kernel.counters), (4, sum));
+    }
+}
+
+#[test]
+fn the_built_in_kernels_waste_little() {
+    for shape in ["", "-b 1", "-b 64 -f 256 -s 512", "--steps 16", "-s 512 --steps 8"] {
+        let profile = saved(bench(&format!("profile --unchecked {shape}")), &[]);
+        assert_eq!(profile.kernels.iter().map(|kernel| kernel.launches).collect::<Vec<_>>(), [1, 1]);
+        for kernel in &profile.kernels {
+            let Counters { global_sectors, ideal_global_sectors, shared_wavefronts, ideal_shared_wavefronts, .. } =
+                kernel.counters;
+            assert!(4 * global_sectors <= 5 * ideal_global_sectors, "{} at {shape}", kernel.name);
+            assert!(10 * shared_wavefronts <= 11 * ideal_shared_wavefronts, "{} at {shape}", kernel.name);
+        }
+        let instructions: u64 = profile.kernels.iter().map(|kernel| kernel.counters.instructions).sum();
+        assert!(!shape.is_empty() || instructions <= 430_000, "{instructions}");
     }
 }
 

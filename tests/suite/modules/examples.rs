@@ -26,7 +26,9 @@ fn run_as_in_the_readme(owner: &str, arguments: &str, phrases: &[&str]) {
 fn the_plain_cell_passes_the_suite() {
     let Some(_) = python("torch") else { return };
     run_as_in_the_readme("python", "all --module examples/lltm/python/lltm.py", &["lltm.py"]);
-    expect(&mut bench("check --module examples/lltm/python/lltm.py"), 0, &["lltm.py: Ok ("]);
+    for dtype in ["", "--dtype bf16", "--dtype f16"] {
+        expect(&mut bench(&format!("check --module examples/lltm/python/lltm.py {dtype}")), 0, &["lltm.py: Ok ("]);
+    }
 }
 
 #[test]

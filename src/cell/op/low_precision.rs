@@ -1,0 +1,106 @@
+//! What 16-bit storage and TF32 add to the LLTM's tolerance. See `docs/checking.md`.
+
+use tch::{Kind, Tensor};
+
+use super::{INPUT_NAMES, implementation::through_autograd, tolerance::cannot_be_judged};
+use crate::{
+    Error, Result,
+    cell::{Dtype, Shape, naive},
+    check::{largest_finite, values},
+    op::{Call, Case, Expected, NamedTensors, Precision},
+    torch,
+};
+
+/// The recurrence amplifies rounding, so this many steps are also checked alone.
+pub const MOST_TAME_STEPS: usize = 8;
+/// How many times the largest simulated error a right implementation may have.
+const MARGIN: f64 = 2.0;
+/// The errors of a long sequence have a long tail.
+const MARGIN_WHEN_LONG: f64 = 6.0;
+/// For plain PyTorch's own error, which is known and not sampled.
+const MARGIN_OF_PLAIN: f64 = 1.25;
+/// The largest of a few errors is a matter of luck, so a case with a small tensor is simulated more often.
+const RUNS_WHEN_SMALL: usize = 8;
+const RUNS_WHEN_LONG: usize = 4;
+const RUNS: usize = 2;
+const SMALL_ELEMENTS: usize = 256;
+
+#[derive(Clone, Copy)]
+pub enum Rounding {
+    /// Of the gates, of `new_h`, and of their gradients.
+    Stored(Dtype),
+    /// Of every operand of a product.
+    Tf32,
+}
+
+impl Rounding {
+    pub fn of(case: &Case) -> Option<Self> {
+        match Dtype::of(case.kind())? {
+            Dtype::F32 if torch::tf32_is_chosen() => Some(Self::Tf32),
+            dtype => dtype.is_16_bit().then_some(Self::Stored(dtype)),
+        }
+    }
+
+    /// Widens each tolerance by what this rounding does to the naive implementation.
+    pub fn allow_for(self, case: &Case, answers: &mut [Expected]) -> Result<()> {
+        let shape = Shape::from(&case.dimensions);
+        let is_long = shape.step_count() > MOST_TAME_STEPS;
+        // libtorch has no TF32 dtype. bf16 has its range, and errors scale with epsilon; twice, as cards may truncate.
+        let (simulated, precision, scale) = match self {
+            Self::Stored(dtype) => (dtype, dtype.precision(), 1.0),
+            Self::Tf32 => (Dtype::Bf16, Precision::TF32, 2.0 * Precision::TF32.epsilon / Precision::BF16.epsilon),
+        };
+        let is_small = answers.iter().any(|answer| (1..SMALL_ELEMENTS).contains(&answer.values.numel()));
+        let (usual_runs, margin) = if is_long { (RUNS_WHEN_LONG, MARGIN_WHEN_LONG) } else { (RUNS, MARGIN) };
+        let runs = if is_small { RUNS_WHEN_SMALL } else { usual_runs };
+
+        let mut allowances = vec![0.0_f64; answers.len()];
+        let mut allow = |found: NamedTensors, margin: f64| {
+            for (answer, allowance) in answers.iter().zip(&mut allowances) {
+                *allowance =
+                    allowance.max(margin * largest_finite(values(&found[&answer.name].f_sub(&answer.values)?)?));
+            }
+            Ok::<_, Error>(())
+        };
+        for run in 0..runs {
+            allow(self.simulate(case, simulated, 0.5_f64.powf((run as f64 + 0.5) / runs as f64))?, margin * scale)?;
+        }
+        if matches!(self, Self::Stored(_)) && !is_long {
+            allow(as_plain_pytorch(case)?, MARGIN_OF_PLAIN)?;
+        }
+        for (answer, allowance) in answers.iter_mut().zip(allowances) {
+            let largest = largest_finite(values(&answer.values)?);
+            answer.tolerance += precision.epsilon * (largest + precision.smallest_normal) + allowance;
+            answer.is_vacuous = largest > 0.0 && largest <= answer.tolerance;
+            if answer.is_vacuous && is_long {
+                return Err(cannot_be_judged(shape, &answer.name));
+            }
+        }
+        Ok(())
+    }
+
+    /// Scaled by another `factor`, each value lies elsewhere between its neighbours in the narrow type.
+    fn simulate(self, case: &Case, narrow: Dtype, factor: f64) -> Result<NamedTensors> {
+        let round = |tensor: Tensor| {
+            Ok(tensor.f_mul_scalar(factor)?.f_to_kind(narrow.kind())?.f_to_kind(Kind::Float)?.f_div_scalar(factor)?)
+        };
+        let is_operand = |name: &str| matches!(self, Self::Tf32) && ["input", "weights", "old_h"].contains(&name);
+        let wide = case.map(|name, tensor| {
+            let wide = tensor.f_to_kind(Kind::Float)?;
+            if is_operand(name) { round(wide) } else { Ok(wide) }
+        })?;
+        answers_of(&wide, &round)
+    }
+}
+
+/// With the gate maths in 16 bits too. The products stay in f32, since many CPUs have no fast 16-bit ones.
+fn as_plain_pytorch(case: &Case) -> Result<NamedTensors> {
+    let is_of_product = |name: &str| ["input", "weights", "bias"].contains(&name);
+    let mixed = case
+        .map(|name, tensor| Ok(tensor.f_to_kind(if is_of_product(name) { Kind::Float } else { tensor.kind() })?))?;
+    answers_of(&mixed, &|tensor| Ok(tensor.f_to_kind(case.kind())?))
+}
+
+fn answers_of(case: &Case, store: naive::Storing) -> Result<NamedTensors> {
+    through_autograd(&Call::through_autograd(case, &INPUT_NAMES), |inputs| naive::forward(inputs, Dtype::F32, store))
+}
