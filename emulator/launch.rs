@@ -14,7 +14,7 @@ pub struct Launch {
     pub cluster: [u32; 3],
     pub dynamic_shared_bytes: u32,
     pub cooperative: bool,
-    /// Laid out as [`Kernel::parameters`](crate::Kernel::parameters) says.
+    /// Laid out as `Kernel::parameters` says.
     pub parameters: Vec<u8>,
     pub options: Options,
 }
