@@ -13,8 +13,7 @@ const D_INPUT: &str = "a.d_input[row * a.features + k - a.state] = sum;";
 fn an_index_that_wraps_past_32_bits() {
     let kernel =
         Kernel::edited(PER_ELEMENT, &[("const long long at = row * a.state", "const int at = (int)row * a.state")]);
-    let phrases =
-        ["x16x16 f32, of which a few blocks ran: out-of-bounds", "before the start of", "in kernel forward_f32"];
+    let phrases = ["x16x16, of which a few blocks ran: out-of-bounds", "before the start of", "in kernel forward_f32"];
     kernel.is_rejected("", &phrases);
 }
 
