@@ -20,6 +20,7 @@ HOLD_SECONDS = 1.0
 GRAPH_HOLD_SECONDS = 0.02
 FLUSHED_CACHES = 2
 REHEARSALS = 2
+COLLECTIONS = 3
 # Seconds for one pass of each phase. None for a reading that is not what its clock promises.
 Run = list[float | None]
 
@@ -122,8 +123,10 @@ class GraphClock:
     def __init__(self, passes: Passes, has_backward: bool, count: int) -> None:
         self.passes, self.count, self.stream, self.pool = passes, count, cuda.Stream(), cuda.graph_pool_handle()
         self.graphs: list[Any] = []
-        # An earlier call's autograd graph would tie the gradients to the stream that it ran on.
-        gc.collect()
+        # An earlier call's autograd graph would tie the gradients to the stream that it ran on. A cycle that only a
+        # C++ object refers to is found by the collection after the one that frees that object.
+        for _ in range(COLLECTIONS):
+            gc.collect()
         cuda.synchronize()
         with cuda.stream(self.stream):
             for _ in range(REHEARSALS):
