@@ -17,6 +17,8 @@ fn timings_come_first_at_every_shape_and_every_step_has_its_time() {
     for program in ["lltm-bench", "suite", "peers", "kernels", "python", "compute-sanitizer", "nvidia-smi"] {
         symlink(Path::new("/bin/echo"), bundle.join(program)).unwrap();
     }
+    let mut pack = assert_cmd::Command::new("tar");
+    expect(pack.current_dir(&bundle).args("-caf programs.tar.xz lltm-bench suite peers kernels".split(' ')), 0, &[]);
     let mut report = assert_cmd::Command::new("bash");
     report.current_dir(root).args(["scripts/gpu-report", "out"]).env("LLTM_PYTHON", bundle.join("python"));
     let summary = expect(report.env("PATH", format!("{}:/usr/bin:/bin", bundle.display())), 0, &[]).stdout;
