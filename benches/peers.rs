@@ -1,6 +1,6 @@
-//! Times lltm-bench beside PyTorch eager, TorchScript and `torch.compile`, in turns.
+//! Times lltm-bench beside PyTorch eager, TorchScript, `torch.compile` and JAX, in turns.
 //!
-//!     scripts/cargo bench --bench peers -- [-c] [--dtype bf16] [--threads N]
+//!     scripts/cargo bench --bench peers -- [-c] [--dtype bf16] [--threads N] [--random 30]
 
 mod shapes;
 
@@ -31,12 +31,11 @@ use lltm::unstable::{
 use shapes::Outcome;
 use tch::Device;
 
-/// A function of `benches/peers.py`.
 struct Contender {
     name: &'static str,
+    file: &'static str,
     function: &'static str,
     standing: Standing,
-    needs_gpu: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,13 +47,18 @@ enum Standing {
     Yardstick,
 }
 
-const CONTENDERS: [Contender; 6] = [
-    Contender { name: "eager", function: "eager", standing: Standing::Peer, needs_gpu: false },
-    Contender { name: "TorchScript", function: "scripted", standing: Standing::Peer, needs_gpu: false },
-    Contender { name: "torch.compile", function: "compiled", standing: Standing::Peer, needs_gpu: false },
-    Contender { name: "op", function: "op", standing: Standing::Ours, needs_gpu: false },
-    Contender { name: "CUDA graphs", function: "graphed", standing: Standing::Peer, needs_gpu: true },
-    Contender { name: "cuDNN's LSTM (a yardstick)", function: "lstm", standing: Standing::Yardstick, needs_gpu: true },
+const TORCH: &str = "benches/peers.py";
+const CONTENDERS: [Contender; 4] = [
+    Contender { name: "eager", file: TORCH, function: "eager", standing: Standing::Peer },
+    Contender { name: "TorchScript", file: TORCH, function: "scripted", standing: Standing::Peer },
+    Contender { name: "torch.compile", file: TORCH, function: "compiled", standing: Standing::Peer },
+    Contender { name: "op", file: TORCH, function: "op", standing: Standing::Ours },
+];
+const ON_CPU: [Contender; 1] =
+    [Contender { name: "JAX", file: "benches/peers_jax.py", function: "Cell", standing: Standing::Peer }];
+const ON_GPU: [Contender; 2] = [
+    Contender { name: "CUDA graphs", file: TORCH, function: "graphed", standing: Standing::Peer },
+    Contender { name: "cuDNN's LSTM (a yardstick)", file: TORCH, function: "lstm", standing: Standing::Yardstick },
 ];
 const TURN_SECONDS: f64 = 0.04;
 /// OpenMP workers spin after their work, and would take the cores from the other process.
@@ -68,19 +72,27 @@ struct Args {
     /// Turns for each contestant
     #[arg(long, default_value_t = 15)]
     rounds: usize,
+    /// Start only these of the other processes, such as JAX,eager
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
 }
 
-/// The median seconds of forward, backward and both, in one turn.
-type Turn = [f64; 3];
+/// Median seconds in one turn.
+struct Turn {
+    /// Forward and backward, unless they are one program.
+    apart: Option<[f64; 2]>,
+    both: f64,
+}
 
 fn summarise(phases: &[Phase]) -> Turn {
     let runs = phases[0].samples.len();
     let both: Vec<f64> = (0..runs).map(|run| phases.iter().map(|phase| phase.samples[run]).sum()).collect();
-    [median(&phases[0].samples), phases.get(1).map_or(0.0, |backward| median(&backward.samples)), median(&both)]
+    let apart = phases.get(1).map(|backward| [median(&phases[0].samples), median(&backward.samples)]);
+    Turn { apart, both: median(&both) }
 }
 
 fn main() -> Outcome<()> {
-    let Args { common, rounds } = Args::parse();
+    let Args { common, rounds, only } = Args::parse();
     let (device, dtype) = common.apply()?;
     let cell = match device {
         Device::Cuda(index) => Cell::cuda(gpu::Target::Gpu(index), &cuda::Source::built_in(), &Settings::default())?,
@@ -91,9 +103,14 @@ fn main() -> Outcome<()> {
     let place = describe_device(device);
     println!("{}, {dtype}, {} threads, wall clock{peak_text}{}\n", place.device, place.threads, place.caveat());
 
+    let all = CONTENDERS.iter().chain(if device.is_cuda() { &ON_GPU[..] } else { &ON_CPU });
+    let contenders: Vec<_> = all.filter(|one| only.is_empty() || only.iter().any(|name| name == one.name)).collect();
+    if contenders.len() < only.len() {
+        return Err("--only takes names from the table's first column".into());
+    }
     for shape in common.shapes() {
         let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(42, Passes::Both)?;
-        let results = contest(&cell, shape, &trial, rounds)?;
+        let results = contest(&cell, &contenders, shape, &trial, rounds)?;
         let operations =
             LltmOp.costs(&trial.first.case).map_or(0.0, |costs| costs.forward.flops + costs.backward.flops);
         println!("{shape}{}\n\n{}\n", place.caveat(), table(&results, peak, operations, !place.emulated));
@@ -119,6 +136,7 @@ struct Started<'a> {
 /// Those that start and are right. The rest are reported.
 fn start_contenders<'a>(
     cell: &Cell,
+    contenders: &[&Contender],
     shape: Shape,
     trial: &'a Trial,
     for_peers: &'a Trial,
@@ -129,14 +147,11 @@ fn start_contenders<'a>(
         ("library".into(), serde_json::to_string(&library)?),
         ("is_sequence".into(), if shape.steps.is_some() { "True" } else { "False" }.into()),
     ];
-    let setup =
-        Setup { values, target: cell.target(), takes_sequences: true, time_limit: TIME_LIMIT, ..Setup::default() };
+    let setup = Setup { target: cell.target(), takes_sequences: true, time_limit: TIME_LIMIT, ..Setup::default() };
     let mut started = Vec::new();
-    for &Contender { name, function, standing, .. } in
-        CONTENDERS.iter().filter(|one| !one.needs_gpu || cell.device().is_cuda())
-    {
-        let module =
-            Module::start(&setup, &Entry { path: "benches/peers.py".into(), name: Some(function.into()) }, &LltmOp)?;
+    for &&Contender { name, file, function, standing } in contenders {
+        let setup = Setup { values: if file == TORCH { values.clone() } else { Vec::new() }, ..setup.clone() };
+        let module = Module::start(&setup, &Entry { path: file.into(), name: Some(function.into()) }, &LltmOp)?;
         let own = match standing {
             Standing::Peer => Some(for_peers),
             Standing::Ours => Some(trial),
@@ -153,16 +168,25 @@ fn start_contenders<'a>(
     Ok(started)
 }
 
-fn contest(cell: &Cell, shape: Shape, trial: &Trial, rounds: usize) -> Outcome<Vec<(String, Vec<Turn>)>> {
+fn contest(
+    cell: &Cell,
+    contenders: &[&Contender],
+    shape: Shape,
+    trial: &Trial,
+    rounds: usize,
+) -> Outcome<Vec<(String, Vec<Turn>)>> {
     // Over a 16-bit sequence, plain PyTorch rounds the cell state and the sum of the steps' gradients, which our
     // tolerance does not allow. That is how people run it, and it is faster, so its code is checked in f32.
     let dtype = Dtype::of(trial.first.case.kind()).filter(|dtype| dtype.is_16_bit() && shape.steps.is_some());
     let in_f32 = dtype.map(|_| Recipe::new(shape, Dtype::F32, Rigour::Timing).trial(42, Passes::Both)).transpose()?;
-    let contenders = start_contenders(cell, shape, trial, in_f32.as_ref().unwrap_or(trial))?;
+    let contenders = start_contenders(cell, contenders, shape, trial, in_f32.as_ref().unwrap_or(trial))?;
     let (ours, name) = (Verified::new(cell, trial)?, &cell.identity().name);
+    let naive = Cell::naive(cell.device());
+    let py = Verified::new(&naive, trial)?;
     let mut workloads = vec![
         (name.clone(), ours.workload(Mode::Autograd)?),
         (format!("{name} --direct"), ours.workload(Mode::Direct)?),
+        ("py".into(), py.workload(Mode::Autograd)?),
     ];
     for Started { name, module, .. } in &contenders {
         workloads.push(((*name).into(), module.workload(&trial.first.case, Mode::Autograd)?));
@@ -193,21 +217,24 @@ fn contest(cell: &Cell, shape: Shape, trial: &Trial, rounds: usize) -> Outcome<V
 }
 
 fn table(results: &[(String, Vec<Turn>)], peak: Option<f64>, operations: f64, is_ranked: bool) -> String {
-    let typical = |turns: &[Turn], phase: usize| median(&turns.iter().map(|turn| turn[phase]).collect::<Vec<_>>());
-    let peers = results.iter().filter(|result| {
-        is_ranked && CONTENDERS.iter().any(|one| one.standing == Standing::Peer && one.name == result.0)
-    });
-    let fastest = peers.min_by(|a, b| typical(&a.1, 2).total_cmp(&typical(&b.1, 2)));
+    let typical = |turns: &[Turn]| median(&turns.iter().map(|turn| turn.both).collect::<Vec<_>>());
+    let all = || CONTENDERS.iter().chain(&ON_CPU).chain(&ON_GPU);
+    let peers = results
+        .iter()
+        .filter(|(name, _)| is_ranked && all().any(|one| one.standing == Standing::Peer && one.name == name));
+    let fastest = peers.min_by(|a, b| typical(&a.1).total_cmp(&typical(&b.1)));
     let against = format!("against {}", fastest.map_or("no peer", |peer| &peer.0));
     let mut table = Table::new(["", "forward", "backward", "both", &against, "of FMA peak"]);
     for (name, turns) in results {
         // Ratios are taken round by round, so that the machine's drift cancels.
-        let ratios = fastest.iter().flat_map(|peer| peer.1.iter().zip(turns)).map(|(peer, turn)| peer[2] / turn[2]);
+        let ratios = fastest.iter().flat_map(|peer| peer.1.iter().zip(turns)).map(|(peer, turn)| peer.both / turn.both);
         let ratio = if is_ranked { format!("{:.2}x", median(&ratios.collect::<Vec<_>>())) } else { String::new() };
-        let share =
-            peak.map(|peak| format!("{:.0}%", 100.0 * operations / typical(turns, 2) / peak)).unwrap_or_default();
-        let times = [0, 1, 2].map(|phase| duration(typical(turns, phase)));
-        table.row([name.clone()].into_iter().chain(times).chain([ratio, share]));
+        let share = peak.map(|peak| format!("{:.0}%", 100.0 * operations / typical(turns) / peak)).unwrap_or_default();
+        let [forward, backward] = [0, 1].map(|pass| {
+            let times: Option<Vec<f64>> = turns.iter().map(|turn| Some(turn.apart?[pass])).collect();
+            times.map(|times| duration(median(&times))).unwrap_or_default()
+        });
+        table.row([name.clone(), forward, backward, duration(typical(turns)), ratio, share]);
     }
     table.without_empty_columns().render(Style::Markdown)
 }

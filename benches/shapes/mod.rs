@@ -4,6 +4,8 @@ use lltm::unstable::{
     cell::{Dtype, Shape},
     gpu, torch,
 };
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64;
 use tch::Device;
 
 pub type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
@@ -15,6 +17,7 @@ const USUAL_SHAPES: [Shape; 5] = [
     Shape::new(256, 1024, 1024),
     Shape::new(16, 32, 128).over(Some(128)),
 ];
+const CPU_SHAPES: [Shape; 2] = [Shape::new(64, 256, 512).over(Some(32)), Shape::new(4096, 64, 64)];
 const LARGE_SEQUENCE: Shape = Shape::new(256, 1024, 1024).over(Some(16));
 
 #[derive(clap::Args)]
@@ -31,9 +34,12 @@ pub struct Args {
     dtype: Dtype,
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(i32).range(1..=1024))]
     threads: i32,
-    /// BxFxS, or BxFxSxT for a sequence [default: five, and on a GPU also a large sequence]
+    /// BxFxS, or BxFxSxT for a sequence [default: those of docs/performance.md]
     #[arg(long, value_delimiter = ',', value_parser = parse_shape)]
     shapes: Vec<Shape>,
+    /// This many seeded random shapes instead, of which every second is a sequence
+    #[arg(long, conflicts_with = "shapes", value_name = "COUNT")]
+    random: Option<usize>,
     /// cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -47,9 +53,28 @@ impl Args {
     }
 
     pub fn shapes(&self) -> Vec<Shape> {
-        let usual = USUAL_SHAPES.into_iter().chain(self.cuda.then_some(LARGE_SEQUENCE));
-        if self.shapes.is_empty() { usual.collect() } else { self.shapes.clone() }
+        match self.random {
+            Some(count) => random_shapes(count),
+            None if !self.shapes.is_empty() => self.shapes.clone(),
+            None => [&USUAL_SHAPES[..], if self.cuda { &[LARGE_SEQUENCE] } else { &CPU_SHAPES }].concat(),
+        }
     }
+}
+
+/// Each size is uniform in its logarithm. A shape with more work than 256x1024x1024 is drawn again.
+fn random_shapes(count: usize) -> Vec<Shape> {
+    const MOST_MULTIPLY_ADDS: usize = 1 << 31;
+    let mut generator = Pcg64::seed_from_u64(1);
+    let mut size = |least: f64, most: f64| generator.random_range(least.ln()..most.ln()).exp().round() as usize;
+    let mut shapes = Vec::new();
+    while shapes.len() < count {
+        let step = Shape::new(size(1.0, 4096.0), size(8.0, 2048.0), size(8.0, 2048.0));
+        let shape = step.over((shapes.len() % 2 == 1).then(|| size(2.0, 128.0)));
+        if shape.rows() * 3 * shape.state * shape.depth() <= MOST_MULTIPLY_ADDS {
+            shapes.push(shape);
+        }
+    }
+    shapes
 }
 
 fn parse_shape(text: &str) -> Result<Shape, &'static str> {

@@ -70,6 +70,14 @@ def by_wall(passes: Passes, has_backward: bool, wait: Callable[[], object]) -> R
     return run
 
 
+def as_one_phase(work: Callable[[], object]) -> Run:
+    started = perf_counter()
+    result = work()
+    run: Run = [perf_counter() - started]
+    del result
+    return run
+
+
 def between_events(work: Callable[[], Any], hold_seconds: float) -> tuple[Any, float, bool]:
     """The result, the device's seconds, and whether all the work was queued before any of it began."""
     start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -98,6 +99,9 @@ class Session:
         self.clocks = {}
         inputs, incoming = self.receive(tensors["inputs"]), self.receive(tensors["incoming"])
         bound = self.subject.bind(inputs, self.device)
+        # The peer benchmark's JAX has no separate passes, and keeps its inputs in arrays of its own.
+        if as_one_program := getattr(self.target, "as_one_program", None):
+            self.clocks["wall", 1] = functools.partial(clocks.as_one_phase, as_one_program(**inputs))
         self.passes = clocks.Passes(self.subject, bound, incoming, tensors["wanted"], is_direct)
         self.has_backward = has_backward
 

@@ -1,16 +1,19 @@
 //! The forward pass: which kernel runs, and how threads share the work.
 
-use fearless_simd::Simd;
 use tch::Tensor;
 
 use super::{
-    batch_lanes, dense, dense_if_any, dot,
-    gates::ForwardGates,
-    matrix::Matrix,
-    panel::Panel,
-    plan::{Plan, Split},
-    scratch::with_scratch,
-    simd::{Real, lanes},
+    kernels::{
+        batch_lanes, dot,
+        gates::{ForwardGates, GATES, Projection, SLOPES},
+        gemm::OperandB,
+        matrix::Matrix,
+        operands::Operands,
+        panels::{Product, panel_elements},
+        simd::{Real, Simd, lanes},
+    },
+    plan::{ForwardPlan, Method},
+    tensors::{Element, dense, dense_if_any},
 };
 use crate::{
     Result,
@@ -18,23 +21,10 @@ use crate::{
     torch::parallel,
 };
 
-/// This many rows of input are multiplied by every panel before the next rows are, so that they stay in cache.
-const PROJECTION_ROWS: usize = 16;
-
-/// What one step multiplies.
-#[derive(Clone, Copy)]
-pub struct Operands<T> {
-    pub old_h: Matrix<T>,
-    pub input: Matrix<T>,
-    pub features: usize,
-    pub weights: Matrix<T>,
-}
-
 /// It fails unless the inputs are contiguous tensors of `T` that fit the call's shape.
-pub fn run<T: Real, S: Simd>(
+pub fn run<T: Element, S: Simd>(
     simd: S,
-    plan: Plan,
-    split: Split,
+    plan: ForwardPlan,
     call: &Call,
     inputs: PerInput<&Tensor>,
     save: bool,
@@ -43,143 +33,114 @@ pub fn run<T: Real, S: Simd>(
     let shape = call.problem.shape;
     let (Shape { batch, features, state, .. }, rows) = (shape, shape.rows());
     let outputs = call.empty_outputs(save)?;
-    let (panel_count, panel_elements) = (state.div_ceil(lanes::<T, S>()), Panel::<T>::elements::<S>(shape.depth()));
+    let packed_elements = state.div_ceil(lanes::<T, S>()) * panel_elements::<T, S>(recurrent_depth(shape, plan));
     // An allocator may do anything to any tensor, so no address is taken until all are allocated.
-    let (mut panels, mut projection) = (None, None);
+    let (mut packed, mut projection) = (None, None);
     if shape.step_count() != 1 {
-        panels = Some(call.empty("the packed weights", &[panel_count, panel_elements])?);
-        projection = (!save).then(|| call.empty("the projection", &shape.per_step(3 * state))).transpose()?;
+        packed = Some(call.empty("the packed weights", &[packed_elements])?);
+        projection =
+            (plan.projects && !save).then(|| call.empty("the projection", &[rows, GATES * state])).transpose()?;
     }
     let operands = Operands::<T> {
+        state,
+        features,
         old_h: dense("old_h", old_h, batch, state)?,
         input: dense("input", input, rows, features)?,
-        features,
-        weights: dense("weights", weights, 3 * state, shape.depth())?,
+        weights: dense("weights", weights, GATES * state, shape.depth())?,
     };
     let gates = ForwardGates {
         state,
-        bias: dense("bias", bias, 1, 3 * state)?.with_stride(0),
+        bias: dense("bias", bias, 1, GATES * state)?.with_stride(0),
         old_cell: dense("old_cell", old_cell, batch, state)?,
         new_h: dense("new_h", &outputs.new_h, rows, state)?,
         new_cell: dense("new_cell", &outputs.new_cell, batch, state)?,
-        saved: dense_if_any("saved", outputs.saved.as_ref(), rows, 4 * state)?,
+        saved: dense_if_any("saved", outputs.saved.as_ref(), rows, SLOPES * state)?,
     };
-    let Some(panels) = &panels else {
-        // SAFETY: `dense` has checked every size, and the outputs are new.
-        unsafe { step(simd, plan, split, shape, operands, gates) };
-        return Ok(outputs);
-    };
-    // With `save`, the projection is written into `saved`, and each step overwrites its own rows with slopes.
-    let projected = dense_if_any("the projection", projection.as_ref(), rows, 3 * state)?.or(gates.saved);
-    let sequence = Sequence {
-        shape,
-        operands,
-        gates,
-        panels: dense("the packed weights", panels, panel_count, panel_elements)?,
-        projected: projected.expect("one of the two is allocated"),
-    };
-    // SAFETY: as above, and the two working tensors are new too.
-    unsafe { sequence.run(simd, split) };
+    let projected = dense_if_any("the projection", projection.as_ref(), rows, GATES * state)?.or(gates.saved);
+    let pass = Pass { shape, plan, operands, gates };
+    // SAFETY: `dense` has checked every size, and the outputs and the working tensors are new.
+    unsafe {
+        match dense_if_any("the packed weights", packed.as_ref(), 1, packed_elements)? {
+            None => pass.step(simd),
+            Some(packed) => pass.sequence(simd, packed, projected.filter(|_| plan.projects)),
+        }
+    }
     Ok(outputs)
 }
 
-/// # Safety
-/// The operands and gates have the sizes of one step of `shape`, and nothing else uses the outputs.
-unsafe fn step<T: Real, S: Simd>(
-    simd: S,
-    plan: Plan,
-    split: Split,
+/// The operands and gates point at the first step's rows.
+struct Pass<T> {
     shape: Shape,
+    plan: ForwardPlan,
     operands: Operands<T>,
     gates: ForwardGates<T>,
-) {
-    parallel(split.parts, |part| {
-        let (rows, columns) = split.share(part, shape, lanes::<T, S>());
-        if plan == Plan::Dot {
+}
+
+/// The columns of `[old_h, input]` that each step of a sequence multiplies.
+fn recurrent_depth(shape: Shape, plan: ForwardPlan) -> usize {
+    if plan.projects { shape.state } else { shape.depth() }
+}
+
+impl<T: Real> Pass<T> {
+    fn product(&self) -> Product<T> {
+        let (operands, blocking) = (self.operands, self.plan.blocking);
+        Product { operands, depth: 0..operands.depth(), packed: None, blocking, is_reversed: false }
+    }
+
+    /// # Safety
+    /// The operands and gates have the sizes of one step of `shape`, and nothing else uses the outputs.
+    unsafe fn step<S: Simd>(&self, simd: S) {
+        let Self { shape, plan, operands, gates } = self;
+        parallel(plan.split.parts, |part| {
+            let (rows, columns) = plan.split.share(part, *shape, lanes::<T, S>());
             // SAFETY: the shares do not overlap.
-            return unsafe { dot::step(simd, &operands, &gates, rows, columns) };
-        }
-        if plan == Plan::Lanes {
-            // SAFETY: as above.
-            return unsafe { batch_lanes::step(simd, &operands, &gates, rows, columns) };
-        }
-        with_scratch(1, Panel::<T>::elements::<S>(shape.depth()), |scratch| {
-            for column in columns.clone().step_by(lanes::<T, S>()) {
-                let panel = Panel::new::<S>(scratch, shape.state, column);
-                // SAFETY: the scratch is this thread's and holds one panel, and the shares do not overlap.
-                unsafe {
-                    panel.pack(simd, operands.weights, shape.depth());
-                    panel.step(simd, &operands, &gates, rows.clone(), column + lanes::<T, S>() < columns.end);
+            unsafe {
+                match plan.method {
+                    Method::Dot => dot::step(simd, operands, rows, columns, gates),
+                    Method::Lanes => batch_lanes::step(simd, operands, plan.blocking, rows, columns, gates),
+                    Method::Panels => self.product().run(simd, rows, columns, gates),
                 }
             }
         })
-    })
-}
-
-struct Sequence<T> {
-    shape: Shape,
-    /// These two point at the first step's rows.
-    operands: Operands<T>,
-    gates: ForwardGates<T>,
-    /// One panel a row.
-    panels: Matrix<T>,
-    projected: Matrix<T>,
-}
-
-impl<T: Real> Sequence<T> {
-    fn panels<S: Simd>(&self, columns: std::ops::Range<usize>) -> impl Iterator<Item = Panel<T>> {
-        let lanes = lanes::<T, S>();
-        columns
-            .step_by(lanes)
-            .map(move |column| Panel::new::<S>(self.panels.at(column / lanes, 0), self.shape.state, column))
     }
 
+    /// `projected` may be `saved`: each step then overwrites its own rows with slopes.
+    ///
     /// # Safety
-    /// Every matrix has the size that `shape` gives it, and nothing else uses those that are written.
-    unsafe fn run<S: Simd>(&self, simd: S, split: Split) {
-        let (shape, lanes) = (self.shape, lanes::<T, S>());
-        parallel(split.parts, |part| {
-            for panel in self.panels::<S>(split.columns(part, shape.state, lanes)) {
-                // SAFETY: each panel has one thread.
-                unsafe { panel.pack(simd, self.operands.weights, shape.depth()) }
+    /// Every matrix has the size that `shape` gives it, and nothing else uses those that are written. `packed` has
+    /// every micro-panel, and `projected` has a row of gates for each row of input if and only if the plan projects.
+    unsafe fn sequence<S: Simd>(&self, simd: S, packed: Matrix<T>, projected: Option<Matrix<T>>) {
+        let Self { shape, plan, operands, gates } = *self;
+        let (split, lanes, depth) = (plan.split, lanes::<T, S>(), recurrent_depth(shape, plan));
+        let packed = OperandB::packed::<S>(packed, GATES, depth);
+        // SAFETY: each micro-panel has one thread, and so has each element of the projection.
+        parallel(split.parts, |part| unsafe {
+            if let Some(target) = projected {
+                let (rows, columns) = split.share(part, Shape { batch: shape.rows(), ..shape }, lanes);
+                let projection = Projection { state: shape.state, bias: gates.bias, target };
+                Product { depth: depth..shape.depth(), ..self.product() }.run(simd, rows, columns, &projection);
             }
+            let columns = split.columns(part, shape.state, lanes);
+            self.product().pack(simd, columns.clone(), 0..depth, packed.starting_at(0, columns.start / lanes));
         });
-        parallel(split.parts, |part| {
-            let rows = split.rows(part, shape.rows());
-            for first in rows.clone().step_by(PROJECTION_ROWS) {
-                for panel in self.panels::<S>(0..shape.state) {
-                    let rows = first..rows.end.min(first + PROJECTION_ROWS);
-                    // SAFETY: every panel is packed, and each row has one thread.
-                    unsafe { panel.project(simd, &self.operands, self.gates.bias, self.projected, rows) }
-                }
+        split.through_time(shape.step_count(), |time, part| {
+            let first_row = time * shape.batch;
+            let mut operands = Operands { input: operands.input.at(first_row, 0), ..operands };
+            let mut of_step = ForwardGates {
+                bias: projected.unwrap_or(gates.bias).at(first_row, 0),
+                new_h: gates.new_h.at(first_row, 0),
+                saved: gates.saved.map(|saved| saved.at(first_row, 0)),
+                ..gates
+            };
+            if time > 0 {
+                operands.old_h = gates.new_h.at(first_row - shape.batch, 0);
+                of_step.old_cell = gates.new_cell;
             }
-        });
-        split.through_time(0..shape.step_count(), |time, part| {
+            let (rows, columns) = split.share(part, shape, lanes);
+            let is_reversed = time % 2 == 0;
+            let product = Product { operands, depth: 0..depth, packed: Some(packed), is_reversed, ..self.product() };
             // SAFETY: the shares do not overlap, and all that this share reads of the step before is finished.
-            unsafe { self.step(simd, time, split, part) }
+            unsafe { product.run(simd, rows, columns, &of_step) }
         });
-    }
-
-    /// # Safety
-    /// The panels are packed, the input is projected, and the rows of the step before that this part reads are
-    /// finished. No other thread runs this part.
-    unsafe fn step<S: Simd>(&self, simd: S, time: usize, split: Split, part: usize) {
-        let first_row = time * self.shape.batch;
-        let mut operands = Operands { features: 0, ..self.operands };
-        let mut gates = ForwardGates {
-            bias: self.projected.at(first_row, 0),
-            new_h: self.gates.new_h.at(first_row, 0),
-            saved: self.gates.saved.map(|saved| saved.at(first_row, 0)),
-            ..self.gates
-        };
-        if time > 0 {
-            operands.old_h = self.gates.new_h.at(first_row - self.shape.batch, 0);
-            gates.old_cell = gates.new_cell;
-        }
-        let (rows, columns) = split.share(part, self.shape, lanes::<T, S>());
-        for panel in self.panels::<S>(columns) {
-            // SAFETY: the caller's promise is passed on.
-            unsafe { panel.step(simd, &operands, &gates, rows.clone(), false) }
-        }
     }
 }

@@ -2,9 +2,7 @@
 
 use std::hint::black_box;
 
-use fearless_simd::prelude::*;
-
-use super::simd::{Real, lanes, spilled, splat, vectorized};
+use super::kernels::simd::{Lanes, Real, Simd, lanes, spilled, splat, vectorized};
 use crate::torch;
 
 /// Enough independent sums to hide the latency of two units, and few enough for 16 registers.

@@ -1,183 +1,195 @@
-//! Chooses a kernel and a division of work from the shape, where the settings do not.
+//! Chooses kernels, block sizes and a division of work from the shape, the vector width and the size of L2.
 
-use std::ops::Range;
-
-use fearless_simd::Simd;
+use std::sync::LazyLock;
 
 use super::{
-    gemm::Blocking,
-    simd::{Real, has_many_registers, lanes},
+    kernels::{
+        batch_lanes,
+        gates::{GATES, SLOPES},
+        gemm::Blocking,
+        simd::{Real, Simd, lanes},
+    },
+    split::{Axis, Split},
 };
 use crate::{
-    Result,
-    cell::{Parameter, Settings, Shape},
+    cell::{Dtype, Problem, Shape},
     torch,
 };
 
 /// The multiply-adds that a thread must get, to save more time than it takes to start it.
-const WORK_PER_THREAD: usize = 100_000;
-/// From this batch on, packing the weights into panels saves more time than it takes.
-const PANELS_FROM_BATCH: usize = 32;
-/// Below this batch, packing the batch is faster than packing the weights.
-const LANES_BELOW_BATCH: usize = 128;
-/// A panel of greater S+F does not fit in L2.
-const MOST_PANEL_DEPTH: usize = 8192;
-/// Weights up to this many elements fit in every thread's L2 at once.
-const SHARED_WEIGHTS: usize = 1 << 17;
-/// From this batch and this many weights on, libtorch's GEMMs are at least as fast as ours in backward.
-const LIBRARY_FROM_BATCH: usize = 128;
-const LIBRARY_FROM_WEIGHTS: usize = 1 << 21;
-const DEFAULT_BLOCKING: Blocking = Blocking { kc: 128, nc: 768, pack_from_m: 32 };
+const WORK_PER_THREAD: usize = 200_000;
+/// A load of a weight takes as long as this many multiply-adds.
+const LOAD_WORK: usize = 4;
+/// And the gate maths of an element.
+const GATE_WORK: usize = 186;
+/// The multiply-adds of a step from which libtorch's bf16 GEMM is the faster, counting at least 16 rows.
+const LIBRARY_BF16_FROM: usize = 1 << 23;
+/// With fewer batch rows the work is bound by memory, and the CPU's own prefetcher does better than ours.
+const PREFETCH_FROM_BATCH: usize = 5;
+/// The bytes of one row of A in a block.
+const FORWARD_KC_BYTES: usize = 2048;
+const BACKWARD_KC_BYTES: usize = 1024;
+const LANES_KC: usize = 512;
+/// From this many rows, transposing the weights costs less than transposing the batch and its sums.
+const PANELS_FROM_ROWS: usize = 200;
+/// From this depth, [`Method::Dot`]'s sums across lanes cost less than lanes that are left empty.
+const DOT_FROM_DEPTH: usize = 512;
+/// The rows that each thread must get for a step to be split by rows.
+const ROWS_PER_THREAD: usize = 32;
+/// For systems that do not report it.
+const USUAL_L2_BYTES: usize = 512 << 10;
 
+static L2_BYTES: LazyLock<usize> = LazyLock::new(|| {
+    // SAFETY: it only reads a number.
+    let reported = unsafe { libc::sysconf(libc::_SC_LEVEL2_CACHE_SIZE) };
+    if reported > 0 { (reported as usize).clamp(256 << 10, 2 << 20) } else { USUAL_L2_BYTES }
+});
+
+/// libtorch's bf16 GEMM has the CPU's dot-product instructions, and needs no f32 copy of the weights.
+pub fn library_is_faster(Problem { shape, dtype, .. }: Problem) -> bool {
+    let weights = GATES * shape.state * shape.depth();
+    dtype == Dtype::Bf16 && has_bf16_products() && weights * shape.batch.max(16) >= LIBRARY_BF16_FROM
+}
+
+fn has_bf16_products() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// The kernel of one step forward.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Plan {
-    /// Our own kernels. For one step forward, that is one of the next three.
-    Fused,
+pub enum Method {
     Dot,
     Lanes,
     Panels,
-    /// libtorch's GEMM, and our pointwise pass.
-    Library,
 }
 
+/// One pass's settings. What is absent is chosen here.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Forced {
+    pub method: Option<Method>,
+    pub axis: Option<Axis>,
+    pub threads: Option<usize>,
+    pub kc: Option<usize>,
+    pub nc: Option<usize>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct ForwardPlan {
+    pub method: Method,
+    pub split: Split,
+    pub blocking: Blocking,
+    /// Whether a sequence multiplies the input of all steps first, so that a step reads only the recurrent weights.
+    pub projects: bool,
+}
+
+/// What each thread has of the backward pass.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Axis {
-    /// Batch rows are independent, so threads never wait for each other, but each reads all the weights.
-    Rows,
-    /// Each thread reads only its own state columns' weights, but all wait for each other after every step.
-    Columns,
+pub enum Sharing {
+    /// Batch rows, `chunk_rows` at a time, and a copy of the parameters' gradients to sum into.
+    Rows { chunk_rows: usize },
+    /// The rows of weights that it had in forward, and a copy of the inputs' gradients to sum into. It is for one step.
+    Gates,
+    /// A part of each gradient.
+    Gradients,
 }
 
-const PLANS: [(&str, Option<Plan>); 6] = [
-    ("auto", None),
-    ("library", Some(Plan::Library)),
-    ("fused", Some(Plan::Fused)),
-    ("dot", Some(Plan::Dot)),
-    ("lanes", Some(Plan::Lanes)),
-    ("panels", Some(Plan::Panels)),
-];
-const BACKWARD_PLANS: &[(&str, Option<Plan>)] = PLANS.split_at(3).0;
-const AXES: [(&str, Option<Axis>); 3] = [("auto", None), ("rows", Some(Axis::Rows)), ("columns", Some(Axis::Columns))];
-
-/// What `tune cpp` searches.
-pub fn parameters() -> Vec<Parameter> {
-    let most = torch::threads();
-    let threads = || ["auto".into()].into_iter().chain((0..=most.ilog2()).map(|power| (1 << power).to_string()));
-    let axes = AXES.map(|axis| axis.0);
-    vec![
-        Parameter::new("FORWARD_PLAN", ["auto", "dot", "lanes", "panels", "library"]),
-        Parameter::new("FORWARD_SPLIT", axes),
-        Parameter::new("FORWARD_THREADS", threads()),
-        Parameter::new("BACKWARD_PLAN", BACKWARD_PLANS.iter().map(|plan| plan.0)),
-        Parameter::new("BACKWARD_SPLIT", axes),
-        Parameter::new("BACKWARD_THREADS", threads()),
-        Parameter::new("BACKWARD_DEPTH_BLOCK", [DEFAULT_BLOCKING.kc, 64, 256]),
-        Parameter::new("BACKWARD_COLUMN_BLOCK", [DEFAULT_BLOCKING.nc, 192, 384]),
-    ]
+#[derive(Debug, Clone, Copy)]
+pub struct BackwardPlan {
+    pub sharing: Sharing,
+    pub split: Split,
+    pub blocking: Blocking,
 }
 
-pub fn blocking(settings: &Settings) -> Result<Blocking> {
-    let size =
-        |name, default| Ok::<_, crate::Error>(settings.number(name, 1..=4096)?.map_or(default, |size| size as usize));
-    let kc = size("BACKWARD_DEPTH_BLOCK", DEFAULT_BLOCKING.kc)?;
-    Ok(Blocking { kc, nc: size("BACKWARD_COLUMN_BLOCK", DEFAULT_BLOCKING.nc)?, ..DEFAULT_BLOCKING })
-}
-
-fn is_large(shape: Shape) -> bool {
-    shape.batch >= LIBRARY_FROM_BATCH && 3 * shape.state * shape.depth() >= LIBRARY_FROM_WEIGHTS
-}
-
-#[derive(Clone, Copy)]
-pub enum Direction {
-    Forward,
-    Backward,
-}
-
-/// One pass's settings. What is absent is chosen by shape.
 pub struct Planner {
-    plan: Option<Plan>,
-    axis: Option<Axis>,
-    threads: Option<usize>,
+    shape: Shape,
+    forced: Forced,
+    threads: usize,
+    lanes: usize,
+    /// The most batch rows in a micro-panel of [`Method::Lanes`].
+    lanes_height: usize,
+    element_bytes: usize,
+    /// In elements, as is `weights`.
+    l2: usize,
+    weights: usize,
 }
 
 impl Planner {
-    pub fn new(settings: &Settings, direction: Direction) -> Result<Self> {
-        let (pass, plans) = match direction {
-            Direction::Forward => ("FORWARD", &PLANS[..]),
-            Direction::Backward => ("BACKWARD", BACKWARD_PLANS),
+    pub fn new<T: Real, S: Simd>(shape: Shape, forced: Forced) -> Self {
+        let (lanes, weights) = (lanes::<T, S>(), GATES * shape.state * shape.depth());
+        let step_work = weights * shape.batch.max(LOAD_WORK) + GATE_WORK * shape.batch * shape.state.max(lanes);
+        let work = if shape.batch > 1 { step_work * shape.step_count() } else { step_work };
+        let threads = forced.threads.unwrap_or_else(|| (work / WORK_PER_THREAD).clamp(1, torch::threads()));
+        let (element_bytes, lanes_height) = (size_of::<T>(), batch_lanes::most_vectors::<S>() * lanes);
+        Self { shape, forced, threads, lanes, lanes_height, element_bytes, l2: *L2_BYTES / element_bytes, weights }
+    }
+
+    fn streams(&self) -> bool {
+        let per_row = self.shape.depth() + (SLOPES + GATES) * self.shape.state;
+        let elements = self.weights + self.shape.rows() * per_row;
+        self.shape.batch >= PREFETCH_FROM_BATCH && elements > self.threads * self.l2
+    }
+
+    fn blocking(&self, kc: usize, block: usize) -> Blocking {
+        let (kc, block_bytes) = (self.forced.kc.unwrap_or(kc), block * self.element_bytes);
+        Blocking { kc, nc: self.forced.nc, block_bytes, streams: self.streams() }
+    }
+
+    /// Whether the state's vectors divide among the threads better than the batch's rows.
+    fn columns_divide(&self) -> bool {
+        let vectors = self.shape.state.div_ceil(self.lanes);
+        let largest_share = |count: usize| count.div_ceil(self.threads) as f32 / count as f32;
+        largest_share(vectors) <= 1.15 * largest_share(self.shape.batch.div_ceil(4))
+    }
+
+    pub fn forward(&self) -> ForwardPlan {
+        let Self { shape, threads, lanes, l2, weights, .. } = *self;
+        let suits_rows = match shape.step_count() {
+            1 => shape.batch >= threads * ROWS_PER_THREAD,
+            _ => weights <= l2 && shape.batch >= threads * 3,
         };
-        Ok(Self {
-            plan: settings.choice(&format!("{pass}_PLAN"), plans)?,
-            axis: settings.choice(&format!("{pass}_SPLIT"), &AXES)?,
-            threads: settings.number(&format!("{pass}_THREADS"), 1..=1024)?.map(|threads| threads as usize),
-        })
+        let by_rows = threads == 1 || suits_rows || !self.columns_divide();
+        let axis = self.forced.axis.unwrap_or(if by_rows { Axis::Rows } else { Axis::Columns });
+        let rows = if axis == Axis::Rows { shape.batch.div_ceil(threads) } else { shape.batch };
+        let batch_fits = shape.depth() * rows.min(self.lanes_height) <= l2 * 5 / 8;
+        let wastes_lanes = 7 * rows < 6 * rows.next_multiple_of(lanes);
+        let method = self.forced.method.unwrap_or(match rows {
+            _ if 4 * rows < 3 * lanes => Method::Dot,
+            _ if wastes_lanes && shape.depth() >= DOT_FROM_DEPTH && weights <= threads * l2 => Method::Dot,
+            _ if batch_fits && rows < shape.depth().min(PANELS_FROM_ROWS) => Method::Lanes,
+            _ => Method::Panels,
+        });
+        let blocking = match method {
+            Method::Lanes if shape.step_count() == 1 => self.blocking(LANES_KC, l2 / 2),
+            _ => self.blocking(FORWARD_KC_BYTES / self.element_bytes, l2 / 4),
+        };
+        // It pays while a step has too few rows to hide its reading of the weights.
+        let projects = shape.features > 0 && rows < if weights <= l2 / 2 { 6 } else { 32 };
+        ForwardPlan { method, split: Split { axis, parts: threads }, blocking, projects }
     }
 
-    pub fn forward_plan<T: Real, S: Simd>(&self, shape: Shape) -> Plan {
-        let fits_a_panel = shape.depth() <= MOST_PANEL_DEPTH;
-        // With 32 registers, `Dot` and `Panels` use larger tiles. `Lanes` does not, and so loses its lead.
-        let suits_lanes = !has_many_registers::<S>() && (lanes::<T, S>()..LANES_BELOW_BATCH).contains(&shape.batch);
-        match self.plan {
-            None if is_large(shape) && !fits_a_panel => Plan::Library,
-            None | Some(Plan::Fused) if suits_lanes && fits_a_panel => Plan::Lanes,
-            None | Some(Plan::Fused) if shape.batch >= PANELS_FROM_BATCH && fits_a_panel => Plan::Panels,
-            None | Some(Plan::Fused) => Plan::Dot,
-            Some(plan) => plan,
-        }
-    }
-
-    pub fn backward_plan(&self, shape: Shape) -> Plan {
-        self.plan.unwrap_or(if is_large(shape) { Plan::Library } else { Plan::Fused })
-    }
-
-    pub fn split(&self, shape: Shape, lanes: usize) -> Split {
-        let weights = 3 * shape.state * shape.depth();
-        let threads =
-            self.threads.unwrap_or_else(|| (shape.batch * weights / WORK_PER_THREAD).clamp(1, torch::threads()));
+    pub fn backward(&self) -> BackwardPlan {
+        let Self { shape, threads, lanes, l2, weights, .. } = *self;
+        let is_sequence = shape.step_count() > 1;
+        let batch_divides = threads == 1 || shape.batch >= 3 * threads || (is_sequence && !self.columns_divide());
+        let suits_rows = weights <= l2 / 2 && batch_divides && shape.rows() >= threads * ROWS_PER_THREAD;
+        let axis = self.forced.axis.unwrap_or(if suits_rows { Axis::Rows } else { Axis::Columns });
         let vectors = shape.state.div_ceil(lanes);
-        let rows_suit_a_sequence = shape.step_count() > 1 && weights <= SHARED_WEIGHTS && shape.batch >= 4 * threads;
-        let by_rows = threads == 1
-            || rows_suit_a_sequence
-            || (vectors < 2 * threads && shape.batch > vectors)
-            || shape.batch >= weights;
-        match self.axis.unwrap_or(if by_rows { Axis::Rows } else { Axis::Columns }) {
-            Axis::Rows => Split { axis: Axis::Rows, parts: threads },
-            Axis::Columns => Split { axis: Axis::Columns, parts: threads.min(vectors) },
-        }
-    }
-}
-
-/// A division of one step among threads. By columns, no part is empty.
-#[derive(Debug, Clone, Copy)]
-pub struct Split {
-    pub axis: Axis,
-    pub parts: usize,
-}
-
-impl Split {
-    pub fn rows(self, part: usize, rows: usize) -> Range<usize> {
-        rows * part / self.parts..rows * (part + 1) / self.parts
-    }
-
-    /// Whole vectors, but for the last.
-    pub fn columns(self, part: usize, columns: usize, lanes: usize) -> Range<usize> {
-        let vectors = self.rows(part, columns.div_ceil(lanes));
-        vectors.start * lanes..columns.min(vectors.end * lanes)
-    }
-
-    /// A part's batch rows and state columns.
-    pub fn share(self, part: usize, shape: Shape, lanes: usize) -> (Range<usize>, Range<usize>) {
-        match self.axis {
-            Axis::Rows => (self.rows(part, shape.batch), 0..shape.state),
-            Axis::Columns => (0..shape.batch, self.columns(part, shape.state, lanes)),
-        }
-    }
-
-    /// Calls `step(time, part)`, with a barrier between steps only if threads share rows.
-    pub fn through_time(self, times: impl Iterator<Item = usize> + Clone + Sync, step: impl Fn(usize, usize) + Sync) {
-        match self.axis {
-            Axis::Rows => torch::parallel(self.parts, |part| times.clone().for_each(|time| step(time, part))),
-            Axis::Columns => times.for_each(|time| torch::parallel(self.parts, |part| step(time, part))),
-        }
+        // Its reduction is only worth it where each thread cannot keep all the weights.
+        let suits_gates = !is_sequence && weights > l2 / 2 && shape.batch * shape.depth() <= l2 / 8;
+        let (sharing, parts) = match axis {
+            Axis::Rows => {
+                let chunk_rows = (l2 / 8 / (GATES * shape.state + shape.depth())).clamp(32, 128);
+                (Sharing::Rows { chunk_rows }, threads.min(shape.batch))
+            }
+            Axis::Columns if suits_gates && (2..=vectors).contains(&threads) && self.columns_divide() => {
+                (Sharing::Gates, threads)
+            }
+            Axis::Columns => (Sharing::Gradients, threads),
+        };
+        let blocking = self.blocking(BACKWARD_KC_BYTES / self.element_bytes, l2 * 5 / 16);
+        BackwardPlan { sharing, split: Split { axis, parts }, blocking }
     }
 }

@@ -2,14 +2,13 @@
 
 use std::{marker::PhantomData, ops::Range};
 
-use fearless_simd::Simd;
-
 use super::{
-    dense, dense_if_any,
-    gates::{BackwardGates, ForwardGates},
-    incoming_step,
-    plan::Split,
-    simd::Real,
+    kernels::{
+        gates::{BackwardGates, ForwardGates},
+        simd::Simd,
+    },
+    split::Split,
+    tensors::{Element, dense, dense_if_any, incoming_step},
 };
 use crate::{
     Result,
@@ -22,18 +21,22 @@ use crate::{
 
 /// A step fails unless its tensors are of type `T`.
 pub struct Pointwise<T, S> {
-    pub simd: S,
-    pub split: Split,
-    pub dtype: PhantomData<T>,
+    simd: S,
+    split: Split,
+    dtype: PhantomData<T>,
 }
 
-impl<T: Real, S: Simd> Pointwise<T, S> {
+impl<T: Element, S: Simd> Pointwise<T, S> {
+    pub fn new(simd: S, split: Split) -> Self {
+        Self { simd, split, dtype: PhantomData }
+    }
+
     fn for_rows(&self, batch: usize, work: impl Fn(Range<usize>) + Sync) {
         parallel(self.split.parts, |part| work(self.split.rows(part, batch)));
     }
 }
 
-impl<T: Real, S: Simd> Step for Pointwise<T, S> {
+impl<T: Element, S: Simd> Step for Pointwise<T, S> {
     fn forward(&self, _: &Call, step: StepForward) -> Result<()> {
         let Shape { batch, state, .. } = step.shape;
         let gates = ForwardGates::<T> {
@@ -45,7 +48,7 @@ impl<T: Real, S: Simd> Step for Pointwise<T, S> {
             saved: dense_if_any("saved", step.saved, batch, 4 * state)?,
         };
         // SAFETY: `dense` has checked every size, and each row has one thread.
-        self.for_rows(batch, |rows| unsafe { gates.epilogue_from_bias(self.simd, rows) });
+        self.for_rows(batch, |rows| unsafe { gates.activate(self.simd, rows, 0..state, None) });
         Ok(())
     }
 
@@ -57,11 +60,11 @@ impl<T: Real, S: Simd> Step for Pointwise<T, S> {
             grad_h: incoming_step("grad_h", step.grad_h, step.shape)?,
             grad_h_later: incoming_step("grad_h_later", step.grad_h_later, step.shape)?,
             grad_cell: incoming_step("grad_cell", step.grad_cell, step.shape)?,
-            d_gates: dense("d_gates", step.d_gates, batch, 3 * state)?,
             d_old_cell: dense_if_any("d_old_cell", step.gradients.old_cell, batch, state)?,
         };
+        let d_gates = dense::<T>("d_gates", step.d_gates, batch, 3 * state)?;
         // SAFETY: as in forward, and the incoming gradients are read by their own strides.
-        self.for_rows(batch, |rows| unsafe { gates.run(self.simd, rows, 0..state) });
+        self.for_rows(batch, |rows| unsafe { gates.run(self.simd, rows.clone(), 0..state, d_gates.at(rows.start, 0)) });
         Ok(())
     }
 }

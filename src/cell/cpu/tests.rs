@@ -1,58 +1,13 @@
 //! Unit tests have `Matrix`'s assertions on in every profile, so these also show that no access leaves its buffer.
 
-use tch::Kind;
+use tch::{Device, Kind};
 
-use super::{
-    gemm::{Blocking, Gemm, OperandA},
-    *,
-};
+use super::*;
 use crate::{
     Error,
-    cell::{Cell, Problem},
+    cell::{Cell, Problem, Shape},
     op::Allocator,
 };
-
-/// Small whole numbers, whose products and sums are exact.
-fn integers<T: Real>(count: usize, seed: usize) -> Vec<T> {
-    (0..count).map(|index| T::of(((index * index + seed * index) % 7) as f64 - 3.0)).collect()
-}
-
-fn assert_gemm_is_exact<T: Real + Into<f64>, S: Simd>(simd: S, [m, n, k]: [usize; 3], blocking: Blocking) {
-    for (is_transposed, accumulate) in [(false, false), (false, true), (true, false), (true, true)] {
-        let (mut a, mut b, mut c) = (integers::<T>(m * k, 1), integers::<T>(k * n, 2), integers::<T>(m * n, 3));
-        let element = |row: usize, column: usize| {
-            let of_a = |step: usize| a[if is_transposed { step * m + row } else { row * k + step }].into();
-            let before = if accumulate { c[row * n + column].into() } else { 0.0 };
-            before + (0..k).map(|step| of_a(step) * b[step * n + column].into()).sum::<f64>()
-        };
-        let expected: Vec<f64> = (0..m * n).map(|index| element(index / n, index % n)).collect();
-        let matrix = |values: &mut [T], stride| Matrix::new(values.as_mut_ptr(), values.len(), stride);
-        let a = if is_transposed {
-            OperandA::transposed(matrix(&mut a, m))
-        } else {
-            OperandA::row_major(matrix(&mut a, k))
-        };
-        // SAFETY: the three vectors have these sizes.
-        unsafe { Gemm { m, n, k, a, b: matrix(&mut b, n), c: matrix(&mut c, n), accumulate }.run(simd, blocking) };
-        let found: Vec<f64> = c.into_iter().map(Into::into).collect();
-        assert!(found == expected, "{m}x{n}x{k}, {blocking:?}, transposed {is_transposed}, accumulate {accumulate}");
-    }
-}
-
-#[test]
-fn gemm_is_exact_at_every_tile_size_packed_or_in_place() {
-    // 15 and 13 rows take every MR, and 128 columns take the widest tiles.
-    let sizes = [1, 2, 13, 15].into_iter().flat_map(|m| [1, 16, 23, 48, 128, 131].map(|n| [m, n, 37]));
-    let blockings = [Blocking { kc: 128, nc: 768, pack_from_m: 32 }, Blocking { kc: 8, nc: 50, pack_from_m: 1 }];
-    for (size, blocking) in sizes.flat_map(|size| blockings.map(|blocking| (size, blocking))) {
-        for (_, set) in InstructionSet::available() {
-            with_simd!(set, |simd| {
-                assert_gemm_is_exact::<f32, _>(simd, size, blocking);
-                assert_gemm_is_exact::<f64, _>(simd, size, blocking);
-            });
-        }
-    }
-}
 
 fn random_inputs(shape: Shape, kind: Kind) -> PerInput<Tensor> {
     shape.sizes_per_input().map(|sizes| {
@@ -73,7 +28,9 @@ fn both_passes(cell: &Cell, inputs: PerInput<&Tensor>) -> Vec<Tensor> {
 #[test]
 fn every_plan_is_right_and_stays_within_its_buffers() {
     let steps = [Shape::new(1, 1, 1), Shape::new(3, 0, 5), Shape::new(15, 9, 17), Shape::new(37, 70, 67)];
-    let shapes = steps.into_iter().flat_map(|shape| [shape, shape.over(Some(3))]);
+    // Its weights are too large for half of any L2, so backward shares it by gates.
+    let large = Shape::new(5, 500, 211);
+    let shapes = steps.into_iter().flat_map(|shape| [shape, shape.over(Some(3))]).chain([large]);
     for (shape, kind) in shapes.flat_map(|shape| [(shape, Kind::Float), (shape, Kind::Double)]) {
         let inputs = random_inputs(shape, kind);
         let expected = both_passes(&Cell::naive(Device::Cpu), inputs.each_ref());

@@ -1,8 +1,15 @@
 //! The pointer through which the kernels make every load and store.
 
-use fearless_simd::prelude::*;
+use super::{
+    prefetch::LINE_BYTES,
+    simd::{Lanes, Real, Simd, Vector, lanes},
+};
 
-use super::simd::{MOST_LANES, Real, Vector, lanes};
+/// A stride of an odd number of cache lines, so that rows are aligned and do not compete for a few sets.
+pub fn spread_stride<T>(columns: usize) -> usize {
+    let line = LINE_BYTES / size_of::<T>();
+    (columns.div_ceil(line) | 1) * line
+}
 
 /// Rows of adjacent elements, `stride` elements apart, within one buffer. Each kernel states which of them it uses.
 #[derive(Clone, Copy)]
@@ -50,15 +57,10 @@ impl<T: Real> Matrix<T> {
         Self { start: self.start.wrapping_add(row * self.stride + column), ..self }
     }
 
-    /// Asks for the first element's line in L2. Any address is allowed.
+    /// The first element's address, for a prefetch. It may lie outside the buffer.
     #[inline(always)]
-    pub fn prefetch(self) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch never faults, and x86-64 always has SSE.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T1>(self.start.cast())
-        }
+    pub fn hint(self) -> *const T {
+        self.start
     }
 
     /// The first element.
@@ -82,10 +84,8 @@ impl<T: Real> Matrix<T> {
             // SAFETY: a whole vector is readable. Going through a slice would test each address for null.
             return unsafe { self.address(lanes).cast::<Vector<T, S>>().read_unaligned() };
         }
-        let mut padded = [T::default(); MOST_LANES];
-        // SAFETY: `count` elements are readable, and fit.
-        unsafe { copy_few(self.address(count), padded.as_mut_ptr(), count) };
-        SimdBase::from_slice(simd, &padded[..lanes])
+        // SAFETY: `count` elements are readable.
+        unsafe { Lanes::load_first(simd, self.address(count), count) }
     }
 
     /// Writes the first `count` lanes, or all if there are fewer.
@@ -99,10 +99,8 @@ impl<T: Real> Matrix<T> {
             // SAFETY: a whole vector is writable.
             return unsafe { self.address(lanes).cast::<Vector<T, S>>().write_unaligned(vector) };
         }
-        let mut padded = [T::default(); MOST_LANES];
-        vector.store_slice(&mut padded[..lanes]);
-        // SAFETY: `count` elements are writable, and are fewer than the lanes.
-        unsafe { copy_few(padded.as_ptr(), self.address(count), count) }
+        // SAFETY: `count` elements are writable.
+        unsafe { vector.store_first(self.address(count), count) }
     }
 }
 
@@ -114,32 +112,14 @@ fn assert_within<T>(extent: *const [T], start: *const T, count: usize) {
     assert!(is_within, "an access to {count} elements from element {first} of a buffer of {}", extent.len());
 }
 
-/// Copies fewer than 16 elements without a call, which would spill every vector register.
-///
-/// # Safety
-/// `count` is below 16, that many elements of `source` are readable and of `target` writable, and they do not overlap.
-#[inline(always)]
-unsafe fn copy_few<T>(source: *const T, target: *mut T, count: usize) {
-    for size in [8, 4, 2, 1] {
-        if count & size != 0 {
-            let done = count & !(2 * size - 1);
-            // SAFETY: the pieces lie within the `count` elements that the caller vouches for.
-            unsafe { source.add(done).copy_to_nonoverlapping(target.add(done), size) }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use fearless_simd::Fallback;
-
     use super::*;
 
     #[test]
     #[should_panic(expected = "3 elements from element 4 of a buffer of 6")]
     fn an_access_past_the_extent_is_caught() {
         let mut buffer = [0.0_f32; 8];
-        // SAFETY: the array is longer than the extent says.
-        unsafe { Matrix::new(buffer.as_mut_ptr(), 6, 3).at(1, 1).load(Fallback::new(), 3) };
+        Matrix::new(buffer.as_mut_ptr(), 6, 3).at(1, 1).address(3);
     }
 }

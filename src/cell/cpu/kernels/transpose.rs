@@ -1,10 +1,8 @@
 //! Transposition in registers.
 
-use fearless_simd::prelude::*;
-
 use super::{
     matrix::Matrix,
-    simd::{MOST_LANES, Real, Vector, lanes, splat, vectorized},
+    simd::{Lanes, MOST_LANES, Real, Simd, Vector, lanes, splat, vectorized},
 };
 
 /// Writes `rows` by `columns` elements of `source`, transposed and padded with zeros, as `columns` whole vectors.
@@ -59,5 +57,33 @@ unsafe fn square<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>
     for (column, &vector) in square[..columns].iter().enumerate() {
         // SAFETY: as above.
         unsafe { target.at(column, 0).store::<S>(vector, lanes) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{
+        super::testing::{Buffer, Element, for_each_set_and_type},
+        *,
+    };
+
+    #[test]
+    fn a_strip_of_any_height_is_transposed_and_padded() {
+        fn test<T: Element, S: Simd>(simd: S) {
+            let lanes = lanes::<T, S>();
+            for (rows, columns) in (1..=lanes).flat_map(|rows| [1, lanes, 2 * lanes + 1].map(|columns| (rows, columns)))
+            {
+                let mut source = Buffer::<T>::of(rows, columns, |row, column| (1 + row * columns + column) as f64);
+                let mut target = Buffer::unwritten(columns, lanes);
+                // SAFETY: the buffers have these sizes.
+                unsafe { strip(simd, source.matrix(), target.matrix(), rows, columns) };
+                target.assert_near(
+                    |column, row| if row < rows { source.get(row, column) } else { 0.0 },
+                    0.0,
+                    "a strip",
+                );
+            }
+        }
+        for_each_set_and_type!(test);
     }
 }

@@ -1,0 +1,169 @@
+//! A tile of C, of MR rows by NR columns, is summed in registers.
+
+use super::{
+    super::{
+        matrix::Matrix,
+        prefetch::{self, LINE_BYTES, Prefetch, STEPS_BETWEEN},
+        simd::{Lanes, Real, Simd, Vector, lanes, spilled, splat, vectorized},
+    },
+    Gemm, Layout,
+};
+
+/// B comes from L2, and is asked for this many steps before it is used.
+const STEPS_AHEAD: usize = 8;
+
+/// The most rows of a tile that is `vectors` wide. It leaves a register for each vector of B and one for A, without
+/// which the compiler would spill the sums. More than 8 rows of A can compete for one set of L1.
+pub const fn mr<S: Simd>(vectors: usize) -> usize {
+    let most = (S::REGISTERS - vectors - 1) / vectors;
+    if most < 8 { most } else { 8 }
+}
+
+impl<T: Real> Gemm<T> {
+    /// All of C, which has no more rows than a tile.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run). `m` is from 1 to [`mr`] of B's micro-panel, and B is readable in whole vectors.
+    pub unsafe fn row_of_tiles<S: Simd>(&self, simd: S, prefetch: &mut Prefetch) {
+        macro_rules! by_height {
+            ($($mr:literal)*) => {
+                match (self.m, self.a.layout) {
+                    $(($mr, Layout::RowMajor) => self.tiles::<S, $mr, false>(simd, prefetch),)*
+                    $(($mr, Layout::Transposed) => self.tiles::<S, $mr, true>(simd, prefetch),)*
+                    _ => unreachable!("a tile of {} rows", self.m),
+                }
+            };
+        }
+        // SAFETY: the caller's promise is passed on.
+        unsafe { by_height!(1 2 3 4 5 6 7 8) }
+    }
+
+    /// # Safety
+    /// As for [`row_of_tiles`](Self::row_of_tiles), with A and C of `MR` rows.
+    #[inline(never)]
+    unsafe fn tiles<S: Simd, const MR: usize, const A_IS_TRANSPOSED: bool>(&self, simd: S, prefetch: &mut Prefetch) {
+        vectorized!(simd, {
+            let lanes = lanes::<T, S>();
+            let mut rest = *self;
+            while rest.n > 0 {
+                let vectors_left = rest.n.div_ceil(lanes);
+                // With few rows, only a tile wider than a micro-panel has enough sums to hide the latency of a
+                // multiply-add.
+                let may_widen = !A_IS_TRANSPOSED && MR <= 2 && rest.b.panel_stride == rest.b.vectors * lanes;
+                let vectors = match vectors_left {
+                    8.. if may_widen && MR == 1 => 8,
+                    4.. if may_widen => 4,
+                    _ => vectors_left.min(rest.b.vectors),
+                };
+                // SAFETY: the tile lies within C, and B has that many whole vectors.
+                unsafe {
+                    match vectors {
+                        1 => rest.tile::<S, MR, 1, A_IS_TRANSPOSED>(simd, prefetch),
+                        2 if MR <= mr::<S>(2) => rest.tile::<S, MR, 2, A_IS_TRANSPOSED>(simd, prefetch),
+                        3 if MR <= mr::<S>(3) => rest.tile::<S, MR, 3, A_IS_TRANSPOSED>(simd, prefetch),
+                        4 if MR <= mr::<S>(4) => rest.tile::<S, MR, 4, A_IS_TRANSPOSED>(simd, prefetch),
+                        8 if MR == 1 => rest.tile::<S, MR, 8, A_IS_TRANSPOSED>(simd, prefetch),
+                        _ => unreachable!("a tile too large for the registers"),
+                    }
+                }
+                rest.b.rows = rest.b.rows.at(0, if may_widen { vectors * lanes } else { rest.b.panel_stride });
+                (rest.c, rest.n) = (rest.c.at(0, vectors * lanes), rest.n.saturating_sub(vectors * lanes));
+            }
+        })
+    }
+
+    /// The first tile of C: `MR` rows by `VECTORS` vectors, or by `n` columns if that is fewer.
+    ///
+    /// # Safety
+    /// A and C have `MR` rows, B has `k` rows of `VECTORS` whole vectors, and `n` reaches into the last of those. No
+    /// other thread uses the tile.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const MR: usize, const VECTORS: usize, const A_IS_TRANSPOSED: bool>(
+        self,
+        simd: S,
+        prefetch: &mut Prefetch,
+    ) {
+        let (lanes, Self { c, n, k, .. }) = (lanes::<T, S>(), self);
+        let (a, b) = (self.a.rows, self.b.rows);
+        let mut sums = [[splat::<T, S>(simd, 0.0); VECTORS]; MR];
+        // SAFETY: the caller vouches for the operands, and writes stop at the last column.
+        unsafe {
+            let mut step = 0;
+            while step < k {
+                prefetch.advance();
+                let end = k.min(step + STEPS_BETWEEN);
+                while step < end {
+                    if MR >= 4 {
+                        for line in 0..(VECTORS * lanes * size_of::<T>()).div_ceil(LINE_BYTES) {
+                            prefetch::into_l1(b.at(step + STEPS_AHEAD, line * LINE_BYTES / size_of::<T>()).hint());
+                        }
+                    }
+                    let column = if A_IS_TRANSPOSED { a.at(step, 0).with_stride(1) } else { a.at(0, step) };
+                    rank_1_update(simd, &mut sums, column, b.at(step, 0));
+                    step += 1;
+                }
+            }
+            if n < VECTORS * lanes {
+                return store_edge_tile::<T, S>(simd, spilled(&sums).as_flattened(), VECTORS, c, n, self.accumulate);
+            }
+            for (row, sums) in sums.iter().enumerate() {
+                for (index, &sum) in sums.iter().enumerate() {
+                    let c = c.at(row, index * lanes);
+                    c.store::<S>(if self.accumulate { sum + c.load(simd, lanes) } else { sum }, lanes);
+                }
+            }
+        }
+    }
+}
+
+/// Adds the outer product of the first column of `a` and the first row of `b` to the sums.
+///
+/// # Safety
+/// That column has `MR` elements, and that row has `VECTORS` whole vectors.
+#[inline(always)]
+unsafe fn rank_1_update<T: Real, S: Simd, const MR: usize, const VECTORS: usize>(
+    simd: S,
+    sums: &mut [[Vector<T, S>; VECTORS]; MR],
+    a: Matrix<T>,
+    b: Matrix<T>,
+) {
+    let lanes = lanes::<T, S>();
+    let mut vectors = [splat::<T, S>(simd, 0.0); VECTORS];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for this row of `b`.
+        *vector = unsafe { b.at(0, index * lanes).load(simd, lanes) };
+    }
+    for (row, sums) in sums.iter_mut().enumerate() {
+        // SAFETY: the caller vouches for this column of `a`.
+        let factor: Vector<T, S> = Lanes::splat(simd, unsafe { a.at(row, 0).read() });
+        for (sum, vector) in sums.iter_mut().zip(vectors) {
+            *sum = factor.mul_add(vector, *sum);
+        }
+    }
+}
+
+/// Stores a tile of `vectors` vectors a row, whose last vector is partial. It is out of line and shared by all tile
+/// sizes: partial stores take so much code that, inlined, they would push the sums out of registers.
+///
+/// # Safety
+/// `c` has the tile's rows and `n` columns, which reach into the last vector, and no other thread uses them.
+#[inline(never)]
+unsafe fn store_edge_tile<T: Real, S: Simd>(
+    simd: S,
+    sums: &[Vector<T, S>],
+    vectors: usize,
+    c: Matrix<T>,
+    n: usize,
+    accumulate: bool,
+) {
+    vectorized!(simd, {
+        let (mut row, mut index) = (0, 0);
+        for &sum in sums {
+            let column = index * lanes::<T, S>();
+            let (c, count) = (c.at(row, column), n - column);
+            // SAFETY: the caller vouches for `n` elements in each row.
+            unsafe { c.store::<S>(if accumulate { sum + c.load(simd, count) } else { sum }, count) }
+            (row, index) = if index + 1 == vectors { (row + 1, 0) } else { (row, index + 1) };
+        }
+    })
+}

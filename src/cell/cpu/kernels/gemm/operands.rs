@@ -1,0 +1,140 @@
+//! How A and B lie in memory, and how they are packed.
+
+use super::super::{
+    matrix::Matrix,
+    simd::{Real, Simd, lanes, vectorized},
+};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Layout {
+    RowMajor,
+    Transposed,
+}
+
+/// Its elements are read one at a time and broadcast, so it may lie either way.
+#[derive(Clone, Copy)]
+pub struct OperandA<T> {
+    /// As they are stored: of a transposed A, these are the columns.
+    pub(super) rows: Matrix<T>,
+    pub(super) layout: Layout,
+}
+
+impl<T: Real> OperandA<T> {
+    pub fn row_major(rows: Matrix<T>) -> Self {
+        Self { rows, layout: Layout::RowMajor }
+    }
+
+    pub fn transposed(rows: Matrix<T>) -> Self {
+        Self { rows, layout: Layout::Transposed }
+    }
+
+    pub fn at(self, row: usize, column: usize) -> Self {
+        let rows = if self.layout == Layout::RowMajor { self.rows.at(row, column) } else { self.rows.at(column, row) };
+        Self { rows, ..self }
+    }
+}
+
+/// Micro-panels of `vectors` vectors side by side, which is NR columns.
+#[derive(Clone, Copy)]
+pub struct OperandB<T> {
+    /// Of the first micro-panel.
+    pub(super) rows: Matrix<T>,
+    pub(super) vectors: usize,
+    /// The elements from one micro-panel to the next.
+    pub(super) panel_stride: usize,
+    /// Whether it has been copied for the micro-kernel, with the last vector of each row padded.
+    pub(super) is_packed: bool,
+}
+
+impl<T: Real> OperandB<T> {
+    /// The usual NR, in vectors: tiles of 8 by 3 with 32 registers, and of 6 by 2 with 16.
+    pub const fn usual_vectors<S: Simd>() -> usize {
+        if S::REGISTERS == 32 { 3 } else { 2 }
+    }
+
+    pub const fn nr<S: Simd>() -> usize {
+        Self::usual_vectors::<S>() * lanes::<T, S>()
+    }
+
+    pub fn in_place<S: Simd>(rows: Matrix<T>) -> Self {
+        Self { rows, vectors: Self::usual_vectors::<S>(), panel_stride: Self::nr::<S>(), is_packed: false }
+    }
+
+    /// Row-major, with rows that are padded to whole vectors.
+    pub fn padded<S: Simd>(rows: Matrix<T>) -> Self {
+        Self { is_packed: true, ..Self::in_place::<S>(rows) }
+    }
+
+    /// Micro-panels of `k` rows, one after another in `buffer`.
+    pub fn packed<S: Simd>(buffer: Matrix<T>, vectors: usize, k: usize) -> Self {
+        let nr = vectors * lanes::<T, S>();
+        Self { rows: buffer.with_stride(nr), vectors, panel_stride: k * nr, is_packed: true }
+    }
+
+    /// The rows of one micro-panel.
+    pub fn panel(self, index: usize) -> Matrix<T> {
+        self.rows.at(0, index * self.panel_stride)
+    }
+
+    /// The part from a row and a micro-panel on.
+    pub fn starting_at(self, row: usize, panel: usize) -> Self {
+        Self { rows: self.panel(panel).at(row, 0), ..self }
+    }
+
+    /// The elements that [`pack`](Self::pack) writes to.
+    pub fn packed_elements<S: Simd>(k: usize, n: usize) -> usize {
+        k * n.next_multiple_of(Self::nr::<S>())
+    }
+
+    /// Copies `source` into micro-panels of the usual NR, and pads the last vector with zeros.
+    ///
+    /// # Safety
+    /// `source` is `k` by `n`, and this thread alone has [`packed_elements`](Self::packed_elements) of `buffer`.
+    #[inline(never)]
+    pub unsafe fn pack<S: Simd>(simd: S, source: Matrix<T>, k: usize, n: usize, buffer: Matrix<T>) -> Self {
+        // With one row at a time, consecutive stores would be a micro-panel apart, and compete for a set of L1.
+        const ROWS_AT_ONCE: usize = 8;
+        vectorized!(simd, {
+            let (lanes, nr) = (lanes::<T, S>(), Self::nr::<S>());
+            let packed = Self::packed::<S>(buffer, Self::usual_vectors::<S>(), k);
+            for first_row in (0..k).step_by(ROWS_AT_ONCE) {
+                for panel in 0..n.div_ceil(nr) {
+                    let (source, target, width) = (source.at(0, panel * nr), packed.panel(panel), n - panel * nr);
+                    for row in first_row..k.min(first_row + ROWS_AT_ONCE) {
+                        for column in (0..nr).step_by(lanes).filter(|&column| column < width) {
+                            // SAFETY: the load stops at the last column, and each micro-panel has `k` whole rows.
+                            unsafe {
+                                let vector = source.at(row, column).load(simd, width - column);
+                                target.at(row, column).store::<S>(vector, lanes);
+                            }
+                        }
+                    }
+                }
+            }
+            packed
+        })
+    }
+}
+
+/// Copies rows into `target`, and pads the last vector of each with zeros.
+///
+/// # Safety
+/// `source` is `rows` by `columns`. This thread alone has as much of `target`, rounded up to whole vectors.
+#[inline(never)]
+pub unsafe fn copy_padded<T: Real, S: Simd>(
+    simd: S,
+    source: Matrix<T>,
+    target: Matrix<T>,
+    rows: usize,
+    columns: usize,
+) {
+    vectorized!(simd, {
+        let lanes = lanes::<T, S>();
+        for row in 0..rows {
+            for column in (0..columns).step_by(lanes) {
+                // SAFETY: the load stops at the last column.
+                unsafe { target.at(row, column).store::<S>(source.at(row, column).load(simd, columns - column), lanes) }
+            }
+        }
+    })
+}

@@ -1,0 +1,65 @@
+use super::{
+    super::testing::{BLOCKINGS, Buffer, Element, for_each_set_and_type},
+    *,
+};
+
+/// Holds `multiply` to exact answers, with A lying both ways, and with and without `accumulate`. B has `b_columns`.
+fn assert_exact<T: Element, S: Simd>([m, n, k]: [usize; 3], b_columns: usize, multiply: impl Fn(Gemm<T>)) {
+    for (is_transposed, accumulate) in [(false, false), (false, true), (true, false), (true, true)] {
+        let (mut a, mut b, before) =
+            (Buffer::<T>::exact(m, k, 1), Buffer::exact(k, b_columns, 2), Buffer::<T>::exact(m, n, 3));
+        let mut transposed = Buffer::of(k, m, |row, column| a.get(column, row));
+        let mut c = if accumulate { Buffer::exact(m, n, 3) } else { Buffer::unwritten(m, n) };
+        let of_a =
+            if is_transposed { OperandA::transposed(transposed.matrix()) } else { OperandA::row_major(a.matrix()) };
+        multiply(Gemm { m, n, k, a: of_a, b: OperandB::in_place::<S>(b.matrix()), c: c.matrix(), accumulate });
+        let start = |row, column| if accumulate { before.get(row, column) } else { 0.0 };
+        let expected =
+            |row, column| (0..k).fold(start(row, column), |sum, step| sum + a.get(row, step) * b.get(step, column));
+        c.assert_near(expected, 0.0, &format!("{m}x{n}x{k}, transposed {is_transposed}, accumulate {accumulate}"));
+    }
+}
+
+#[test]
+fn the_micro_kernel_is_exact_at_every_tile_size() {
+    fn test<T: Element, S: Simd>(simd: S) {
+        let lanes = lanes::<T, S>();
+        for (panel_vectors, vectors) in (1..=4).flat_map(|panel_vectors| (1..=9).map(move |n| (panel_vectors, n))) {
+            for (m, n) in (1..=mr::<S>(panel_vectors)).flat_map(|m| [(m, vectors * lanes), (m, vectors * lanes - 1)]) {
+                assert_exact::<T, S>([m, n, 19], vectors * lanes, |gemm| {
+                    let b = OperandB { vectors: panel_vectors, panel_stride: panel_vectors * lanes, ..gemm.b };
+                    // SAFETY: the buffers have these sizes, and B's rows are whole vectors.
+                    unsafe { Gemm { b, ..gemm }.row_of_tiles(simd, &mut Prefetch::nothing()) }
+                });
+            }
+        }
+    }
+    for_each_set_and_type!(test);
+}
+
+#[test]
+fn a_product_is_exact_whether_packed_streamed_or_in_place() {
+    fn test<T: Element, S: Simd>(simd: S) {
+        let sizes = [1, 2, 13, 37].into_iter().flat_map(|m| [1, 23, 48, 211].map(|n| [m, n, 70]));
+        for (size, blocking) in sizes.flat_map(|size| BLOCKINGS.map(|blocking| (size, blocking))) {
+            // SAFETY: the buffers have these sizes.
+            assert_exact::<T, S>(size, size[1], |gemm| unsafe { gemm.run(simd, blocking) });
+        }
+    }
+    for_each_set_and_type!(test);
+}
+
+#[test]
+fn rows_are_summed_across_groups() {
+    fn test<T: Element, S: Simd>(simd: S) {
+        for (rows, columns) in [(1, 1), (16, 32), (35, 21)] {
+            let (mut terms, mut target) = (Buffer::<T>::exact(rows, columns, 1), Buffer::unwritten(1, columns));
+            for (accumulate, times) in [(false, 1.0), (true, 2.0)] {
+                // SAFETY: the buffers have these sizes.
+                unsafe { sum_rows(simd, target.matrix(), terms.matrix(), rows, columns, accumulate) };
+                target.assert_near(|_, column| (0..rows).map(|row| times * terms.get(row, column)).sum(), 0.0, "a sum");
+            }
+        }
+    }
+    for_each_set_and_type!(test);
+}
