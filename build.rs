@@ -8,6 +8,7 @@ use std::{
     fmt::Debug,
     fs,
     hash::{DefaultHasher, Hash, Hasher},
+    os::unix::fs::symlink,
     path::{Path, PathBuf},
     process::Command,
     thread,
@@ -23,6 +24,9 @@ fn main() {
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     println!("cargo::rerun-if-changed=kernels");
     let (libtorch, nvcc) = (Libtorch::find(), find_nvcc());
+    for (name, tool) in [("LLTM_NVCC", nvcc.clone()), ("LLTM_NINJA", variable("NINJA"))] {
+        println!("cargo::rustc-env={name}={}", tool.filter(|_| !is_for_wheel()).unwrap_or_default().display());
+    }
     thread::scope(|scope| {
         scope.spawn(|| build_bridge(&out, &libtorch));
         scope.spawn(|| build_virtual_gpu(&out));
@@ -31,6 +35,11 @@ fn main() {
         build_fatbins(&out, nvcc.as_deref());
         build_host_operations(&out, &libtorch, nvcc.as_deref());
     });
+}
+
+/// setup.py says so. A wheel holds no path of this machine, and runs with a CPU-only PyTorch of the same version.
+fn is_for_wheel() -> bool {
+    variable("LLTM_FOR_WHEEL").is_some()
 }
 
 /// For slow intermediate results. Building and linting have an `OUT_DIR` each, and share this; cargo's lock on the
@@ -130,7 +139,7 @@ fn build_bridge(out: &Path, libtorch: &Libtorch) {
     let [sources, headers] = ["cpp", "h"].map(|kind| BRIDGE_FOLDERS.map(|folder| files_in(folder, kind)).concat());
     let mut build = libtorch.compiler();
     build.flag("-fopenmp").include(BRIDGE);
-    if libtorch.has_cuda() {
+    if libtorch.has_cuda() && !is_for_wheel() {
         build.define("LLTM_LIBTORCH_HAS_CUDA", None);
     }
     let objects = libtorch.compile(out, &build, &sources, &headers);
@@ -138,10 +147,16 @@ fn build_bridge(out: &Path, libtorch: &Libtorch) {
     fs::create_dir_all(out.join("bridge")).expect("OUT_DIR is writable");
     build.objects(objects).out_dir(out.join("bridge")).compile("lltm_bridge");
     let libraries = libtorch.libraries.display();
-    println!("cargo::rustc-link-arg=-Wl,-rpath,{libraries}");
+    if is_for_wheel() {
+        // libtorch.so has no code, but it brings in the CUDA half wherever there is one.
+        println!(
+            "cargo::rustc-link-arg=-Wl,-rpath,$ORIGIN/../torch/lib,--push-state,--no-as-needed,-ltorch,--pop-state"
+        );
+    } else {
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{libraries}");
+    }
     // Link arguments do not reach a dependent crate, which sets its own rpath from DEP_LLTM_LIBTORCH_LIB.
     println!("cargo::metadata=libtorch_lib={libraries}");
-    println!("cargo::rustc-env=LLTM_LIBTORCH_LIB={libraries}");
 }
 
 /// libtorch's CUDA operations for the virtual GPU. The file is empty if libtorch or the headers lack CUDA.
@@ -196,6 +211,7 @@ fn build_virtual_gpu(out: &Path) {
         cargo.args(["rustc", "--release", "--lib", "--crate-type=cdylib", "--target", &target]).args(options);
         cargo.arg("--manifest-path").arg(folder.join("Cargo.toml")).arg("--target-dir").arg(&builds);
         cargo.args(["--", "-Clink-arg=-Wl,-soname,libcuda.so.1,-Bsymbolic,-z,nodelete"]);
+        cargo.arg(format!("--remap-path-prefix={}=", root.display()));
         cargo
     };
     // The dependencies have usually been fetched already, and there may be no network.
@@ -239,8 +255,27 @@ fn find_nvcc() -> Option<PathBuf> {
     candidates.into_iter().find(|nvcc| Command::new(nvcc).arg("--version").output().is_ok())
 }
 
+/// Line information names each source and header by its absolute path, and nvcc has no flag to change that. For a
+/// wheel it therefore reaches them through links in its working directory.
+fn nvcc_on(nvcc: &Path, source: &str, folder: &Path) -> Command {
+    let (mut command, mut source) = (Command::new(nvcc), PathBuf::from(source));
+    if is_for_wheel() {
+        let (here, nvcc) = (Path::new("/proc/self/cwd"), nvcc.canonicalize().expect("setup.py gives nvcc's path"));
+        let toolkit = nvcc.ancestors().nth(2).expect("nvcc is in a toolkit's bin");
+        for (name, target) in [("toolkit", toolkit), ("kernels", Path::new("kernels"))] {
+            let _ = fs::remove_file(folder.join(name));
+            symlink(target.canonicalize().expect("a folder"), folder.join(name))
+                .expect("the target folder is writable");
+        }
+        command = Command::new(here.join("toolkit").join(nvcc.strip_prefix(toolkit).expect("it is an ancestor")));
+        command.current_dir(folder);
+        source = here.join(source);
+    }
+    command.arg(source);
+    command
+}
+
 fn build_fatbins(out: &Path, nvcc: Option<&Path>) {
-    println!("cargo::rustc-env=LLTM_NVCC={}", nvcc.unwrap_or(Path::new("")).display());
     let Some(nvcc) = nvcc else {
         println!("cargo::warning=no nvcc, so the GPU binary is left out; set NVCC, or build with scripts/cargo");
         for name in KERNEL_FILES {
@@ -257,14 +292,13 @@ fn build_fatbins(out: &Path, nvcc: Option<&Path>) {
     let headers = ["h", "cuh"].map(|kind| files_in("kernels", kind)).concat();
     let (kept, has_modes) = (kept_folder(out), run(Command::new(nvcc).arg("--help")).contains("--compress-mode"));
     for name in KERNEL_FILES {
-        let (mut command, fatbin) = (Command::new(nvcc), format!("{name}.fatbin"));
+        let (mut command, fatbin) = (nvcc_on(nvcc, &format!("kernels/{name}.cu"), &kept), format!("{name}.fatbin"));
         // The PTX is for newer cards, and for the virtual GPU.
         let code = |number| format!("-gencode=arch=compute_{number},code=[sm_{number},compute_{number}]");
         command.args(flags::NVCC).args(architectures.iter().map(code));
         // Uncompressed, these would be 30 MB.
         command.arg("-Xfatbin=-compress-all").args(has_modes.then_some("--compress-mode=size"));
-        command.args(["--threads=0", "-fatbin", &format!("kernels/{name}.cu"), "-o"]);
-        command.arg(kept.join(&fatbin));
+        command.args(["--threads=0", "-fatbin", "-o"]).arg(kept.join(&fatbin));
         let inputs = [&headers[..], &[format!("kernels/{name}.cu").into()]].concat();
         unless_fresh(&kept, name, (&version, format!("{command:?}")), &inputs, || drop(run(&mut command)));
         fs::copy(kept.join(&fatbin), out.join(&fatbin)).expect("OUT_DIR is writable");

@@ -55,6 +55,8 @@ pub enum Request {
     Supports(String),
     /// Answered by [`Reply::Totals`].
     Totals,
+    /// Every launch of any thread fails from now on, as at its time limit.
+    Abandon,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -136,6 +136,10 @@ fn answer(request: &In<u8>) -> Result<Reply, String> {
         Request::TakeFault => Ok(Reply::Fault(lock(&findings()).fault.take())),
         Request::Supports(ptx) => Ok(Reply::Supported(Module::parse(&ptx).is_ok_and(|module| module.is_supported()))),
         Request::Totals => Ok(Reply::Totals(with_thread(|thread| thread.totals))),
+        Request::Abandon => {
+            crate::execute::abandon_launches();
+            Ok(Reply::Done)
+        }
     }
 }
 

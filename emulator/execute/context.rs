@@ -1,6 +1,9 @@
 //! The state of a running grid, as one warp's operation sees it.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use super::{
     address_space::AddressSpace,
@@ -13,6 +16,12 @@ use crate::{
     checks::{Races, Shadow},
     counters::Tally,
 };
+
+static IS_ABANDONED: AtomicBool = AtomicBool::new(false);
+
+pub fn abandon_launches() {
+    IS_ABANDONED.store(true, Ordering::Relaxed);
+}
 
 /// Why a warp cannot go on.
 pub enum Stop {
@@ -152,7 +161,7 @@ impl Context<'_, '_> {
         if *instructions >= limits.sample_end {
             return Err(Stop::Sampled);
         }
-        if thread_cpu_seconds() < limits.deadline {
+        if thread_cpu_seconds() < limits.deadline && !IS_ABANDONED.load(Ordering::Relaxed) {
             return Ok(());
         }
         let seconds = (launch.options.time_limit * 1e3).round() / 1e3;

@@ -20,6 +20,7 @@ mod tensor_core;
 mod warp;
 
 pub use address_space::function_address;
+pub use context::abandon_launches;
 pub use grid::run;
 pub use link::link;
 pub use program::{Access, Program, Scope, Site};

@@ -13,7 +13,7 @@ fn profile(module: &Module, kernel: &str, threads: u32) -> KernelProfile {
 
 #[test]
 fn sectors_of_one_warp() {
-    let Some(module) = compiled("counters.cu") else { return };
+    let module = compiled("counters.cu");
     // Each has one load and one store. The store of 32 floats takes 4 sectors.
     for (kernel, expected) in
         [("coalesced", [8, 8]), ("shifted", [9, 8]), ("strided", [36, 8]), ("broadcast", [5, 5]), ("vectors", [32, 32])]
@@ -30,7 +30,7 @@ fn sectors_of_one_warp() {
 
 #[test]
 fn the_ratios_that_nsight_compute_recorded() {
-    let Some(module) = compiled("counters.cu") else { return };
+    let module = compiled("counters.cu");
     let [unpadded, padded, fields] =
         ["unpadded", "padded", "add_to_each_field"].map(|name| profile(&module, name, 1024).counters);
     assert_eq!(unpadded.shared_wavefronts as f64 / unpadded.ideal_shared_wavefronts as f64, 16.5);

@@ -14,7 +14,7 @@ fn bench() -> Bench {
 
 #[track_caller]
 fn is_blamed_on(bench: &Bench, kernel: &str, kind: FaultKind, phrase: &str) {
-    let Some(module) = compiled("faults.cu") else { return };
+    let module = compiled("faults.cu");
     let Fault { kind: found, message, .. } =
         bench.run(&module, kernel).fault.unwrap_or_else(|| panic!("{kernel} passed"));
     let line = SOURCE.lines().position(|line| line.ends_with(&format!("// {kernel}"))).unwrap() + 1;
@@ -85,7 +85,7 @@ fn a_blocks_shared_memory_ends_with_it() {
 
 #[test]
 fn a_launch_can_go_on_from_its_faults() {
-    let Some(module) = compiled("faults.cu") else { return };
+    let module = compiled("faults.cu");
     let mut bench = bench();
     bench.launch.options.keeps_going = true;
     let outcome = bench.run(&module, "has_three_faults");

@@ -8,7 +8,7 @@ const FIXTURE: &str = "features.cu";
 
 #[test]
 fn recursion_pointers_to_functions_and_every_state_space() {
-    let Some(module) = compiled(FIXTURE) else { return };
+    let module = compiled(FIXTURE);
     let found: Vec<i32> = Bench::new(1, 8).with_output::<i32>(8).result(&module, "calls");
     assert_eq!(found, [2000, 2199, 2701, 1997, 2103, 2495, 2008, 2393]);
     assert_eq!(module.variable("thousands").map(|range| range.count()), Some(8));
@@ -16,14 +16,14 @@ fn recursion_pointers_to_functions_and_every_state_space() {
 
 #[test]
 fn printf_formats_as_c_does() {
-    let Some(module) = compiled(FIXTURE) else { return };
+    let module = compiled(FIXTURE);
     let outcome = Bench::new(1, 4).with(&[0]).run(&module, "prints");
     assert_eq!(String::from_utf8(outcome.printed).unwrap(), "-3| 1.50|text|10000000000|c|%|  7\n");
 }
 
 #[test]
 fn the_maths_library_keeps_its_accuracy() {
-    let Some(module) = compiled(FIXTURE) else { return };
+    let module = compiled(FIXTURE);
     let inputs: Vec<f64> = (0..256).map(|step| f64::from((step as f32 - 127.3) / 9.0)).collect();
     let found: Vec<f64> = Bench::new(1, 256).with(&inputs).with_output::<f64>(12 * 256).result(&module, "maths");
     for (x, found) in inputs.into_iter().zip(found.chunks(12)) {
@@ -41,7 +41,7 @@ fn the_maths_library_keeps_its_accuracy() {
 
 #[test]
 fn shuffles_votes_matches_and_reductions() {
-    let Some(module) = compiled(FIXTURE) else { return };
+    let module = compiled(FIXTURE);
     let found: Vec<u32> = Bench::new(1, 32).with_output::<u32>(320).result(&module, "warps");
     assert_eq!(found[120..130], [9, 15, 13, 0x4924_9249, 0xf000, 120, 39, 5, 15, 0x1111_1111]);
     assert_eq!(found[170..180], [17, 20, 17, 0x4924_9249, 0xf_0000, 376, 1016, 5, 23, 0]);
@@ -49,7 +49,7 @@ fn shuffles_votes_matches_and_reductions() {
 
 #[test]
 fn packed_halves() {
-    let Some(module) = compiled(FIXTURE) else { return };
+    let module = compiled(FIXTURE);
     let bits = |values: &[f32]| values.iter().map(|&value| f16::from_f32(value).to_bits()).collect::<Vec<_>>();
     let found: Vec<u16> = Bench::new(1, 2).with(&bits(&[1.0, 0.5, 3.0, -4.0])).with(&[0u32]).result(&module, "halves");
     assert_eq!(found, bits(&[18.0, 9.25]));
@@ -57,7 +57,7 @@ fn packed_halves() {
 
 #[test]
 fn tensor_cores_multiply_matrices() {
-    let Some(module) = compiled(FIXTURE) else { return };
+    let module = compiled(FIXTURE);
     let matrix = |seed: usize| (0..256).map(|index| (index * seed % 23) as f32 - 11.0).collect::<Vec<_>>();
     let (a, b) = (matrix(5), matrix(7));
     let expected: Vec<f32> =
@@ -75,7 +75,7 @@ fn tensor_cores_multiply_matrices() {
 
 #[test]
 fn every_way_to_synchronise_raises_no_alarm() {
-    let Some(module) = compiled(FIXTURE) else { return };
+    let module = compiled(FIXTURE);
     for way in ["last_block", "locked", "chained", "grid", "cluster", "named_barrier", "mbarrier"] {
         let mut bench = Bench::new(16, 64).with(&[0i32; 1024]).with(&[0i32]);
         bench.launch.cooperative = way == "grid";

@@ -34,7 +34,7 @@ fn words(text: &str) -> Vec<&str> {
 
 #[test]
 fn mutants_of_real_kernels_never_panic() {
-    let Some(text) = ptx_of("features.cu") else { return };
+    let text = ptx_of("features.cu");
     let text = text[..text.find(".section").unwrap()].replace(|letter: char| !letter.is_ascii(), "");
     let text: String =
         text.split_inclusive('\n').filter(|line| !line.contains(".loc\t") && !line.contains("//")).collect();

@@ -10,7 +10,6 @@ mod tensor_cores;
 use std::{
     cell::Cell,
     collections::HashMap,
-    io::Write,
     path::Path,
     process::Command,
     sync::{Arc, LazyLock, Mutex, PoisonError},
@@ -25,14 +24,8 @@ thread_local! {
     pub static WITHOUT_VECTORS: Cell<bool> = const { Cell::new(false) };
 }
 
-/// It writes past the harness, which hides a passing test's output.
-fn skip(reason: &str) {
-    let name = std::thread::current().name().unwrap_or("a test").to_owned();
-    std::io::stderr().write_all(format!("SKIPPED {name}: {reason}\n").as_bytes()).unwrap();
-}
-
-/// The PTX of a file in `fixtures/`, for sm_90. Without nvcc, the test is reported as skipped.
-fn ptx_of(fixture: &'static str) -> Option<Arc<String>> {
+/// The PTX of a file in `fixtures/`, for sm_90.
+fn ptx_of(fixture: &'static str) -> Arc<String> {
     static COMPILED: LazyLock<Mutex<HashMap<&str, Arc<String>>>> = LazyLock::new(Mutex::default);
     let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
     if !compiled.contains_key(fixture) {
@@ -40,15 +33,15 @@ fn ptx_of(fixture: &'static str) -> Option<Arc<String>> {
         let mut nvcc = Command::new(std::env::var_os("NVCC").unwrap_or("nvcc".into()));
         let ptx = tempfile::NamedTempFile::new().unwrap();
         nvcc.args(["-arch=sm_90", "-std=c++17", "-lineinfo", "-w", "-ptx", "-o"]).args([ptx.path(), &source]);
-        let output = nvcc.output().inspect_err(|_| skip("needs nvcc")).ok()?;
+        let output = nvcc.output().expect("NVCC names nvcc, as scripts/cargo arranges");
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         compiled.insert(fixture, Arc::new(std::fs::read_to_string(ptx).unwrap()));
     }
-    compiled.get(fixture).cloned()
+    compiled[fixture].clone()
 }
 
-fn compiled(fixture: &'static str) -> Option<Module> {
-    Some(Module::parse(&ptx_of(fixture)?).unwrap())
+fn compiled(fixture: &'static str) -> Module {
+    Module::parse(&ptx_of(fixture)).unwrap()
 }
 
 /// A launch whose parameters are pointers to buffers, which lie side by side as an allocator would put them.

@@ -6,7 +6,7 @@
 
 use std::path::PathBuf;
 
-use super::{Bench, kernel_text, skip};
+use super::{Bench, kernel_text};
 use crate::{Card, Module, execute::Format};
 
 /// Lanes 0 to 3 hold the first row of A and the first column of B, and lane 0 the first element of C and D.
@@ -37,12 +37,9 @@ fn dot_product(card: Card, format: Format) -> impl Fn(&[f64], &[f64], u32) -> u3
 }
 
 #[test]
+#[ignore = "needs the recordings, in the folder that LLTM_TENSOR_CORE_RECORDINGS names"]
 fn every_recording_matches_bit_for_bit() {
-    let beside = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../../shared/tensor-cores");
-    let folder = std::env::var_os("LLTM_TENSOR_CORE_RECORDINGS").map_or(beside, PathBuf::from);
-    if !folder.is_dir() {
-        return skip("needs the recordings; set LLTM_TENSOR_CORE_RECORDINGS");
-    }
+    let folder = PathBuf::from(std::env::var_os("LLTM_TENSOR_CORE_RECORDINGS").expect("the recordings' folder"));
     let mut matched = 0;
     for (card, card_name) in [(Card::A100, "a100"), (Card::H100, "h100")] {
         for (format, format_name) in [(Format::F16, "fp16"), (Format::Bf16, "bf16"), (Format::Tf32, "tf32")] {

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use tch::Tensor;
 
-use super::{Dtype, PerInput, Problem, Shape};
+use super::{Dtype, Packing, PerInput, Problem, Shape, Timeline};
 use crate::{
     Error, Result,
     op::Allocator,
@@ -53,14 +53,26 @@ pub(super) struct Backward<'a> {
     pub wanted: PerInput<bool>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Call<'a> {
     pub problem: Problem,
+    /// With one, tensors have no time axis, and `new_cell` is of each row's own last step.
+    pub packing: Option<&'a Packing>,
     pub allocator: Option<&'a dyn Allocator>,
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
     pub fn new(problem: Problem) -> Self {
-        Self { problem, allocator: None }
+        Self { problem, packing: None, allocator: None }
+    }
+
+    pub fn timeline(&self) -> Timeline<'a> {
+        self.packing.map_or(Timeline::of(self.problem.shape), Packing::timeline)
+    }
+
+    /// The sizes of a tensor with `width` values for each row of each step.
+    pub fn per_step(&self, width: usize) -> Vec<usize> {
+        if self.packing.is_some() { vec![self.timeline().rows(), width] } else { self.problem.shape.per_step(width) }
     }
 
     pub fn empty(&self, name: &'static str, sizes: &[usize]) -> Result<Tensor> {
@@ -88,14 +100,17 @@ impl Call<'_> {
     pub fn empty_outputs(&self, save: bool) -> Result<Forward> {
         let shape = self.problem.shape;
         Ok(Forward {
-            new_h: self.empty("new_h", &shape.per_step(shape.state))?,
+            new_h: self.empty("new_h", &self.per_step(shape.state))?,
             new_cell: self.empty("new_cell", &[shape.batch, shape.state])?,
-            saved: save.then(|| self.empty_wide("saved", &shape.per_step(4 * shape.state))).transpose()?,
+            saved: save.then(|| self.empty_wide("saved", &self.per_step(4 * shape.state))).transpose()?,
         })
     }
 
     pub fn empty_gradients(&self, wanted: PerInput<bool>) -> Result<PerInput<Option<Tensor>>> {
         let mut sizes = self.problem.shape.sizes_per_input();
+        if self.packing.is_some() {
+            sizes.input = self.per_step(self.problem.shape.features);
+        }
         if !self.problem.bias_is_row {
             sizes.bias.remove(0);
         }
@@ -117,15 +132,15 @@ impl Call<'_> {
             let zeroed = |mut gradient: Tensor| Ok(gradient.f_zero_()?);
             return self.empty_gradients(pass.wanted)?.try_map(|gradient| gradient.map(zeroed).transpose());
         }
-        self.problem.require_incoming([pass.grad_h, pass.grad_cell])?;
-        let dtype = self.problem.dtype;
+        self.problem.require_incoming([pass.grad_h, pass.grad_cell], &self.per_step(shape.state))?;
+        let (dtype, rows) = (self.problem.dtype, self.timeline().rows());
         let kept = |tensor, elements| Dense::holding(tensor, elements, dtype, self.problem.device);
-        let new_h = pass.new_h.map(|new_h| kept(new_h, shape.rows() * shape.state)).transpose()?;
+        let new_h = pass.new_h.map(|new_h| kept(new_h, rows * shape.state)).transpose()?;
         let pass = Backward {
-            input: &*kept(pass.input, shape.rows() * shape.features)?,
+            input: &*kept(pass.input, rows * shape.features)?,
             weights: &*kept(pass.weights, 3 * shape.state * shape.depth())?,
             old_h: &*kept(pass.old_h, shape.batch * shape.state)?,
-            saved: &*Dense::holding(pass.saved, shape.rows() * 4 * shape.state, dtype.of_sums(), self.problem.device)?,
+            saved: &*Dense::holding(pass.saved, rows * 4 * shape.state, dtype.of_sums(), self.problem.device)?,
             new_h: new_h.as_deref(),
             ..pass
         };

@@ -12,6 +12,7 @@ mod shape;
 mod slab;
 mod stepwise;
 mod tensor_ops;
+mod timeline;
 mod widened;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ pub use fused::Forward;
 use fused::{Backward, Call, Fused, misfit};
 pub use shape::{PerInput, Problem, Shape};
 use tch::{Device, Tensor};
+use timeline::{Packing, Timeline};
 
 pub use crate::op::{Dtype, Parameter, Settings};
 use crate::{
@@ -167,6 +169,6 @@ impl Direct<'_> {
     }
 
     fn call(&self, inputs: PerInput<&Tensor>) -> Result<Call<'_>> {
-        Ok(Call { problem: self.cell.problem(inputs)?, allocator: self.allocator })
+        Ok(Call { allocator: self.allocator, ..Call::new(self.cell.problem(inputs)?) })
     }
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use tch::{Device, Tensor};
 
+use super::Packing;
 use crate::{Error, Result, op::Dtype, torch::View};
 
 /// One value for each of the cell's inputs: its tensor, its gradient, its sizes, or whether its gradient is wanted.
@@ -172,13 +173,22 @@ pub struct Problem {
 
 impl Problem {
     pub fn of<'a>(inputs: impl Into<PerInput<&'a Tensor>>) -> Result<Self> {
-        let named = PerInput::NAMES.zip(inputs.into());
+        Self::packed_as(inputs.into(), None)
+    }
+
+    /// With a packing, the shape is that of the same batch padded.
+    pub(super) fn packed_as(inputs: PerInput<&Tensor>, packing: Option<&Packing>) -> Result<Self> {
+        let named = PerInput::NAMES.zip(inputs);
         let views = named.try_map(|(name, tensor)| View::of_usable(name, tensor))?;
         let PerInput { input, weights, bias, old_h, old_cell } = views.each_ref().map(View::sizes);
         let misshapen = |(name, tensor), expected: &str| Err(wrong_shape(name, tensor, expected));
-        let (steps, batch, features) = match *input {
-            [batch, features] => (None, batch, features),
-            [steps @ (1..), batch, features] => (Some(steps), batch, features),
+        let (steps, batch, features) = match (input, packing.map(Packing::timeline)) {
+            (&[rows, features], Some(packed)) if rows == packed.rows() => (Some(packed.steps), packed.batch, features),
+            (_, Some(packed)) => {
+                return misshapen(named.input, &format!("[{}, F], as that is the sum of `batch_sizes`", packed.rows()));
+            }
+            (&[batch, features], None) => (None, batch, features),
+            (&[steps @ (1..), batch, features], None) => (Some(steps), batch, features),
             _ => return misshapen(named.input, "[B, F], or [T, B, F] with at least one step"),
         };
         let state = match *old_h {
@@ -208,11 +218,12 @@ impl Problem {
         Ok(problem)
     }
 
-    /// Checks the gradients of the two outputs.
-    pub fn require_incoming(&self, [grad_h, grad_cell]: [Option<&Tensor>; 2]) -> Result<()> {
-        for (name, tensor, shape) in [("grad_h", grad_h, self.shape), ("grad_cell", grad_cell, self.shape.over(None))] {
+    /// Checks the gradients of the two outputs, the first of which has `sizes_of_h`.
+    pub fn require_incoming(&self, [grad_h, grad_cell]: [Option<&Tensor>; 2], sizes_of_h: &[usize]) -> Result<()> {
+        let sizes_of_cell = [self.shape.batch, self.shape.state];
+        for (name, tensor, sizes) in [("grad_h", grad_h, sizes_of_h), ("grad_cell", grad_cell, &sizes_of_cell)] {
             let Some(tensor) = tensor else { continue };
-            let (view, sizes) = (View::of_usable(name, tensor)?, shape.per_step(shape.state));
+            let view = View::of_usable(name, tensor)?;
             if view.sizes() != sizes {
                 return Err(wrong_shape(name, tensor, &format!("{sizes:?}")));
             }

@@ -12,8 +12,8 @@ use crate::Result;
 /// Converts what goes in, and rounds what comes out.
 pub struct Widened<'a, K>(pub &'a K);
 
-fn wide(call: &Call) -> Call<'static> {
-    Call::new(Problem { dtype: call.problem.dtype.of_sums(), ..call.problem })
+fn wide<'a>(call: &Call<'a>) -> Call<'a> {
+    Call { problem: Problem { dtype: call.problem.dtype.of_sums(), ..call.problem }, allocator: None, ..*call }
 }
 
 /// The memory comes from the pool, since faulting in a new copy of the weights takes longer than converting them.

@@ -28,9 +28,9 @@ struct LltmOperation {
 
 // The two passes behind torch.ops.lltm, implemented in Rust. They fail as an operation's callbacks do.
 struct LltmPasses {
-  // As in LltmOperation. Without `save`, the third output is absent.
+  // As in LltmOperation, with batch_sizes as a sixth input. Without `save`, the third output is absent.
   bool (*forward)(const LltmTensor* const* inputs, bool save, LltmTensor** outputs);
-  // kept: input, weights, bias, old_h, saved, new_h, grad_h, grad_cell.
+  // kept: input, weights, bias, old_h, saved, new_h, grad_h, grad_cell, batch_sizes.
   bool (*backward)(const LltmTensor* const* kept, const bool* wanted, LltmTensor** gradients);
 };
 
@@ -63,6 +63,10 @@ bool lltm_pooled_stream(int device, long long* stream);
 bool lltm_exchange_stream(int device, long long* stream);
 
 const char* lltm_libtorch_version();
+
+// The names of the arguments of a TorchScript file's `forward`, each followed by a space. The string is this thread's
+// own, and lives until its next call.
+const char* lltm_forward_arguments(const char* path);
 
 // For the whole process: whether cuBLAS or cuDNN may round f32 operands to TF32, and choosing that.
 // Either choice also keeps cuBLAS's sums of 16-bit products in f32.

@@ -2,6 +2,7 @@
 // and faulting them in again can take longer than the pass that fills them. Contents are never reused.
 #include "pool.h"
 
+#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <algorithm>
@@ -26,6 +27,7 @@ class Pool final : public c10::Allocator {
       data = static_cast<char*>(c10::alloc_cpu(HEADER_BYTES + bytes)) + HEADER_BYTES;
       size_of(data) = bytes;
     }
+    c10::profiledCPUMemoryReporter().New(data, bytes);
     return {data, data, raw_deleter(), c10::Device(c10::kCPU)};
   }
 
@@ -48,6 +50,7 @@ class Pool final : public c10::Allocator {
   }
 
   void keep(void* data) {
+    c10::profiledCPUMemoryReporter().Delete(data);
     if (size_of(data) > MOST_BYTES) return c10::free_cpu(header_of(data));
     const std::lock_guard lock(mutex);
     blocks.push_back(data);

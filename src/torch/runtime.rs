@@ -1,14 +1,14 @@
 //! libtorch's settings, threads and streams, each in one call.
 
 use std::{
-    ffi::{CStr, c_void},
+    ffi::{CStr, CString, c_void},
     path::{Path, PathBuf},
     ptr,
     sync::atomic::{AtomicBool, Ordering},
 };
 
 use super::{ffi, require};
-use crate::Result;
+use crate::{Error, Result};
 
 static TF32_IS_CHOSEN: AtomicBool = AtomicBool::new(false);
 
@@ -50,6 +50,16 @@ pub fn grad_is_enabled() -> bool {
 pub fn libtorch_version() -> String {
     // SAFETY: it returns a string literal.
     unsafe { CStr::from_ptr(ffi::lltm_libtorch_version()) }.to_string_lossy().into_owned()
+}
+
+/// The names of the arguments of a TorchScript file's `forward`.
+pub fn forward_arguments(path: &Path) -> Result<Vec<String>> {
+    let text = CString::new(path.as_os_str().as_encoded_bytes()).map_err(|cause| Error::file(path, cause))?;
+    // SAFETY: the path ends with a zero.
+    let names = unsafe { ffi::lltm_forward_arguments(text.as_ptr()) };
+    require(!names.is_null())?;
+    // SAFETY: the string is this thread's own, and lives until its next such call.
+    Ok(unsafe { CStr::from_ptr(names) }.to_string_lossy().split_whitespace().map(String::from).collect())
 }
 
 /// Of the libtorch that is loaded, which need not be the one that was built against.

@@ -3,7 +3,7 @@
 import unittest
 
 import torch
-from op_support import STEP_AND_SEQUENCE, assert_agrees, cell, eager, inputs, main
+from op_support import DEVICE, STEP_AND_SEQUENCE, assert_agrees, cell, eager, inputs, main, packed_inputs
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
@@ -19,6 +19,21 @@ class Tracing(unittest.TestCase):
     def test_opcheck(self):
         for steps in STEP_AND_SEQUENCE:
             torch.library.opcheck(cell.default, inputs(steps=steps))
+
+    @unittest.skipUnless(DEVICE == "cpu", "PyTorch's tracers take a custom op's tensors on one device only")
+    def test_opcheck_of_a_packed_batch(self):
+        torch.library.opcheck(cell.default, packed_inputs([4, 2, 1]))
+
+    def test_compiled_autograd(self):
+        for tensors in (inputs(), inputs(steps=4, grad=(False, True, True, False, True)), packed_inputs([4, 2, 1])):
+            leaves = [tensor for tensor in tensors if tensor.requires_grad]
+            expected = torch.autograd.grad(cell(*tensors)[0].square().sum(), leaves)
+            counter = CompileCounterWithBackend("aot_eager")
+            loss = cell(*tensors)[0].square().sum()
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend=counter, fullgraph=True)):
+                loss.backward()
+            assert_close(tuple(leaf.grad for leaf in leaves), expected)
+            self.assertGreater(counter.frame_count, 0)
 
     def test_opcheck_of_each_pass(self):
         tensors = inputs(steps=4, grad=(False,) * 5, flat_bias=True)

@@ -6,14 +6,24 @@ import shutil
 import tempfile
 import unittest
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import torch
-from op_support import DEVICE, LIBRARY, NAMES, STEP_AND_SEQUENCE, answers, assert_agrees, cell, eager, inputs, main
-from torch.autograd import forward_ad
+from op_support import (
+    DEVICE,
+    LIBRARY,
+    NAMES,
+    STEP_AND_SEQUENCE,
+    answers,
+    assert_agrees,
+    cell,
+    eager,
+    eager_packed,
+    inputs,
+    main,
+    packed_inputs,
+)
 from torch.testing import assert_close
 
-MANUAL = Path("docs/library.md")
 # Large enough that a GPU leaves the products to libtorch.
 LARGE = {"batch": 300, "features": 500, "state": 400}
 
@@ -96,16 +106,25 @@ class Answers(unittest.TestCase):
             assert_close(cell(late, *tensors[1:]), eager(*tensors))
 
 
-class Manual(unittest.TestCase):
-    @unittest.skipUnless(MANUAL.exists(), "needs the manual")
-    def test_its_module_loads_the_tutorials_state_dict(self):
-        code = MANUAL.read_text().split("```python\n")[1].split("```")[0]
-        names = {}
-        exec(code.replace("target/release/liblltm.so", LIBRARY), names)  # noqa: S102
-        input, weights, bias, old_h, old_cell = tensors = inputs(dtype=torch.float32)
-        module = names["LLTM"](7, 5).to(DEVICE)
-        module.load_state_dict({"weights": weights, "bias": bias})
-        assert_close(module(input, (old_h, old_cell)), eager(*tensors))
+class Packed(unittest.TestCase):
+    def test_each_row_stops_at_its_own_length(self):
+        patterns = [[1], [4], [3, 3, 3], [5, 1, 1, 1], [19, 17, 9, 8, 1]]
+        for batch_sizes, sizes, dtype in itertools.product(patterns, ((7, 5), (0, 33)), (torch.float32, torch.float64)):
+            with self.subTest(batch_sizes=batch_sizes, sizes=sizes, dtype=dtype):
+                assert_agrees(cell, packed_inputs(batch_sizes, *sizes, dtype=dtype))
+
+    def test_each_gradient_and_output_alone(self):
+        for index, used in itertools.product(range(5), ((0,), (1,))):
+            assert_agrees(cell, packed_inputs([4, 2, 1], grad=[index == other for other in range(5)]), used)
+
+    def test_summed_outputs(self):
+        *tensors, batch_sizes = packed_inputs([4, 2, 1])
+        sums = (sum(map(torch.sum, f(*tensors, batch_sizes))) for f in (cell, eager_packed))
+        assert_close(*(torch.autograd.grad(total, tensors) for total in sums))
+
+    def test_sixteen_bit_tensors(self):
+        for dtype in (torch.float16, torch.bfloat16):
+            assert_agrees(cell, packed_inputs([4, 2, 1], dtype=dtype), epsilons=2)
 
 
 class Errors(unittest.TestCase):
@@ -138,13 +157,15 @@ class Errors(unittest.TestCase):
         )
         self.refuses("`old_cell` is .*on ", [input, *rest[:3], rest[3].to("meta" if DEVICE == "cpu" else "cpu")])
 
-    def test_second_and_forward_derivatives(self):
-        tensors = inputs()
-        with self.assertRaisesRegex(RuntimeError, "no second derivative"):
-            torch.autograd.grad(cell(*tensors)[0].sum(), tensors, create_graph=True)
-        input, *rest = inputs(grad=(False,) * 5)
-        with forward_ad.dual_level(), self.assertRaisesRegex(NotImplementedError, "forward-mode"):
-            cell(forward_ad.make_dual(input, input.clone()), *rest)
+    def test_bad_batch_sizes(self):
+        *tensors, good = packed_inputs([3, 2, 2])
+        self.refuses("`batch_sizes` has 3 at step 2", [*tensors, torch.tensor([3, 1, 3])])
+        self.refuses("`batch_sizes` has 0 at step 2", [*tensors, torch.tensor([4, 3, 0])])
+        self.refuses(r"`input` .*expected \[6, F\]", [*tensors, torch.tensor([3, 2, 1])])
+        self.refuses("`old_h` has shape", [*tensors, torch.tensor([4, 2, 1])])
+        self.refuses("`input` has shape", [*tensors, torch.tensor([2**62] * 8)])
+        for fault in (good.int(), good[None], good[:0]):
+            self.refuses("`batch_sizes` is .*expected Int64", [*tensors, fault])
 
     def test_weights_changed_before_backward(self):
         tensors = inputs()

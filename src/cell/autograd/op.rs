@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use crate::{
     Error, Result,
-    cell::{Backward, Call, Cell, Fused, PerInput, Problem},
+    cell::{Backward, Call, Cell, Fused, Packing, PerInput, Problem},
     torch::{View, borrow, ffi, give, report},
 };
 
@@ -20,10 +20,10 @@ extern "C" fn register() {
     unsafe { ffi::lltm_register_op(ffi::LltmPasses { forward: Some(forward), backward: Some(backward) }) }
 }
 
-fn prepare(inputs: PerInput<&Tensor>) -> Result<(Call<'static>, &'static dyn Fused)> {
-    let problem = Problem::of(inputs)?;
+fn prepare<'a>(inputs: PerInput<&Tensor>, packing: Option<&'a Packing>) -> Result<(Call<'a>, &'static dyn Fused)> {
+    let problem = Problem::packed_as(inputs, packing)?;
     let kernels = Cell::fastest(problem.device)?.fused.as_deref().expect("the fastest cell is a fused one");
-    Ok((Call::new(problem), kernels))
+    Ok((Call { packing, ..Call::new(problem) }, kernels))
 }
 
 fn required<'a>(tensor: Option<&'a Tensor>, name: &str) -> Result<&'a Tensor> {
@@ -34,21 +34,24 @@ fn all_required(inputs: PerInput<Option<&Tensor>>) -> Result<PerInput<&Tensor>> 
     inputs.zip(PerInput::NAMES).try_map(|(tensor, name)| required(tensor, name))
 }
 
-fn run_forward(inputs: PerInput<Option<&Tensor>>, save: bool) -> Result<[Option<Tensor>; 3]> {
-    let inputs = all_required(inputs)?;
-    let (call, kernels) = prepare(inputs)?;
+fn run_forward(given: [Option<&Tensor>; 6], save: bool) -> Result<[Option<Tensor>; 3]> {
+    let [input, weights, bias, old_h, old_cell, batch_sizes] = given;
+    let inputs = all_required(PerInput { input, weights, bias, old_h, old_cell })?;
+    let packing = batch_sizes.map(Packing::new).transpose()?;
+    let (call, kernels) = prepare(inputs, packing.as_ref())?;
     call.forward(kernels, inputs, save).map(|found| [Some(found.new_h), Some(found.new_cell), found.saved])
 }
 
-fn run_backward(kept: [Option<&Tensor>; 8], wanted: PerInput<bool>) -> Result<PerInput<Option<Tensor>>> {
-    let [input, weights, bias, old_h, saved, new_h, grad_h, grad_cell] = kept;
+fn run_backward(kept: [Option<&Tensor>; 9], wanted: PerInput<bool>) -> Result<PerInput<Option<Tensor>>> {
+    let [input, weights, bias, old_h, saved, new_h, grad_h, grad_cell, batch_sizes] = kept;
     // Backward needs only the shape of `old_cell`, which is that of `old_h`.
     let inputs = all_required(PerInput { input, weights, bias, old_h, old_cell: old_h })?;
     let PerInput { input, weights, old_h, .. } = inputs;
-    let (call, kernels) = prepare(inputs)?;
+    let packing = batch_sizes.map(Packing::new).transpose()?;
+    let (call, kernels) = prepare(inputs, packing.as_ref())?;
     let shape = call.problem.shape;
     let from_forward = |tensor, name, width| {
-        let (tensor, sizes) = (required(tensor, name)?, shape.per_step(width));
+        let (tensor, sizes) = (required(tensor, name)?, call.per_step(width));
         if View::of(tensor)?.sizes() != sizes {
             return Err(Error::Invalid(format!("`{name}` must be what forward gave, with shape {sizes:?}")));
         }
@@ -60,16 +63,16 @@ fn run_backward(kept: [Option<&Tensor>; 8], wanted: PerInput<bool>) -> Result<Pe
 }
 
 /// # Safety
-/// `inputs` points to five tensors that are live or null, and `outputs` to room for three.
+/// `inputs` points to six tensors that are live or null, and `outputs` to room for three.
 unsafe extern "C" fn forward(
     inputs: *const *const ffi::LltmTensor,
     save: bool,
     outputs: *mut *mut ffi::LltmTensor,
 ) -> bool {
-    // SAFETY: the bridge passes five tensors that it keeps alive.
-    let inputs = unsafe { borrow::<5>(inputs) };
+    // SAFETY: the bridge passes six tensors that it keeps alive.
+    let inputs = unsafe { borrow::<6>(inputs) };
     report(|| {
-        Some(run_forward(inputs.each_ref().map(Option::as_deref).into(), save).map(|found| {
+        Some(run_forward(inputs.each_ref().map(Option::as_deref), save).map(|found| {
             // SAFETY: there is room for three outputs.
             unsafe { outputs.cast::<[_; 3]>().write(found.map(give)) }
         }))
@@ -77,15 +80,15 @@ unsafe extern "C" fn forward(
 }
 
 /// # Safety
-/// `kept` points to eight tensors that are live or null, `wanted` to five flags, and `gradients` to room for five
+/// `kept` points to nine tensors that are live or null, `wanted` to five flags, and `gradients` to room for five
 /// tensors.
 unsafe extern "C" fn backward(
     kept: *const *const ffi::LltmTensor,
     wanted: *const bool,
     gradients: *mut *mut ffi::LltmTensor,
 ) -> bool {
-    // SAFETY: the bridge passes eight tensors that it keeps alive, and five flags.
-    let (kept, wanted) = unsafe { (borrow::<8>(kept), *wanted.cast::<[bool; 5]>()) };
+    // SAFETY: the bridge passes nine tensors that it keeps alive, and five flags.
+    let (kept, wanted) = unsafe { (borrow::<9>(kept), *wanted.cast::<[bool; 5]>()) };
     report(|| {
         Some(run_backward(kept.each_ref().map(Option::as_deref), wanted.into()).map(|found| {
             // SAFETY: there is room for five gradients.

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Result,
-    cell::{Call, Forward, PerInput, Shape},
+    cell::{Call, Forward, PerInput, Shape, Timeline},
     torch::parallel,
 };
 
@@ -30,8 +30,8 @@ pub fn run<T: Element, S: Simd>(
     save: bool,
 ) -> Result<Forward> {
     let PerInput { input, weights, bias, old_h, old_cell } = inputs;
-    let shape = call.problem.shape;
-    let (Shape { batch, features, state, .. }, rows) = (shape, shape.rows());
+    let (shape, timeline) = (call.problem.shape, call.timeline());
+    let (Shape { batch, features, state, .. }, rows) = (shape, timeline.rows());
     let outputs = call.empty_outputs(save)?;
     let packed_elements = state.div_ceil(lanes::<T, S>()) * panel_elements::<T, S>(recurrent_depth(shape, plan));
     // An allocator may do anything to any tensor, so no address is taken until all are allocated.
@@ -62,7 +62,7 @@ pub fn run<T: Element, S: Simd>(
     unsafe {
         match dense_if_any("the packed weights", packed.as_ref(), 1, packed_elements)? {
             None => pass.step(simd),
-            Some(packed) => pass.sequence(simd, packed, projected.filter(|_| plan.projects)),
+            Some(packed) => pass.sequence(simd, timeline, packed, projected.filter(|_| plan.projects)),
         }
     }
     Ok(outputs)
@@ -107,16 +107,17 @@ impl<T: Real> Pass<T> {
     /// `projected` may be `saved`: each step then overwrites its own rows with slopes.
     ///
     /// # Safety
-    /// Every matrix has the size that `shape` gives it, and nothing else uses those that are written. `packed` has
-    /// every micro-panel, and `projected` has a row of gates for each row of input if and only if the plan projects.
-    unsafe fn sequence<S: Simd>(&self, simd: S, packed: Matrix<T>, projected: Option<Matrix<T>>) {
+    /// Every matrix has the size that `shape` and `timeline` give it, and nothing else uses those that are written.
+    /// `packed` has every micro-panel, and `projected` has a row of gates for each row of input if and only if the plan
+    /// projects.
+    unsafe fn sequence<S: Simd>(&self, simd: S, timeline: Timeline, packed: Matrix<T>, projected: Option<Matrix<T>>) {
         let Self { shape, plan, operands, gates } = *self;
         let (split, lanes, depth) = (plan.split, lanes::<T, S>(), recurrent_depth(shape, plan));
         let packed = OperandB::packed::<S>(packed, GATES, depth);
         // SAFETY: each micro-panel has one thread, and so has each element of the projection.
         parallel(split.parts, |part| unsafe {
             if let Some(target) = projected {
-                let (rows, columns) = split.share(part, Shape { batch: shape.rows(), ..shape }, lanes);
+                let (rows, columns) = split.share(part, Shape { batch: timeline.rows(), ..shape }, lanes);
                 let projection = Projection { state: shape.state, bias: gates.bias, target };
                 Product { depth: depth..shape.depth(), ..self.product() }.run(simd, rows, columns, &projection);
             }
@@ -124,7 +125,7 @@ impl<T: Real> Pass<T> {
             self.product().pack(simd, columns.clone(), 0..depth, packed.starting_at(0, columns.start / lanes));
         });
         split.through_time(shape.step_count(), |time, part| {
-            let first_row = time * shape.batch;
+            let first_row = timeline.first_row(time);
             let mut operands = Operands { input: operands.input.at(first_row, 0), ..operands };
             let mut of_step = ForwardGates {
                 bias: projected.unwrap_or(gates.bias).at(first_row, 0),
@@ -133,11 +134,11 @@ impl<T: Real> Pass<T> {
                 ..gates
             };
             if time > 0 {
-                operands.old_h = gates.new_h.at(first_row - shape.batch, 0);
+                operands.old_h = gates.new_h.at(timeline.first_row(time - 1), 0);
                 of_step.old_cell = gates.new_cell;
             }
             let (rows, columns) = split.share(part, shape, lanes);
-            let is_reversed = time % 2 == 0;
+            let (rows, is_reversed) = (timeline.running(&rows, time), time % 2 == 0);
             let product = Product { operands, depth: 0..depth, packed: Some(packed), is_reversed, ..self.product() };
             // SAFETY: the shares do not overlap, and all that this share reads of the step before is finished.
             unsafe { product.run(simd, rows, columns, &of_step) }

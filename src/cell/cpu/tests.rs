@@ -5,7 +5,7 @@ use tch::{Device, Kind};
 use super::*;
 use crate::{
     Error,
-    cell::{Cell, Problem, Shape},
+    cell::{Cell, Packing, Problem, Shape},
     op::Allocator,
 };
 
@@ -25,6 +25,20 @@ fn both_passes(cell: &Cell, inputs: PerInput<&Tensor>) -> Vec<Tensor> {
     [new_h, new_cell].into_iter().chain(gradients.unwrap().into_iter().map(Option::unwrap)).collect()
 }
 
+fn every_plan() -> Vec<Settings> {
+    let mut every = Vec::new();
+    for set in instruction_sets() {
+        for (forward, backward) in [("dot", "fused"), ("lanes", "fused"), ("panels", "fused"), ("library", "library")] {
+            for axis in ["rows", "columns"] {
+                let pass = |pass, plan| format!("{pass}_PLAN={plan},{pass}_SPLIT={axis},{pass}_THREADS=3");
+                let settings = format!("ISA={set},{},{}", pass("FORWARD", forward), pass("BACKWARD", backward));
+                every.push(settings.parse().unwrap());
+            }
+        }
+    }
+    every
+}
+
 #[test]
 fn every_plan_is_right_and_stays_within_its_buffers() {
     let steps = [Shape::new(1, 1, 1), Shape::new(3, 0, 5), Shape::new(15, 9, 17), Shape::new(37, 70, 67)];
@@ -34,18 +48,59 @@ fn every_plan_is_right_and_stays_within_its_buffers() {
     for (shape, kind) in shapes.flat_map(|shape| [(shape, Kind::Float), (shape, Kind::Double)]) {
         let inputs = random_inputs(shape, kind);
         let expected = both_passes(&Cell::naive(Device::Cpu), inputs.each_ref());
-        for set in instruction_sets() {
-            for (forward, backward) in
-                [("dot", "fused"), ("lanes", "fused"), ("panels", "fused"), ("library", "library")]
-            {
-                for axis in ["rows", "columns"] {
-                    let pass = |pass, plan| format!("{pass}_PLAN={plan},{pass}_SPLIT={axis},{pass}_THREADS=3");
-                    let settings = format!("ISA={set},{},{}", pass("FORWARD", forward), pass("BACKWARD", backward));
-                    let cell = Cell::fused(Device::Cpu, &settings.parse().unwrap()).unwrap();
-                    for (found, expected) in both_passes(&cell, inputs.each_ref()).iter().zip(&expected) {
-                        assert!(found.allclose(expected, 1e-3, 1e-3, false), "{shape} {kind:?} {settings}");
-                    }
-                }
+        for settings in every_plan() {
+            let cell = Cell::fused(Device::Cpu, &settings).unwrap();
+            for (found, expected) in both_passes(&cell, inputs.each_ref()).iter().zip(&expected) {
+                assert!(found.allclose(expected, 1e-3, 1e-3, false), "{shape} {kind:?} {settings}");
+            }
+        }
+    }
+}
+
+/// As [`both_passes`], by naive steps on the rows that are still running.
+fn both_passes_packed(inputs: PerInput<&Tensor>, batch_sizes: &[i64]) -> Vec<Tensor> {
+    let (mut h, mut cell, mut outputs) = (inputs.old_h.shallow_clone(), inputs.old_cell.shallow_clone(), Vec::new());
+    for (input, &rows) in inputs.input.split_with_sizes(batch_sizes, 0).iter().zip(batch_sizes) {
+        let (old_h, old_cell) = (&h.narrow(0, 0, rows), &cell.narrow(0, 0, rows));
+        let step = Cell::naive(Device::Cpu).forward(PerInput { input, old_h, old_cell, ..inputs }).unwrap();
+        (h, cell) = (step.0, Tensor::cat(&[step.1, cell.slice(0, rows, None, 1)], 0));
+        outputs.push(h.shallow_clone());
+    }
+    let new_h = Tensor::cat(&outputs, 0);
+    let gradients =
+        crate::torch::grad(&[(&new_h, &new_h.detach()), (&cell, &cell.detach())], &inputs.into_array(), false);
+    [new_h, cell].into_iter().chain(gradients.unwrap().into_iter().map(Option::unwrap)).collect()
+}
+
+#[test]
+fn every_plan_stops_each_row_of_a_packed_batch_at_its_own_length() {
+    let long: Vec<i64> = (1..=70).rev().collect();
+    let batches: [(&[i64], _, _); 5] =
+        [(&[4], 3, 5), (&[9, 1], 0, 5), (&[37, 36, 13, 2, 2], 70, 67), (&[5, 3, 1], 500, 211), (&long, 9, 17)];
+    for (batch_sizes, features, state) in batches {
+        let shape = |rows: i64| Shape::new(rows as usize, features, state);
+        let input = random_inputs(shape(batch_sizes.iter().sum()), Kind::Double).input;
+        let inputs = PerInput { input, ..random_inputs(shape(batch_sizes[0]), Kind::Double) };
+        let expected = both_passes_packed(inputs.each_ref(), batch_sizes);
+        let (inputs, packing) = (inputs.map(|input| input.detach()), Packing::new(&Tensor::from_slice(batch_sizes)));
+        let (inputs, packing) = (inputs.each_ref(), Some(packing.as_ref().unwrap()));
+        let call = Call { packing, ..Call::new(Problem::packed_as(inputs, packing).unwrap()) };
+        for settings in every_plan() {
+            let kernels = Kernels::new(&settings).unwrap();
+            let Forward { new_h, new_cell, saved } = call.forward(&kernels, inputs, true).unwrap();
+            let pass = Backward {
+                input: inputs.input,
+                weights: inputs.weights,
+                old_h: inputs.old_h,
+                saved: &saved.unwrap(),
+                new_h: Some(&new_h),
+                grad_h: Some(&new_h),
+                grad_cell: Some(&new_cell),
+                wanted: [true; 5].into(),
+            };
+            let gradients = call.backward(&kernels, pass).unwrap().into_array().map(Option::unwrap);
+            for (found, expected) in [new_h, new_cell].iter().chain(&gradients).zip(&expected) {
+                assert!(found.allclose(expected, 1e-7, 1e-7, false), "{batch_sizes:?} {settings}");
             }
         }
     }

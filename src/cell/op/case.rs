@@ -100,7 +100,8 @@ pub fn read(path: &Path, seed: Option<u64>) -> Result<Case> {
     let mut take = |names: &[&str]| names.iter().filter_map(|name| found.remove_entry(*name)).collect::<NamedTensors>();
     let (given, mut gradients) = (take(&INPUT_NAMES), take(&INCOMING_NAMES));
     let problem = Problem::of(inputs(&given)).map_err(|cause| Error::file(path, cause))?;
-    problem.require_incoming(incoming(&gradients)).map_err(|cause| Error::file(path, cause))?;
+    let sizes_of_h = problem.shape.per_step(problem.shape.state);
+    problem.require_incoming(incoming(&gradients), &sizes_of_h).map_err(|cause| Error::file(path, cause))?;
     if let Some(seed) = seed.filter(|_| gradients.is_empty()) {
         gradients = random_incoming(&mut Random::new(seed), problem.shape, 1.0)?;
     }

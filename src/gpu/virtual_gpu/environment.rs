@@ -103,8 +103,8 @@ fn preload(command: &mut Command, library: &Path) {
 pub fn prepare(command: &mut Command, settings: &Settings, journal: &Path) -> Result<()> {
     if !tch::utils::has_cudart() {
         return Err(Error::Unavailable(
-            "`emulate` needs a libtorch with its CUDA half, though no GPU; rebuild lltm-bench against a CUDA build of \
-             it, as scripts/cargo does. `--emulate` works without"
+            "`emulate` needs a libtorch with its CUDA half, though no GPU; install a CUDA build of PyTorch, and \
+             rebuild lltm-bench against it, as scripts/cargo does. `--emulate` works without"
                 .into(),
         ));
     } else if HOST_OPERATIONS.is_empty() {

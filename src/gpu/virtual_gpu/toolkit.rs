@@ -11,7 +11,7 @@ use super::{
     Card,
     environment::{folder_for, link, prepend, unpack},
 };
-use crate::{Error, Result, gpu::compile::Compiler};
+use crate::{Error, Result, gpu::compile::Compiler, torch};
 
 /// Source lines for reports, which also keep the PTX in machine code; and a runtime that can be replaced.
 const NVCC_FLAGS: &str = "-lineinfo -cudart=shared";
@@ -37,7 +37,7 @@ fn link_entries(from: &Path, to: &Path) -> Result<()> {
 /// lays out a toolkit from that wheel and PyTorch's. Its path is stable, so that builds are not repeated.
 fn assemble_home(nvcc: &Path, wheel: &Path) -> Result<PathBuf> {
     let libtorch_wheel =
-        Path::new(env!("LLTM_LIBTORCH_LIB")).join("../../nvidia").join(wheel.file_name().unwrap_or_default());
+        torch::library_folder().unwrap_or_default().join("../../nvidia").join(wheel.file_name().unwrap_or_default());
     let home = folder_for("cuda", &[nvcc.as_os_str().as_bytes(), libtorch_wheel.as_os_str().as_bytes()])?;
     let (launcher, libraries) = (home.join("bin/nvcc"), home.join("lib64"));
     fs::create_dir_all(home.join("bin")).map_err(|cause| Error::file(&home, cause))?;

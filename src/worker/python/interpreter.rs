@@ -6,7 +6,7 @@ use std::{
     process::Command,
 };
 
-use crate::{Error, Result};
+use crate::{Error, Result, torch};
 
 macro_rules! sources {
     ($($name:literal),*) => {
@@ -36,7 +36,7 @@ const PACKAGE: &str = "lltm_bench_worker";
 
 pub struct Interpreter {
     pub command: Command,
-    /// The folder of the PyTorch that this program was built against, unless the user has chosen an interpreter.
+    /// The folder of the PyTorch that this program has loaded, unless the user has chosen an interpreter.
     pub fallback_packages: Option<PathBuf>,
 }
 
@@ -49,13 +49,14 @@ impl Interpreter {
             .map_err(|cause| Error::file(&package, cause))?;
         let chosen =
             chosen.map(PathBuf::from).or(env::var_os("LLTM_PYTHON").filter(|name| !name.is_empty()).map(Into::into));
-        let packages = Path::new(env!("LLTM_LIBTORCH_LIB")).ancestors().nth(2);
+        let libraries = torch::library_folder();
+        let packages = libraries.as_deref().and_then(|folder| folder.ancestors().nth(2));
         let fallback_packages = packages.filter(|folder| chosen.is_none() && folder.join("torch/__init__.py").exists());
         let mut command = Command::new(chosen.unwrap_or("python3".into()));
         let start = format!("import sys; sys.path[0] = sys.argv[1]; from {PACKAGE}.serve import main; main()");
         command.args(["-u", "-c", &start]).arg(folder);
         // Extensions are built by ninja. The one that scripts/cargo found serves if the user has none.
-        if let Some(tools) = option_env!("NINJA").and_then(|ninja| Path::new(ninja).parent()) {
+        if let Some(tools) = Path::new(env!("LLTM_NINJA")).parent() {
             let path = env::var_os("PATH").unwrap_or_default();
             command.env("PATH", env::join_paths(env::split_paths(&path).chain([tools.into()])).unwrap_or(path));
         }

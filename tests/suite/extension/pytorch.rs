@@ -1,4 +1,4 @@
-//! Runs `tests/python/op_*.py`.
+//! Runs `tests/python/op_*.py` and `layer_*.py`.
 
 use std::{env, path::PathBuf};
 
@@ -39,4 +39,34 @@ fn the_op_compiles_on_the_cpu() {
 #[test]
 fn the_op_compiles_on_a_gpu() {
     run("op_compile", "cuda");
+}
+
+#[test]
+fn higher_derivatives_are_right_on_the_cpu() {
+    run("op_derivatives", "cpu");
+}
+
+#[test]
+fn higher_derivatives_are_right_on_a_gpu() {
+    run("op_derivatives", "cuda");
+}
+
+#[test]
+fn the_python_layer_agrees_with_a_plain_loop_on_the_cpu() {
+    run("layer_answers", "cpu");
+}
+
+#[test]
+fn the_python_layer_agrees_with_a_plain_loop_on_a_gpu() {
+    run("layer_answers", "cuda");
+}
+
+#[test]
+fn the_python_layer_trains_on_the_cpu() {
+    run("layer_training", "cpu");
+}
+
+#[test]
+fn the_python_layer_trains_on_a_gpu() {
+    run("layer_training", "cuda");
 }

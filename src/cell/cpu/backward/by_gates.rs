@@ -19,7 +19,7 @@ use crate::{cell::Shape, torch::parallel};
 /// A reduction of this many elements or more is shared among all threads.
 const PARALLEL_REDUCTION_FROM: usize = 1 << 13;
 
-impl<T: Real> Pass<T> {
+impl<T: Real> Pass<'_, T> {
     /// # Safety
     /// As for [`run`](Self::run). There is one step, and every part has state columns.
     pub(super) unsafe fn by_gates<S: Simd>(&self, simd: S, d_gates: Matrix<T>) {
@@ -41,7 +41,7 @@ impl<T: Real> Pass<T> {
                     let c = partial.at(part * batch, first);
                     Gemm { m: batch, n, k: gates.len(), a, b, c, accumulate: index > 0 }.run(simd, self.plan.blocking);
                 }
-                (0..GATES).for_each(|gate| self.parameter_gradients(simd, d_gates, of_gate(gate)));
+                (0..GATES).for_each(|gate| self.parameter_gradients(simd, d_gates, None, of_gate(gate)));
             });
             let parts = if batch * stride < PARALLEL_REDUCTION_FROM { 1 } else { split.parts };
             parallel(parts, |part| {

@@ -12,7 +12,10 @@ use super::{
     },
     Pass,
 };
-use crate::{cell::Shape, torch::parallel};
+use crate::{
+    cell::{Shape, Timeline},
+    torch::parallel,
+};
 
 /// From this many steps on, the recurrent weights are packed once for all of them.
 const PACK_FROM_STEPS: usize = 3;
@@ -26,25 +29,45 @@ fn packed_elements_of_part<T: Real, S: Simd>(shape: Shape, plan: BackwardPlan) -
     }
 }
 
-pub fn packed_elements<T: Real, S: Simd>(shape: Shape, plan: BackwardPlan) -> usize {
-    plan.split.parts * packed_elements_of_part::<T, S>(shape, plan)
+/// Each part's packed weights, and for a packed batch a copy of `old_h` at every step but the first.
+pub fn workspace_elements<T: Real, S: Simd>(shape: Shape, timeline: Timeline, plan: BackwardPlan) -> usize {
+    let copied_rows = if timeline.is_packed() { timeline.rows() - shape.batch } else { 0 };
+    plan.split.parts * packed_elements_of_part::<T, S>(shape, plan) + copied_rows * shape.state
 }
 
-impl<T: Real> Pass<T> {
+impl<T: Real> Pass<'_, T> {
+    /// The `old_h` of each later step is the `new_h` of the step before, less the rows that ended there.
+    ///
     /// # Safety
-    /// As for [`run`](Self::run), and `packed` has [`packed_elements`].
-    pub(super) unsafe fn by_gradients<S: Simd>(&self, simd: S, d_gates: Matrix<T>, packed: Matrix<T>) {
-        let (Shape { batch, features, state, .. }, steps) = (self.shape, self.shape.step_count());
+    /// `target` has room for the rows of every step but the first, and no other thread has these steps'.
+    unsafe fn copy_old_h(&self, new_h: Matrix<T>, times: impl Iterator<Item = usize>, target: Matrix<T>) {
+        let timeline = self.timeline;
+        for time in times {
+            let count = timeline.batch_at(time) * self.shape.state;
+            let from = new_h.at(timeline.first_row(time - 1), 0).address(count);
+            // SAFETY: the step before has at least as many rows, and the caller vouches for the target.
+            unsafe { target.at(timeline.first_row(time) - timeline.batch, 0).address(count).copy_from(from, count) }
+        }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run), and `workspace` has [`workspace_elements`].
+    pub(super) unsafe fn by_gradients<S: Simd>(&self, simd: S, d_gates: Matrix<T>, workspace: Matrix<T>) {
+        let (Shape { batch, features, state, .. }, timeline, steps) = (self.shape, self.timeline, self.timeline.steps);
         let (split, blocking, lanes) = (self.plan.split, self.plan.blocking, lanes::<T, S>());
-        let packed = packed.with_stride(packed_elements_of_part::<T, S>(self.shape, self.plan));
+        let packed = workspace.with_stride(packed_elements_of_part::<T, S>(self.shape, self.plan));
         let (k, is_packed) = (GATES * state, packed.stride > 0);
-        let of_step = |time| d_gates.at(time * batch, 0);
-        // SAFETY: each thread has its own rows of `d_gates`, and its own row of `packed`.
+        let of_step = |time| d_gates.at(timeline.first_row(time), 0);
+        let copy = self.new_h.filter(|_| timeline.is_packed()).map(|_| packed.at(split.parts, 0).with_stride(state));
+        // SAFETY: each thread has its own rows of `d_gates`, its own row of `packed`, and its own steps of the copy.
         parallel(split.parts, |part| unsafe {
-            let (rows, columns) = (split.rows(part, batch), split.columns(part, state, lanes));
+            let (rows, columns) = (split.rows(part, timeline.batch_at(steps - 1)), split.columns(part, state, lanes));
             self.gates(steps - 1).run(simd, rows.clone(), 0..state, of_step(steps - 1).at(rows.start, 0));
             if is_packed {
                 OperandB::pack(simd, self.weights.at(0, columns.start), k, columns.len(), packed.at(part, 0));
+            }
+            if let Some((new_h, copy)) = self.new_h.zip(copy) {
+                self.copy_old_h(new_h, (1 + part..steps).step_by(split.parts), copy);
             }
         });
         let recurrent = |time, part| {
@@ -53,13 +76,15 @@ impl<T: Real> Pass<T> {
                 true => OperandB::packed::<S>(packed.at(part, 0), OperandB::<T>::usual_vectors::<S>(), k),
                 false => OperandB::in_place::<S>(self.weights.at(0, columns.start)),
             };
-            self.d_old_h.map(|c| self.data_gradient(of_step(time), batch, b, columns.len(), c.at(0, columns.start)))
+            let m = timeline.batch_at(time);
+            self.d_old_h.map(|c| self.data_gradient(of_step(time), m, b, columns.len(), c.at(0, columns.start)))
         };
         for time in (1..steps).rev() {
             // SAFETY: the later step's `d_gates` is finished. Each thread reads only the columns of `d_old_h` that it wrote.
             parallel(split.parts, |part| unsafe {
                 recurrent(time, part).inspect(|gemm| gemm.run(simd, blocking));
-                self.gates(time - 1).run(simd, 0..batch, split.columns(part, state, lanes), of_step(time - 1));
+                let rows = 0..timeline.batch_at(time - 1);
+                self.gates(time - 1).run(simd, rows, split.columns(part, state, lanes), of_step(time - 1));
             });
         }
         parallel(split.parts, |part| {
@@ -77,11 +102,11 @@ impl<T: Real> Pass<T> {
                 )
             };
             let d_old_h = if is_packed { recurrent(0, part) } else { self.d_old_h.map(|c| share(batch, 0, state, c)) };
-            let d_input = self.d_input.map(|c| share(self.shape.rows(), state, features, c));
+            let d_input = self.d_input.map(|c| share(timeline.rows(), state, features, c));
             // SAFETY: all of `d_gates` is finished, and the shares do not overlap.
             unsafe {
                 [d_old_h, d_input].into_iter().flatten().for_each(|gemm: Gemm<T>| gemm.run(simd, blocking));
-                self.parameter_gradients(simd, d_gates, split.rows(part, k));
+                self.parameter_gradients(simd, d_gates, copy.or(self.new_h), split.rows(part, k));
             }
         });
     }

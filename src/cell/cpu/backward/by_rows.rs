@@ -48,7 +48,7 @@ struct Buffers<T> {
     d_bias: Option<Matrix<T>>,
 }
 
-impl<T: Real> Pass<T> {
+impl<T: Real> Pass<'_, T> {
     /// # Safety
     /// As for [`run`](Self::run). Every part has batch rows.
     pub(super) unsafe fn by_rows<S: Simd>(&self, simd: S, chunk_rows: usize, workspace: Matrix<T>) {
@@ -80,7 +80,7 @@ impl<T: Real> Pass<T> {
                     d_bias: self.d_bias.map(|d_bias| own(d_bias, gates * depth)),
                 };
                 let through_time = |rows: Range<usize>| {
-                    let times = even_pieces(0..shape.step_count(), chunk_rows / rows.len()).rev();
+                    let times = even_pieces(0..self.timeline.length(rows.start), chunk_rows / rows.len()).rev();
                     times.map(move |times| Chunk { rows: rows.clone(), times })
                 };
                 let mut chunks = even_pieces(split.rows(part, batch), chunk_rows).flat_map(through_time).peekable();
@@ -109,16 +109,17 @@ impl<T: Real> Pass<T> {
 
     /// The operands of a step.
     fn operands(&self, time: usize) -> Operands<T> {
-        let Shape { batch, features, state, .. } = self.shape;
-        let old_h = self.new_h.filter(|_| time > 0).map_or(self.old_h, |new_h| new_h.at((time - 1) * batch, 0));
-        Operands { state, features, old_h, input: self.input.at(time * batch, 0), weights: self.weights }
+        let (Shape { features, state, .. }, first_row) = (self.shape, |time| self.timeline.first_row(time));
+        let old_h = self.new_h.filter(|_| time > 0).map_or(self.old_h, |new_h| new_h.at(first_row(time - 1), 0));
+        Operands { state, features, old_h, input: self.input.at(first_row(time), 0), weights: self.weights }
     }
 
     /// Adds what a step of some rows will read from memory, and write to it.
     fn prefetch_step(&self, prefetch: &mut Prefetch, rows: &Range<usize>, time: usize) {
-        let (Shape { batch, features, state, .. }, operands) = (self.shape, self.operands(time));
+        let (Shape { features, state, .. }, operands) = (self.shape, self.operands(time));
+        let rows = self.timeline.running(rows, time);
         let mut add = |matrix: Matrix<T>, columns| prefetch.add(matrix.at(rows.start, 0), rows.len(), columns);
-        self.d_input.inspect(|d_input| add(d_input.at(time * batch, 0), features));
+        self.d_input.inspect(|d_input| add(d_input.at(self.timeline.first_row(time), 0), features));
         add(operands.input, features);
         add(operands.old_h, state);
         let gates = self.gates(time);
@@ -143,18 +144,26 @@ impl<T: Real> Pass<T> {
         let (Shape { batch, features, state, .. }, depth) = (self.shape, self.shape.depth());
         let (Chunk { rows, times }, gates) = (chunk, GATES * state);
         let blocking = Blocking { streams: false, ..self.plan.blocking };
-        let at_step = |buffer: Matrix<T>, time: usize| buffer.at((time - times.start) * rows.len(), 0);
+        let chunk_rows: usize = times.clone().map(|time| self.timeline.running(rows, time).len()).sum();
+        let (has_whole_batch, mut buffer_row) = (rows.len() == batch, chunk_rows);
         let mut prefetch = Prefetch::nothing();
         // SAFETY: the caller vouches for these rows and buffers.
         unsafe {
             for time in times.clone().rev() {
-                let d_gates = at_step(buffers.d_gates, time);
+                let rows = self.timeline.running(rows, time);
+                buffer_row -= rows.len();
+                let d_gates = buffers.d_gates.at(buffer_row, 0);
                 self.gates(time).run(simd, rows.clone(), 0..state, d_gates);
                 if buffers.d_weights.is_some() {
-                    self.operands(time).gather(simd, rows.clone(), &(0..depth), at_step(buffers.old_h_and_input, time));
+                    self.operands(time).gather(
+                        simd,
+                        rows.clone(),
+                        &(0..depth),
+                        buffers.old_h_and_input.at(buffer_row, 0),
+                    );
                 }
                 let following = if time > times.start {
-                    Some((rows, time - 1))
+                    Some((&chunk.rows, time - 1))
                 } else {
                     next.map(|next| (&next.rows, next.times.end - 1))
                 };
@@ -170,13 +179,9 @@ impl<T: Real> Pass<T> {
                     gemm.run_beside(simd, blocking, &mut prefetch);
                 }
                 // With the whole batch, the steps' rows are adjacent, and one GEMM does them all.
-                let m = if rows.len() < batch {
-                    rows.len()
-                } else {
-                    usize::from(time == times.start) * batch * times.len()
-                };
+                let m = if has_whole_batch { usize::from(time == times.start) * chunk_rows } else { rows.len() };
                 if let Some(c) = self.d_input {
-                    let c = c.at(time * batch + rows.start, 0);
+                    let c = c.at(self.timeline.first_row(time) + rows.start, 0);
                     self.data_gradient(d_gates, m, buffers.input_weights, features, c).run_beside(
                         simd,
                         blocking,
@@ -184,7 +189,7 @@ impl<T: Real> Pass<T> {
                     );
                 }
             }
-            let (k, accumulate) = (rows.len() * times.len(), !is_first);
+            let (k, accumulate) = (chunk_rows, !is_first);
             if let Some(c) = buffers.d_weights {
                 let (a, b) = (OperandA::transposed(buffers.d_gates), OperandB::padded::<S>(buffers.old_h_and_input));
                 Gemm { m: gates, n: depth, k, a, b, c, accumulate }.run_beside(simd, blocking, &mut prefetch);

@@ -1,5 +1,7 @@
 //! Runs steps and sequences with kernels that do the recurrence, leaving a sequence's large products to libtorch.
 
+mod padded;
+
 use tch::Tensor;
 
 use super::{Backward, Call, Forward, PerInput, Shape, slab::Slab};
@@ -19,6 +21,15 @@ pub struct StepForward<'a> {
     pub new_h: Slab<'a>,
     pub new_cell: Slab<'a>,
     pub saved: Option<Slab<'a>>,
+}
+
+impl<'a> StepForward<'a> {
+    fn whole(shape: Shape, inputs: PerInput<&'a Tensor>, outputs: &'a Forward) -> Self {
+        let PerInput { input, weights, bias, old_h, old_cell } = inputs.map(Slab::from);
+        let (new_h, new_cell) = (Slab::from(&outputs.new_h), Slab::from(&outputs.new_cell));
+        let saved = outputs.saved.as_ref().map(Slab::from);
+        Self { shape, input: Some(input), weights, bias, old_h, old_cell, new_h, new_cell, saved }
+    }
 }
 
 /// One step, as `LltmBackward`, or all steps of a sequence, as `LltmSequenceBackward`.
@@ -52,27 +63,31 @@ pub trait Step {
 }
 
 pub fn forward(kernels: &dyn Step, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
-    let PerInput { input, weights, bias, old_h, old_cell } = inputs.map(Slab::from);
     let shape = call.problem.shape;
-    let outputs = call.empty_outputs(save)?;
-    let (new_h, new_cell) = (Slab::from(&outputs.new_h), Slab::from(&outputs.new_cell));
-    let saved = outputs.saved.as_ref().map(Slab::from);
-    let whole = StepForward { shape, input: Some(input), weights, bias, old_h, old_cell, new_h, new_cell, saved };
-    let Some(steps) = shape.steps else {
-        kernels.forward(call, whole)?;
-        return Ok(outputs);
+    let project = |input: &Tensor| -> Result<Tensor> {
+        Ok(inputs.bias.f_addmm(input, &split_weights(inputs.weights, shape)?.1.f_tr()?)?)
     };
-    let projection = split_weights(inputs.weights, shape)?.1.f_tr()?;
-    let projected = inputs.bias.f_addmm(&flatten(inputs.input)?, &projection)?;
-    let projected = projected.f_view([steps, shape.batch, 3 * shape.state].map(|size| size as i64))?;
-    let whole = StepForward { input: None, bias: (&projected).into(), ..whole };
-    if !kernels.forward_sequence(call, whole)? {
-        forward_through_time(kernels, call, whole)?;
+    if call.packing.is_some() {
+        return padded::forward(kernels, call, inputs, &project(inputs.input)?, save);
+    }
+    let outputs = call.empty_outputs(save)?;
+    let whole = StepForward::whole(shape, inputs, &outputs);
+    match shape.steps {
+        None => kernels.forward(call, whole)?,
+        Some(steps) => {
+            let sizes = [steps, shape.batch, 3 * shape.state].map(|size| size as i64);
+            recur_forward(kernels, call, whole, &project(&flatten(inputs.input)?)?.f_view(sizes)?)?;
+        }
     }
     Ok(outputs)
 }
 
-fn forward_through_time(kernels: &dyn Step, call: &Call, whole: StepForward) -> Result<()> {
+/// `projected` is the input's part of the gates, with the bias, as `[T, B, 3S]`.
+fn recur_forward(kernels: &dyn Step, call: &Call, whole: StepForward, projected: &Tensor) -> Result<()> {
+    let whole = StepForward { input: None, bias: projected.into(), ..whole };
+    if kernels.forward_sequence(call, whole)? {
+        return Ok(());
+    }
     let (shape, steps) = (whole.shape, whole.shape.step_count());
     let recurrent = split_weights(&whole.weights.tensor()?, shape)?.0.f_contiguous()?;
     // A step reads what the one before it wrote, so even and odd steps write to different buffers.
@@ -100,7 +115,7 @@ fn forward_through_time(kernels: &dyn Step, call: &Call, whole: StepForward) -> 
 pub fn backward(kernels: &dyn Step, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
     let shape = call.problem.shape;
     let gradients = call.empty_gradients(pass.wanted)?;
-    let d_gates = call.empty("d_gates", &shape.per_step(3 * shape.state))?;
+    let d_gates = call.empty("d_gates", &call.per_step(3 * shape.state))?;
     let whole = StepBackward {
         shape,
         input: Some(pass.input.into()),
@@ -113,19 +128,22 @@ pub fn backward(kernels: &dyn Step, call: &Call, pass: Backward) -> Result<PerIn
         d_gates: (&d_gates).into(),
         gradients: gradients.each_ref().map(|gradient| gradient.as_ref().map(Slab::from)),
     };
-    if shape.steps.is_none() {
+    if call.packing.is_some() {
+        padded::backward(kernels, call, whole, pass.new_h)?;
+    } else if shape.steps.is_some() {
+        recur_backward(kernels, call, whole)?;
+        sequence_products(whole, pass.new_h)?;
+    } else {
         kernels.backward(call, whole)?;
-        return Ok(gradients);
     }
-    if !kernels.backward_sequence(call, whole)? {
-        backward_through_time(kernels, call, whole)?;
-    }
-    sequence_products(whole, pass.new_h)?;
     Ok(gradients)
 }
 
 /// Fills `d_gates`, `d_old_h` and `d_old_cell`.
-fn backward_through_time(kernels: &dyn Step, call: &Call, whole: StepBackward) -> Result<()> {
+fn recur_backward(kernels: &dyn Step, call: &Call, whole: StepBackward) -> Result<()> {
+    if kernels.backward_sequence(call, whole)? {
+        return Ok(());
+    }
     let shape = whole.shape;
     let recurrent = split_weights(&whole.weights.tensor()?, shape)?.0.f_contiguous()?;
     let sizes = [shape.batch, shape.state];
