@@ -22,7 +22,7 @@ import toolchain
 
 # The release of tch that binds each release of PyTorch.
 TCH_VERSIONS = {"2.11": "0.24.0", "2.13": "0.26.0", "2.15": "0.27.0"}
-CRATE = ("Cargo.toml", "Cargo.lock", "build.rs", "benches", "emulator", "kernels", "python", "src")
+CRATE = ("Cargo.toml", "Cargo.lock", "build.rs", "benches", "emulator", "kernels", "python", "src", "tests")
 # setuptools before 70.1, which Python 3.10 and 3.11 put in a new environment, cannot write a wheel without it.
 WHEEL = toolchain.Component("wheel", "0.1 MB, 0.3 MB on disk", ("wheel==0.43.0",))
 

@@ -44,7 +44,14 @@ fn main() -> shapes::Outcome<()> {
     for shape in common.shapes() {
         let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(42, Passes::Both)?;
         let verified = cells.iter().map(|cell| Verified::new(cell, &trial)).collect::<Result<Vec<_>, _>>()?;
-        let records = bench::time(&verified, Mode::Direct, &mut WallClock::new(device), &sampling, &mut drop)?;
+        let records = bench::time(
+            &verified,
+            Mode::Direct,
+            bench::Beside::Control,
+            &mut WallClock::new(device),
+            &sampling,
+            &mut drop,
+        )?;
         println!("{}\n", summary::table(&Results { records, ..Results::default() }).render(Style::Markdown));
     }
     Ok(())

@@ -21,7 +21,7 @@ use lltm::unstable::{
     op::{Implementation, Mode, Op},
     report::{
         Phase,
-        statistics::median,
+        statistics::{Design, Estimate, median},
         table::{Style, Table},
         text::duration,
     },
@@ -217,7 +217,8 @@ fn contest(
 }
 
 fn table(results: &[(String, Vec<Turn>)], peak: Option<f64>, operations: f64, is_ranked: bool) -> String {
-    let typical = |turns: &[Turn]| median(&turns.iter().map(|turn| turn.both).collect::<Vec<_>>());
+    let times = |turns: &[Turn]| turns.iter().map(|turn| turn.both).collect::<Vec<_>>();
+    let typical = |turns: &[Turn]| median(&times(turns));
     let all = || CONTENDERS.iter().chain(&ON_CPU).chain(&ON_GPU);
     let peers = results
         .iter()
@@ -226,9 +227,8 @@ fn table(results: &[(String, Vec<Turn>)], peak: Option<f64>, operations: f64, is
     let against = format!("against {}", fastest.map_or("no peer", |peer| &peer.0));
     let mut table = Table::new(["", "forward", "backward", "both", &against, "of FMA peak"]);
     for (name, turns) in results {
-        // Ratios are taken round by round, so that the machine's drift cancels.
-        let ratios = fastest.iter().flat_map(|peer| peer.1.iter().zip(turns)).map(|(peer, turn)| peer.both / turn.both);
-        let ratio = if is_ranked { format!("{:.2}x", median(&ratios.collect::<Vec<_>>())) } else { String::new() };
+        let ratio = fastest.map(|(_, peer)| Estimate::of_ratio(&times(peer), &times(turns), Design::InTurns));
+        let ratio = ratio.map(|ratio| format!("{:.2}x", ratio.value)).unwrap_or_default();
         let share = peak.map(|peak| format!("{:.0}%", 100.0 * operations / typical(turns) / peak)).unwrap_or_default();
         let [forward, backward] = [0, 1].map(|pass| {
             let times: Option<Vec<f64>> = turns.iter().map(|turn| Some(turn.apart?[pass])).collect();

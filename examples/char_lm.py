@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 # It reads bytes, so that every encoding works.
 SYMBOLS = 256
-BATCH, WINDOW, EMBEDDING, STATE = 16, 64, 32, 128
+BATCH, WINDOW, EMBEDDING, STATE = 32, 16, 32, 128
+WRITTEN_BYTES = 200
 MOST_BYTES = 1 << 26
-State = tuple[Tensor, Tensor]
 
 
 class LanguageModel(nn.Module):
@@ -24,18 +24,19 @@ class LanguageModel(nn.Module):
         self.rnn = lltm.LLTM(EMBEDDING, STATE, num_layers=2, batch_first=True)
         self.head = nn.Linear(STATE, SYMBOLS)
 
-    def forward(self, text: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        output, next_state = self.rnn(self.embedding(text), state)
-        return self.head(output), next_state
+    def forward(self, text: Tensor) -> Tensor:
+        output, _ = self.rnn(self.embedding(text))
+        scores: Tensor = self.head(output)
+        return scores
 
 
 def train(model: LanguageModel, text: Tensor, steps: int) -> None:
     """Each window starts from a zero state: with no forget gate, a state that is carried on grows without bound."""
-    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     windows = text.unfold(0, min(WINDOW + 1, len(text)), 1)
     for step in range(1, steps + 1):
         batch = windows[torch.randint(len(windows), (BATCH,))].long()
-        scores, _ = model(batch[:, :-1])
+        scores = model(batch[:, :-1])
         loss = nn.functional.cross_entropy(scores.flatten(0, 1), batch[:, 1:].flatten())
         optimizer.zero_grad()
         torch.autograd.backward(loss)
@@ -47,12 +48,10 @@ def train(model: LanguageModel, text: Tensor, steps: int) -> None:
 
 @torch.no_grad()
 def write(model: LanguageModel, start: Tensor) -> bytes:
-    symbol, state, written = start.long(), None, []
-    for _ in range(WINDOW):
-        scores, state = model(symbol, state)
-        symbol = torch.multinomial(scores[-1].softmax(0), 1)
-        written.append(int(symbol))
-    return bytes(written)
+    text = start.long()
+    for _ in range(WRITTEN_BYTES):
+        text = torch.cat([text, torch.multinomial(model(text[-WINDOW:])[-1].softmax(0), 1)])
+    return bytes(text.tolist())
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ use crate::{
     op::{Case, Costs, Identity, Implementation, Mode, Op, kind_name},
     report::{ClockKind, Phase, Record},
     timing::{
-        Clock, Control, EmptyLaunch, Halt, Progress, Sampling, Stopwatch, WallClock, Workload, can_time, clock_of,
-        measure,
+        Clock, Control, CoreWait, EmptyLaunch, Halt, Progress, Sampling, Stopwatch, WallClock, Workload, can_time,
+        clock_of, measure,
     },
     torch,
 };
@@ -38,6 +38,10 @@ impl Workload for Watched<'_> {
 
     fn process(&self) -> Option<u32> {
         self.workload.process()
+    }
+
+    fn suspend(&mut self) {
+        self.workload.suspend();
     }
 }
 
@@ -89,11 +93,20 @@ pub fn obstacle(verified: &Verified, mode: Mode, clock: &mut dyn Clock) -> Resul
     Ok((!is_fine).then(|| Halt::Unqueueable.to_string()))
 }
 
-/// One record for each, timed in turns with a control on the same device. One that fails while it is timed, or fails
+/// What takes turns with the implementations.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Beside {
+    /// On the same device. It shows drift between runs.
+    Control,
+    Nothing,
+}
+
+/// One record for each, timed in turns. One that fails while it is timed, or fails
 /// its check afterwards, has that as its `failed`, and no times. Those that its failure cut short are `skipped`.
 pub fn time(
     verified: &[Verified],
     mode: Mode,
+    beside: Beside,
     clock: &mut dyn Clock,
     sampling: &Sampling,
     progress: &mut dyn FnMut(Progress),
@@ -107,17 +120,19 @@ pub fn time(
     let mut contestants = verified.iter().map(|verified| Watched::new(verified, mode)).collect::<Result<Vec<_>>>()?;
     // The emulator has no device tensors, so its events do not see libtorch's operations.
     let events_on_gpu = target.filter(|target| kind != ClockKind::Wall && target.device().is_cuda());
-    let has_control = kind == ClockKind::Wall || events_on_gpu.is_some();
+    let has_control = beside == Beside::Control && (kind == ClockKind::Wall || events_on_gpu.is_some());
     let mut control = has_control.then(|| Control::new(first.runs_on())).transpose()?;
     let mut empty_launch = events_on_gpu.map(EmptyLaunch::new).transpose()?;
     let mut workloads: Vec<&mut dyn Workload> = contestants.iter_mut().map(|contestant| contestant as _).collect();
     workloads.extend(control.as_mut().map(|control| control as &mut dyn Workload));
     workloads.extend(empty_launch.as_mut().map(|launch| launch as &mut dyn Workload));
     let mut throttle = target.and_then(gpu::Throttle::of);
+    let core_wait = CoreWait::start(&workloads);
     let measured = measure(&mut workloads, clock, sampling, &mut |done| {
         throttle.iter_mut().for_each(gpu::Throttle::take_reading);
         progress(done);
     });
+    let core_wait = core_wait.share();
     let mut measured = match (measured, contestants.iter().position(|contestant| contestant.has_failed)) {
         (Err(Halt::Error(Error::Failed(cause))), Some(culprit)) => {
             let name = &verified[culprit].implementation().identity().name;
@@ -131,8 +146,8 @@ pub fn time(
         (other, _) => other?,
     };
     drop(contestants);
-    let mut beside = measured.split_off(verified.len()).into_iter().flatten();
-    let (control, empty_kernel) = (beside.next(), beside.next());
+    let mut others = measured.split_off(verified.len()).into_iter().flatten();
+    let (control, empty_kernel) = (control.and_then(|_| others.next()), others.next());
     let throttled = throttle.is_some_and(|throttle| throttle.clock_dropped());
 
     let record = |(verified, mut phases): (&Verified, Vec<Phase>)| {
@@ -149,7 +164,15 @@ pub fn time(
             (phase.flops, phase.bytes) = (Some(cost.flops), Some(cost.bytes));
         }
         let (control, empty_kernel) = (control.clone(), empty_kernel.clone());
-        Ok(Record { numerical_error: Some(verified.error()), phases, control, empty_kernel, throttled, ..record })
+        Ok(Record {
+            numerical_error: Some(verified.error()),
+            phases,
+            control,
+            empty_kernel,
+            throttled,
+            core_wait,
+            ..record
+        })
     };
     verified.iter().zip(measured).map(record).collect()
 }

@@ -28,7 +28,12 @@ pub fn checks() -> u64 {
     CHECKS.load(Ordering::Relaxed)
 }
 
+/// Whether [`check`] would fail. It does not count as progress.
+pub fn is_pending() -> bool {
+    PRESSED.load(Ordering::Relaxed)
+}
+
 pub fn check() -> Result<()> {
     CHECKS.fetch_add(1, Ordering::Relaxed);
-    if PRESSED.load(Ordering::Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
+    if is_pending() { Err(Error::Interrupted) } else { Ok(()) }
 }

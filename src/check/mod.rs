@@ -9,7 +9,7 @@ mod stage;
 mod tolerance;
 mod trial;
 
-pub use compare::{Agreement, largest_finite, values};
+pub use compare::{Agreement, compare, largest_finite, values};
 pub use differences::{check_jacobian, check_projections, jacobian_is_affordable};
 pub use reference::Reference;
 pub use shrink::shrink;

@@ -290,6 +290,18 @@ impl CellArgs {
         Ok(cells)
     }
 
+    /// `--kernel` or the built-in kernels, and another file's, each with the settings that it knows.
+    pub fn kernels_and(&self, other: &Path) -> Result<[Cell; 2]> {
+        self.machine.apply_threads()?;
+        let (sources, target, settings) =
+            ([self.source()?, Source::read(other)?], self.target_or_emulator(true)?, self.settings());
+        settings.require_known(&sources.each_ref().map(cuda::parameters).concat())?;
+        let watched = Self { kernel: Some(other.into()), ..self.clone() };
+        let [first, second] =
+            sources.map(|source| watched.cuda(target, &source, &settings.only(&cuda::parameters(&source))));
+        Ok([first?, second?])
+    }
+
     fn cuda(&self, target: Target, source: &Source, settings: &Settings) -> Result<Cell> {
         let cell = Cell::cuda(target, source, settings)?;
         note_substitute(&cell);

@@ -6,10 +6,9 @@ use super::output::{self, TableArgs};
 use crate::{
     Error, Result,
     report::{
-        compare::{Comparison, Thresholds, Verdict, compare},
+        compare::{Thresholds, compare},
         json,
-        table::Table,
-        text::{duration, interval, printable, significant},
+        text::printable,
     },
 };
 
@@ -29,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "FACTOR", value_parser = factor, allow_negative_numbers = true)]
     #[arg(default_value_t = Thresholds::default().error)]
     error_threshold: f64,
-    /// How much identical runs differ on this machine [default: 8 with a control, 15 without]
+    /// How much identical runs differ on this machine [default: 20, or 5 if both files have several processes]
     #[arg(long, value_name = "PERCENT", value_parser = percentage, allow_negative_numbers = true)]
     noise: Option<f64>,
     #[command(flatten)]
@@ -45,16 +44,10 @@ pub fn run(args: Args) -> Result<()> {
         output::note(format!("warning: {}", printable(warning)));
     }
     if !comparison.timings.is_empty() {
-        args.table.print(&table(&comparison))?;
-        let counts = [Verdict::Faster, Verdict::Slower, Verdict::Same, Verdict::Unclear]
-            .into_iter()
-            .filter(|verdict| comparison.count(*verdict) > 0)
-            .map(|verdict| format!("{} {}", comparison.count(verdict), verdict.name()));
-        output::line(format!("\n{}", counts.collect::<Vec<_>>().join(", ")))?;
+        args.table.print(&comparison.table(["old", "new"]))?;
+        output::line(format!("\n{}", comparison.counts()))?;
     }
-    for remark in comparison.faults.iter().chain(&comparison.left_out) {
-        args.table.print_remark(remark)?;
-    }
+    comparison.remarks().iter().try_for_each(|remark| args.table.print_remark(remark))?;
     match comparison.regressions() {
         // A gate that compared nothing must not pass.
         0 if comparison.timings.is_empty() => Err(Error::Invalid("the files have no times to compare".into())),
@@ -64,39 +57,7 @@ pub fn run(args: Args) -> Result<()> {
     }
 }
 
-fn table(comparison: &Comparison) -> Table {
-    let timings = &comparison.timings;
-    let mixed = timings.windows(2).any(|pair| pair[0].record.conditions() != pair[1].record.conditions());
-    let mut table = Table::new([
-        "name",
-        "shape",
-        "conditions",
-        "phase",
-        "old",
-        "new",
-        "control",
-        "ratio",
-        "95% interval",
-        "verdict",
-    ]);
-    for timing in timings {
-        table.row([
-            timing.record.variant(),
-            timing.record.size(),
-            if mixed { timing.record.conditions() } else { timing.record.clock.name().to_owned() + " clock" },
-            timing.phase.into(),
-            duration(timing.change.times[0]),
-            duration(timing.change.times[1]),
-            timing.change.drift.map(significant).unwrap_or_default(),
-            significant(timing.change.ratio.value),
-            interval(timing.change.ratio),
-            timing.change.verdict.name().into(),
-        ]);
-    }
-    table.without_empty_columns()
-}
-
-fn percentage(text: &str) -> Result<f64, String> {
+pub fn percentage(text: &str) -> Result<f64, String> {
     at_least(0.0, text.strip_suffix('%').unwrap_or(text))
 }
 

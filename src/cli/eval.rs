@@ -53,7 +53,8 @@ pub fn run(args: Args) -> Result<()> {
         return Err(Error::Invalid("--weights goes with a model; the cell's weights belong in --inputs".into()));
     }
     tensors::check_writable(&args.output)?;
-    let case = op::read(&args.inputs, None)?;
+    let (case, ignored) = op::read(&args.inputs, args.dtype.chosen(), None)?;
+    output::note_ignored(&ignored);
     let shape = Shape::from(&case.dimensions);
     if let Some(steps) = args.steps.filter(|&steps| steps != shape.step_count()) {
         return Err(Error::file(&args.inputs, format!("its shape is {shape}, and --steps is {steps}")));
@@ -61,8 +62,7 @@ pub fn run(args: Args) -> Result<()> {
     // No reference is computed, so this needs much less than a check.
     memory::require(&format!("shape {shape}"), op::memory_needed(shape) / 3.0, memory::available())?;
     let cell = args.cells.one(implementation)?;
-    let kind = args.dtype.chosen().map_or(case.kind(), |dtype| dtype.kind());
-    let case = case.map(|_, tensor| Ok(tensor.f_to_device(cell.device())?.f_to_kind(kind)?))?;
+    let case = case.map(|_, tensor| Ok(tensor.f_to_device(cell.device())?))?;
     match op::incoming(&case.incoming) {
         [Some(_), None] => output::note("note: there is no `grad_cell`, so it is taken as zero"),
         [None, Some(_)] => output::note("note: there is no `grad_h`, so it is taken as zero"),

@@ -36,8 +36,11 @@ pub fn run(model: &str, weights: Option<&Path>, inputs: &Path, output: &Path, de
 }
 
 fn read_input(path: &Path, architecture: &Architecture) -> Result<Tensor> {
-    let input = tensors::read(path, |name| name == "input")?.remove("input");
-    let input = input.ok_or_else(|| Error::file(path, "it has no tensor named `input`"))?;
+    let mut file = tensors::select(path, |name| name == "input")?;
+    let input = file.tensors.remove("input");
+    let input =
+        input.ok_or_else(|| Error::file(path, format!("it has no tensor named `input`; {}", file.inventory())))?;
+    super::output::note_ignored(&file.others);
     if !input.is_floating_point() {
         return Err(Error::file(path, format!("`input` is {:?}; expected floating-point pixels", input.kind())));
     }

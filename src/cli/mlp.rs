@@ -5,17 +5,15 @@ use tch::Device;
 
 use super::{
     options::{MachineArgs, whole},
-    output,
+    output::{self, TableArgs},
+    processes::{self, ProcessArgs},
     save::{SaveArgs, Saver},
 };
 use crate::{
     Result, bench, gpu, memory,
     models::{BACKWARD, FORWARD, MlpWorkload},
-    report::{
-        Record, statistics,
-        table::{Style, Table},
-    },
-    timing::{self, Runs, Sampling, WallClock},
+    report::{Record, statistics, table::Table},
+    timing::{self, CoreWait, Runs, Sampling, WallClock},
 };
 
 /// Two samples, in memory and as JSON.
@@ -38,6 +36,8 @@ pub struct Args {
     #[command(flatten)]
     machine: MachineArgs,
     #[command(flatten)]
+    processes: ProcessArgs,
+    #[command(flatten)]
     save: SaveArgs,
 }
 
@@ -51,12 +51,17 @@ pub fn run(args: Args) -> Result<()> {
     let shapes = args.shapes()?;
     // A GPU is used if there is one; --cuda makes its absence an error.
     let gpu = Some(args.machine.apply()?).filter(|device| device.is_cuda()).or_else(|| gpu::device(0).ok());
-    let mut saver = Saver::new(args.save.clone(), args.machine.seed)?;
-    for device in [Device::Cpu].into_iter().chain(gpu) {
-        for &shape in &shapes {
-            saver.add([time(shape, device, &args)?])?;
-        }
+    let devices: Vec<Device> = [Device::Cpu].into_iter().chain(gpu).collect();
+    let measure = |saver: &mut Saver| {
+        let mut grid = devices.iter().flat_map(|&device| shapes.iter().map(move |&shape| (shape, device)));
+        grid.try_for_each(|(shape, device)| saver.add([time(shape, device, &args)?]))
+    };
+    if args.processes.worker {
+        return processes::serve(measure);
     }
+    let (mut saver, records) = (Saver::new(args.save.clone(), args.machine.seed)?, devices.len() * shapes.len());
+    saver.require_room(records, 2.0 * records as f64 * args.runs as f64 * args.processes.processes as f64)?;
+    args.processes.gather(&mut saver, measure)?;
 
     let (on_cpu, on_gpu) = saver.records().split_at(shapes.len());
     for phase in [FORWARD, BACKWARD] {
@@ -70,7 +75,8 @@ pub fn run(args: Args) -> Result<()> {
         output::line(format!("{title} @ CPU ===> {}", total(on_cpu)))?;
         output::line(format!("{title} @ GPU ===> {gpu_total}"))?;
     }
-    output::line(format!("\n{}", table(&shapes, saver.records())))
+    output::line("")?;
+    TableArgs::default().print(&table(&shapes, saver.records()))
 }
 
 impl Args {
@@ -98,6 +104,7 @@ fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Re
     let device_name = gpu::device_name(device);
     let bar = output::progress_bar(args.runs, format!("width {width}, batch {batch} on {device_name}"));
     let sampling = Sampling::new(Runs::Exactly(args.runs));
+    let core_wait = CoreWait::start(&[]);
     let mut phases = timing::measure(&mut [&mut workload], &mut WallClock::new(device), &sampling, &mut |progress| {
         bar.set_position(progress.runs_done as u64);
     })?
@@ -112,17 +119,18 @@ fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Re
         dtype: "f32".into(),
         mode: "autograd".into(),
         phases,
+        core_wait: core_wait.share(),
         ..bench::describe_device(device)
     })
 }
 
 /// `records` holds every shape for one device, then every shape for the next.
-fn table(shapes: &[Shape], records: &[Record]) -> String {
-    let mut table = Table::new(["device", "width", "batch", "forward mean (ms)", "backward mean (ms)"]);
+fn table(shapes: &[Shape], records: &[Record]) -> Table {
+    let mut table = Table::new(["device", "width", "batch", "forward mean (ms)", "backward mean (ms)"]).keyed_by(3);
     for (shape, record) in shapes.iter().cycle().zip(records) {
         let mean = |phase| format!("{:.4}", 1e3 * statistics::mean(record.samples(phase)));
         let (width, batch) = (shape.width.to_string(), shape.batch.to_string());
         table.row([record.device.clone(), width, batch, mean(FORWARD), mean(BACKWARD)]);
     }
-    table.render(Style::Terminal)
+    table
 }

@@ -1,5 +1,6 @@
 //! The command line. Only this module prints.
 
+mod activity;
 mod all;
 mod cells;
 mod check;
@@ -17,6 +18,7 @@ mod new_kernel;
 mod options;
 mod output;
 mod prefixes;
+mod processes;
 mod profile;
 mod report;
 mod save;
@@ -24,6 +26,7 @@ mod time;
 mod timed;
 mod tune;
 mod tuned;
+mod versus;
 mod watchdog;
 
 use std::{ffi::OsString, process::ExitCode};

@@ -12,7 +12,7 @@ use crate::{
     check::{Passes, Rigour, Trial},
     gpu::Target,
     op::{Case, Dtype, Implementation, Op},
-    worker::python::{Entry, Module, Setup, UserOp, Variation},
+    worker::python::{Entry, Module, Setup, Standby, UserOp, Variation},
 };
 
 #[derive(clap::Args, Debug, Clone)]
@@ -56,6 +56,7 @@ pub struct User {
 }
 
 /// What a command asks of the user's module.
+#[derive(Clone, Copy)]
 pub struct Request {
     pub on_gpu: bool,
     /// Of the LLTM; and whether the user gave it.
@@ -72,10 +73,7 @@ impl ModuleArgs {
 
     /// For a command that runs the module alone.
     pub fn start_alone(&self, cells: &CellArgs, request: Request) -> Result<Option<User>> {
-        if self.module.is_some() && (cells.kernel.is_some() || !cells.settings().is_empty()) {
-            let cause = "--kernel, --plan and --config do not go with --module; --set replaces a module's own values";
-            return Err(Error::Invalid(cause.into()));
-        }
+        self.refuse_kernel_flags(cells)?;
         self.start(cells, request)
     }
 
@@ -84,11 +82,32 @@ impl ModuleArgs {
         if self.module.is_none() {
             return Ok(None);
         }
+        self.start_with(&self.setup_for(cells, request)?, request)
+    }
+
+    /// `--module` and a second one for the same op, each in a process of its own.
+    pub fn start_rivals(&self, second: &Entry, cells: &CellArgs, request: Request) -> Result<[User; 2]> {
+        self.refuse_kernel_flags(cells)?;
+        let setup = Setup { is_rival: true, ..self.setup_for(cells, request)? };
+        // The files themselves run one after the other, since both may build an extension of one name.
+        let standby = Standby::importing(&setup)?;
+        let first = self.start_with(&setup, request)?.expect("the caller has seen --module");
+        let second = self.start_user(Some(standby), &setup, second, first.own_op.clone(), request)?;
+        Ok([first, second])
+    }
+
+    fn refuse_kernel_flags(&self, cells: &CellArgs) -> Result<()> {
+        if self.module.is_some() && (cells.kernel.is_some() || !cells.settings().is_empty()) {
+            let cause = "--kernel, --plan and --config do not go with --module; --set replaces a module's own values";
+            return Err(Error::Invalid(cause.into()));
+        }
+        Ok(())
+    }
+
+    fn setup_for(&self, cells: &CellArgs, request: Request) -> Result<Setup> {
         cells.machine.apply_threads()?;
         let on_gpu = request.on_gpu || cells.machine.wants_gpu() || cells.emulate || cells.emulator.arch.is_some();
-        let setup =
-            self.setup(on_gpu.then(|| cells.target(true)).transpose()?, cells.emulator.time_limit, cells.machine.seed);
-        self.start_with(&setup, request)
+        Ok(self.setup(on_gpu.then(|| cells.target(true)).transpose()?, cells.emulator.time_limit, cells.machine.seed))
     }
 
     pub fn setup(&self, target: Option<Target>, time_limit: f64, seed: u64) -> Setup {
@@ -104,14 +123,26 @@ impl ModuleArgs {
             return Err(Error::Invalid(cause.into()));
         }
         let own_op = self.reference.as_ref().map(|_| UserOp::load(setup, request.dtype).map(Rc::new)).transpose()?;
+        self.start_user(None, setup, entry, own_op, request).map(Some)
+    }
+
+    fn start_user(
+        &self,
+        standby: Option<Standby>,
+        setup: &Setup,
+        entry: &Entry,
+        own_op: Option<Rc<UserOp>>,
+        request: Request,
+    ) -> Result<User> {
         let op = own_op.clone().map_or_else(LltmOp::shared, |op| op as _);
-        let module = Module::start(setup, entry, &*op).inspect_err(|error| self.hint_at_gpu(setup.target, error))?;
+        let module =
+            Module::start_in(standby, setup, entry, &*op).inspect_err(|error| self.hint_at_gpu(setup.target, error))?;
         let mut user = User { module, own_op, seed: setup.seed };
         let case = user.case(request.shape, request.dtype.unwrap_or(Dtype::F32))?;
         if let Some(reason) = user.module.look_for_backward(&case)? {
             output::note(format!("note: {} has no backward: {reason}", user.module.identity().name));
         }
-        Ok(Some(user))
+        Ok(user)
     }
 
     /// A module that is written for a GPU fails in many ways on the CPU.

@@ -24,7 +24,12 @@ pub struct TableArgs {
 
 impl TableArgs {
     pub fn print(self, table: &Table) -> Result<()> {
-        line(table.render(if self.markdown { Style::Markdown } else { Style::Terminal }))
+        // A program that reads a pipe gets one line for each row.
+        line(match console::Term::stdout().size_checked() {
+            _ if self.markdown => table.render(Style::Markdown),
+            Some((_, columns)) => table.render_within(columns.into()),
+            None => table.render(Style::Terminal),
+        })
     }
 
     /// A line under a table, which may hold the user's text.
@@ -47,6 +52,13 @@ pub fn line(text: impl Display) -> Result<()> {
 pub fn note(text: impl Display) {
     // There is nowhere left to report a failure.
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// A misspelt key would otherwise pass for an absent one.
+pub fn note_ignored(keys: &[String]) {
+    if !keys.is_empty() {
+        note(format!("note: these keys of --inputs are ignored: {}", crate::tensors::listed(keys)));
+    }
 }
 
 /// A bar on stderr, drawn on a terminal only.

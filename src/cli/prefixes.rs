@@ -3,7 +3,20 @@
 use clap::Command;
 
 /// The flags that each release added to existing commands, oldest first.
-const ADDITIONS: [&[&str]; 1] = [&["module", "reference", "set", "python", "dtype", "tf32", "from"]];
+const ADDITIONS: [&[&str]; 1] = [&[
+    "module",
+    "reference",
+    "set",
+    "python",
+    "dtype",
+    "tf32",
+    "from",
+    "versus",
+    "threshold",
+    "processes",
+    "worker",
+    "inputs",
+]];
 
 /// Gives each such abbreviation, as a hidden alias, to the flag that it stood for.
 pub fn keep_released(program: Command) -> Command {

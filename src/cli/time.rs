@@ -3,9 +3,9 @@
 use super::{
     cells::{BuiltIn, CellArgs, DEFAULT_SHAPE, ShapeArgs},
     modules::{ModuleArgs, Request},
-    output,
+    output, processes,
     save::Saver,
-    timed::{TimingArgs, require_right},
+    timed::{Purpose, TimingArgs, require_right},
     tuned::TunedArgs,
 };
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     check::{Passes, Rigour, Trial},
     op::Implementation,
     report::{
-        ClockKind,
+        ClockKind, Record,
         statistics::{mean, minimum},
         summary,
     },
@@ -45,51 +45,60 @@ pub struct Args {
 }
 
 pub fn run(built_in: BuiltIn, args: Args) -> Result<()> {
-    let seed = args.cells.machine.seed;
-    let saver = Saver::new(args.timing.save.clone(), seed)?;
-    let (shape, dtype) = (args.shape.or(DEFAULT_SHAPE), args.timing.dtype);
-    let (on_gpu, is_shape_given) = (built_in == BuiltIn::Cuda, args.shape.is_given());
-    dtype.apply(on_gpu || args.cells.asks_for_gpu())?;
-    let request = Request { on_gpu, shape, is_shape_given, dtype: dtype.chosen() };
-    if let Some(user) = args.modules.start_alone(&args.cells, request)? {
-        let timed = time(&user.module, || user.timing_trial(shape, dtype.dtype()), &args, saver);
-        return timed.inspect_err(|error| args.modules.hint_at_gpu(user.module.target(), error));
+    let measure = |saver: &mut Saver| args.measure(built_in, saver);
+    if args.timing.processes.worker {
+        return processes::serve(measure);
     }
-    let cells = args.tuned.apply(&[args.cells.one(built_in)?], &args.cells, shape, dtype.dtype(), args.timing.clock);
-    time(&cells[0], || Recipe::new(shape, dtype.dtype(), Rigour::Timing).trial(seed, Passes::Both), &args, saver)
+    let mut saver = args.timing.saver(args.cells.machine.seed, 1)?;
+    let measured = args.timing.processes.gather(&mut saver, measure);
+    // A full disk does not hide the figures.
+    let printed = saver.records().first().map_or(Ok(()), |record| print(record, args.scale));
+    measured.and(printed)
 }
 
-fn time(
-    implementation: &dyn Implementation,
-    trial: impl FnOnce() -> Result<Trial>,
-    args: &Args,
-    mut saver: Saver,
-) -> Result<()> {
-    let records = args.timing.check_and_time(&[implementation], trial, true)?;
-    let (unit, per_second) = match args.scale {
+impl Args {
+    fn measure(&self, built_in: BuiltIn, saver: &mut Saver) -> Result<()> {
+        let (shape, dtype) = (self.shape.or(DEFAULT_SHAPE), self.timing.dtype);
+        let (on_gpu, is_shape_given) = (built_in == BuiltIn::Cuda, self.shape.is_given());
+        dtype.apply(on_gpu || self.cells.asks_for_gpu())?;
+        let request = Request { on_gpu, shape, is_shape_given, dtype: dtype.chosen() };
+        if let Some(user) = self.modules.start_alone(&self.cells, request)? {
+            let timed = self.time(&user.module, || user.timing_trial(shape, dtype.dtype()), saver);
+            return timed.inspect_err(|error| self.modules.hint_at_gpu(user.module.target(), error));
+        }
+        let cells =
+            self.tuned.apply(&[self.cells.one(built_in)?], &self.cells, shape, dtype.dtype(), self.timing.clock);
+        let recipe = Recipe::new(shape, dtype.dtype(), Rigour::Timing);
+        self.time(&cells[0], || recipe.trial(self.cells.machine.seed, Passes::Both), saver)
+    }
+
+    fn time(&self, one: &dyn Implementation, trial: impl FnOnce() -> Result<Trial>, saver: &mut Saver) -> Result<()> {
+        saver.add(self.timing.check_and_time(&[one], trial, Purpose::Alone)?)?;
+        if self.timing.save.json.is_some() {
+            self.timing.add_ceilings(&[one], saver)?;
+        }
+        require_right(saver.records())
+    }
+}
+
+fn print(record: &Record, scale: Scale) -> Result<()> {
+    require_right(std::slice::from_ref(record))?;
+    if let Some(reason) = &record.skipped {
+        return Err(Error::Invalid(reason.clone()));
+    }
+    if record.clock != ClockKind::Wall {
+        output::note(format!("note: timed by the {} clock", record.clock.name()));
+    }
+    summary::empty_kernel_remark(record).into_iter().for_each(output::note);
+    let (unit, per_second) = match scale {
         Scale::S => ("s", 1.0),
         Scale::Ms => ("ms", 1e3),
         Scale::Us => ("us", 1e6),
     };
-    let verdict = require_right(&records).and_then(|()| {
-        if let Some(reason) = &records[0].skipped {
-            return Err(Error::Invalid(reason.clone()));
-        }
-        if records[0].clock != ClockKind::Wall {
-            output::note(format!("note: timed by the {} clock", records[0].clock.name()));
-        }
-        summary::empty_kernel_remark(&records[0]).into_iter().for_each(output::note);
-        let [forward, backward] = ["forward", "backward"].map(|phase| {
-            let samples = records[0].samples(phase);
-            format!("{:.3}/{:.3} {unit}", minimum(samples) * per_second, mean(samples) * per_second)
-        });
-        let backward =
-            if implementation.has_backward() { format!("Backward {backward}") } else { "no backward".into() };
-        output::line(format!("Forward: {forward} | {backward}{}", records[0].caveat()))
+    let [forward, backward] = ["forward", "backward"].map(|phase| {
+        let samples = record.samples(phase);
+        format!("{:.3}/{:.3} {unit}", minimum(samples) * per_second, mean(samples) * per_second)
     });
-    saver.add(records)?;
-    if args.timing.save.json.is_some() {
-        args.timing.add_ceilings(&[implementation], &mut saver)?;
-    }
-    verdict
+    let backward = record.phase("backward").map_or("no backward".into(), |_| format!("Backward {backward}"));
+    output::line(format!("Forward: {forward} | {backward}{}", record.caveat()))
 }

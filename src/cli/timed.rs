@@ -5,33 +5,49 @@ use std::sync::Once;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::{
+    activity::announce,
     cells::DtypeArgs,
     options::{positive, whole},
     output,
+    processes::ProcessArgs,
     save::{SaveArgs, Saver},
 };
 use crate::{
-    Error, Result, bench,
+    Error, Result,
+    bench::{self, Beside},
     cell::cpu,
     check::{Trial, Verified},
     gpu::{self, Target, Throttle},
     memory,
     op::{Implementation, Mode},
-    report::{ClockKind, Record},
+    report::{ClockKind, Record, text::printable},
     timing::{Runs, Sampling, measure_ceiling},
 };
 
 /// Samples of two phases for three implementations and a control, as numbers and as text to save.
 const BYTES_PER_RUN: f64 = 400.0;
 const MOST_ADAPTIVE_RUNS: usize = 100_000;
+const USUAL_RUNS: usize = 100;
+const VERSUS_SECONDS: f64 = 2.0;
+/// Two phases, a control and an empty kernel.
+const MOST_SAMPLES_PER_RUN: f64 = 4.0;
+
+/// What the implementations are timed for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// One that was asked for by name, even if it is emulated.
+    Alone,
+    Table,
+    Versus,
+}
 
 #[derive(clap::Args, Debug, Clone)]
 pub struct TimingArgs {
     #[command(flatten)]
     pub dtype: DtypeArgs,
-    /// Timed runs
-    #[arg(short, long, value_name = "N", default_value_t = 100, value_parser = whole::<1>, allow_negative_numbers = true)]
-    runs: usize,
+    /// Timed runs in each process [default: 100, or with --versus as many as fit in 2 s]
+    #[arg(short, long, value_name = "N", value_parser = whole::<1>, allow_negative_numbers = true)]
+    runs: Option<usize>,
     /// Sample until each median is known to within this many percent, in place of --runs
     #[arg(long, value_name = "PERCENT", value_parser = positive, conflicts_with = "runs")]
     precision: Option<f64>,
@@ -45,6 +61,8 @@ pub struct TimingArgs {
     #[arg(long, default_value = "wall", value_parser = clock_kind())]
     pub clock: ClockKind,
     #[command(flatten)]
+    pub processes: ProcessArgs,
+    #[command(flatten)]
     pub save: SaveArgs,
 }
 
@@ -54,24 +72,32 @@ pub fn clock_kind() -> impl TypedValueParser<Value = ClockKind> {
 }
 
 impl TimingArgs {
-    pub fn sampling(&self) -> Result<Sampling> {
-        memory::require(&format!("--runs {}", self.runs), self.runs as f64 * BYTES_PER_RUN, memory::available())?;
-        Ok(Sampling::new(self.precision.map_or(Runs::Exactly(self.runs), |percent| Runs::UntilTight {
-            precision: percent / 100.0,
-            seconds: self.max_time,
-            most: MOST_ADAPTIVE_RUNS,
-        })))
+    /// Refuses at once a run of up to so many records that could not be kept or saved.
+    pub fn saver(&self, seed: u64, records: usize) -> Result<Saver> {
+        let (saver, runs) = (Saver::new(self.save.clone(), seed)?, self.runs.unwrap_or(USUAL_RUNS));
+        let all_runs = runs as f64 * self.processes.processes as f64;
+        memory::require(&format!("--runs {runs}"), all_runs * BYTES_PER_RUN, memory::available())?;
+        saver.require_room(records, records as f64 * all_runs * MOST_SAMPLES_PER_RUN).map(|()| saver)
     }
 
-    /// One record for each, in order. One that is wrong has no times, and kernels on the emulator have them only on
-    /// request.
+    fn sampling(&self, purpose: Purpose) -> Sampling {
+        let until = |precision, seconds| Runs::UntilTight { precision, seconds, most: MOST_ADAPTIVE_RUNS };
+        Sampling::new(match (self.precision, self.runs) {
+            (Some(percent), _) => until(percent / 100.0, self.max_time),
+            (None, None) if purpose == Purpose::Versus => until(0.0, VERSUS_SECONDS),
+            (None, runs) => Runs::Exactly(runs.unwrap_or(USUAL_RUNS)),
+        })
+    }
+
+    /// One record for each, in order. One that is wrong has no times.
     pub fn check_and_time(
         &self,
         implementations: &[&dyn Implementation],
         trial: impl FnOnce() -> Result<Trial>,
-        time_emulated: bool,
+        purpose: Purpose,
     ) -> Result<Vec<Record>> {
-        let sampling = self.sampling()?;
+        let (sampling, time_emulated) = (self.sampling(purpose), purpose == Purpose::Alone);
+        let beside = if purpose == Purpose::Versus { Beside::Nothing } else { Beside::Control };
         let mode = if self.direct { Mode::Direct } else { Mode::Autograd };
         // Each device has its own clock and its own control.
         let is_timed = |one: &dyn Implementation| {
@@ -84,7 +110,7 @@ impl TimingArgs {
                 note_if_blind_to_throttling(one);
             }
         }
-        let trial = trial()?;
+        let trial = announce("computing the true answers", trial)??;
         let describe = |&one| Record { clock: self.clock, ..bench::describe(one, &*trial.op, &trial.first.case, mode) };
         let mut records: Vec<Record> = implementations.iter().map(describe).collect();
         let mut passed = Vec::new();
@@ -94,8 +120,13 @@ impl TimingArgs {
                 record.skipped = Some(reason);
                 continue;
             }
+            // The first process has checked it.
+            if self.processes.worker && !is_timed(one) {
+                continue;
+            }
+            let what = printable(&format!("checking {} at {}", record.name, trial.first.case));
             let clock = clocks.iter_mut().find(|(device, _)| is_timed(one) && *device == one.runs_on());
-            let admitted = Verified::new(one, &trial).and_then(|verified| match clock {
+            let admitted = announce(&what, || Verified::new(one, &trial))?.and_then(|verified| match clock {
                 Some((_, clock)) => Ok((bench::obstacle(&verified, mode, &mut **clock)?, verified)),
                 None => Ok((Some("verified on the emulator, which gives no GPU time".into()), verified)),
             });
@@ -115,8 +146,8 @@ impl TimingArgs {
                 places.into_iter().for_each(|record| record.skipped = Some(reason.clone()));
                 continue;
             }
-            let bar = output::progress_bar(self.runs, trial.first.case.dimensions.to_string());
-            let timed = bench::time(&group, mode, &mut *clock, &sampling, &mut |progress| {
+            let bar = output::progress_bar(self.runs.unwrap_or(USUAL_RUNS), trial.first.case.dimensions.to_string());
+            let timed = bench::time(&group, mode, beside, &mut *clock, &sampling, &mut |progress| {
                 bar.set_length(progress.runs_planned as u64);
                 bar.set_position(progress.runs_done as u64);
             })?;
@@ -127,6 +158,9 @@ impl TimingArgs {
 
     /// Measures and saves the ceilings of their devices, where there are times and no ceiling yet.
     pub fn add_ceilings(&self, implementations: &[&dyn Implementation], saver: &mut Saver) -> Result<()> {
+        if self.processes.worker {
+            return Ok(());
+        }
         for one in implementations.iter().filter(|one| !one.identity().emulated && one.why_lost().is_none()) {
             let (results, device) = (saver.results(), gpu::device_name(one.runs_on()));
             let lacks_ceiling = |record: &Record| {

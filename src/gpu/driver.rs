@@ -67,7 +67,7 @@ impl Target {
         })
     }
 
-    pub(super) fn gpu_index(self) -> Option<usize> {
+    pub(crate) fn gpu_index(self) -> Option<usize> {
         if let Self::Gpu(index) = self { Some(index) } else { None }
     }
 

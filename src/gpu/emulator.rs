@@ -109,6 +109,11 @@ impl Target {
     }
 }
 
+/// Makes every launch fail from now on, those that other threads are running too.
+pub fn abandon_launches() {
+    driver::loaded_emulator().map(|emulator| emulator.ask(&Request::Abandon));
+}
+
 /// The emulator's fault that ended this thread's last pass, if one did.
 pub fn last_fault() -> Option<Fault> {
     LAST_FAULT.with_borrow(Clone::clone)

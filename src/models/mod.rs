@@ -2,6 +2,7 @@
 
 mod architectures;
 mod builder;
+pub mod examples;
 mod heap;
 mod layer;
 mod mlp;

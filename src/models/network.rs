@@ -102,8 +102,8 @@ impl Model for Network {
         Ok(())
     }
 
-    fn forward(&self, input: &Tensor) -> Result<Vec<Tensor>> {
-        Ok(vec![self.logits(input)?])
+    fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        inputs.iter().map(|input| self.logits(input)).collect()
     }
 
     fn parameters(&self) -> Result<Vec<Tensor>> {

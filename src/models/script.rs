@@ -5,14 +5,14 @@ use std::path::Path;
 use tch::{CModule, Device, IValue, TchError, Tensor};
 
 use super::Model;
-use crate::{Error, Result};
+use crate::{Error, Result, op::kind_name};
 
 pub struct Script(CModule);
 
 impl Script {
     pub fn load(path: &Path, device: Device) -> Result<Self> {
         CModule::load_on_device(path, device).map(Self).map_err(|cause| {
-            let remedy = "save one with torch.jit.save, not torch.save";
+            let remedy = "save one with torch.jit.save, not torch.save; a file from torch.export.save ends in .pt2";
             Error::file(path, format!("cannot load it as a TorchScript module; {remedy} ({})", gist(cause)))
         })
     }
@@ -23,10 +23,13 @@ impl Model for Script {
         Ok(if train { self.0.f_set_train() } else { self.0.f_set_eval() }?)
     }
 
-    fn forward(&self, input: &Tensor) -> Result<Vec<Tensor>> {
-        let output = self.0.forward_is(&[IValue::Tensor(input.shallow_clone())]).map_err(|cause| {
-            let shape = format!("{:?} (the batch size, then --input-shape)", input.size());
-            Error::Invalid(format!("the module failed on an f32 input of {shape}: {}", gist(cause)))
+    fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let arguments: Vec<IValue> = inputs.iter().map(|input| IValue::Tensor(input.shallow_clone())).collect();
+        let output = self.0.forward_is(&arguments).map_err(|cause| {
+            let given =
+                inputs.iter().map(|input| format!("an {} input of {:?}", kind_name(input.kind()), input.size()));
+            let given = given.collect::<Vec<_>>().join(" and ");
+            Error::Invalid(format!("the module failed on {given} (see --input-shape and --inputs): {}", gist(cause)))
         })?;
         Ok(tensors_in(output))
     }

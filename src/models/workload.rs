@@ -19,7 +19,7 @@ pub const INFERENCE: &str = "inference";
 pub trait Model {
     fn set_train(&mut self, train: bool) -> Result<()>;
     /// Every tensor of the output.
-    fn forward(&self, input: &Tensor) -> Result<Vec<Tensor>>;
+    fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
     fn parameters(&self) -> Result<Vec<Tensor>>;
     /// How many runs the model takes to reach its final form, however long each is.
     fn runs_to_compile(&self) -> usize {
@@ -29,22 +29,24 @@ pub trait Model {
 
 pub struct ModelWorkload {
     model: Box<dyn Model>,
-    input: Tensor,
+    inputs: Vec<Tensor>,
     /// What backward differentiates with respect to.
     leaves: Vec<Tensor>,
 }
 
 impl ModelWorkload {
-    pub fn new(model: Box<dyn Model>, mut input: Tensor, channels_last: bool) -> Result<Self> {
+    pub fn new(model: Box<dyn Model>, mut inputs: Vec<Tensor>, channels_last: bool) -> Result<Self> {
         let mut leaves = model.parameters()?;
         if channels_last {
-            leaves.iter_mut().chain([&mut input]).try_for_each(store_channels_last)?;
+            leaves.iter_mut().chain(&mut inputs).try_for_each(store_channels_last)?;
         }
         leaves.retain(Tensor::requires_grad);
         if leaves.is_empty() {
-            leaves.push(input.f_set_requires_grad(true)?);
+            for input in inputs.iter().filter(|input| input.is_floating_point()) {
+                leaves.push(input.f_set_requires_grad(true)?);
+            }
         }
-        let mut workload = Self { model, input, leaves };
+        let mut workload = Self { model, inputs, leaves };
         for _ in 0..workload.model.runs_to_compile() {
             workload.model.set_train(true)?;
             workload.train_step()?;
@@ -55,7 +57,7 @@ impl ModelWorkload {
     }
 
     fn forward(&self) -> Result<Vec<Tensor>> {
-        let mut outputs = self.model.forward(&self.input)?;
+        let mut outputs = self.model.forward(&self.inputs)?;
         outputs.retain(Tensor::requires_grad);
         if outputs.is_empty() {
             return Err(Error::Invalid("no output of the module has a gradient, so backward cannot be timed".into()));
@@ -74,7 +76,7 @@ impl ModelWorkload {
     }
 
     fn infer(&self) -> Result<Vec<Tensor>> {
-        tch::no_grad(|| self.model.forward(&self.input))
+        tch::no_grad(|| self.model.forward(&self.inputs))
     }
 }
 

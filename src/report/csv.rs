@@ -41,6 +41,8 @@ fn columns(record: &Record, phase: &Phase) -> impl Iterator<Item = (&'static str
         ("skipped", optional(&record.skipped)),
         ("failed", optional(&record.failed)),
         ("tf32", record.tf32.map(|allowed| allowed.to_string()).unwrap_or_default()),
+        ("core_wait", number(record.core_wait)),
+        ("processes", phase.by_process().len().to_string()),
     ]
     .into_iter()
 }

@@ -12,11 +12,31 @@ use super::{Phase, Record, Results};
 use crate::{Error, Result, files};
 
 pub const FORMAT_VERSION: u64 = 1;
-pub const MOST_BYTES: u64 = 64 << 20;
-pub const MOST_RECORDS: usize = 10_000;
+pub const MOST_BYTES: u64 = 512 << 20;
+pub const MOST_RECORDS: usize = 50_000;
 const MOST_PHASES: usize = 16;
 const LONGEST_SECONDS: f64 = 1e9;
+/// Upper bounds, but for a long message.
+const BYTES_PER_SAMPLE: f64 = 24.0;
+const BYTES_PER_RECORD: f64 = 2000.0;
 
+/// Fails if a file of so many might be too large to read.
+pub fn require_room(records: usize, samples: f64) -> Result<(), String> {
+    require_readable(records, records as f64 * BYTES_PER_RECORD + samples * BYTES_PER_SAMPLE)
+}
+
+fn require_readable(records: usize, bytes: f64) -> Result<(), String> {
+    if records > MOST_RECORDS || bytes > MOST_BYTES as f64 {
+        let (size, limit) = (bytes / f64::from(1 << 20), MOST_BYTES >> 20);
+        return Err(format!(
+            "{records} records in {size:.0} MiB are too many for a result file, whose limits are {MOST_RECORDS} and \
+             {limit} MiB; take fewer runs, shapes or processes"
+        ));
+    }
+    Ok(())
+}
+
+/// It writes nothing that [`read`] would find too large.
 pub fn write(results: &Results, mut out: impl Write) -> io::Result<()> {
     #[derive(Serialize)]
     struct Versioned<'a> {
@@ -24,8 +44,9 @@ pub fn write(results: &Results, mut out: impl Write) -> io::Result<()> {
         #[serde(flatten)]
         results: &'a Results,
     }
-    serde_json::to_writer(&mut out, &Versioned { format_version: FORMAT_VERSION, results })?;
-    writeln!(out)
+    let text = serde_json::to_string(&Versioned { format_version: FORMAT_VERSION, results })? + "\n";
+    require_readable(results.records.len(), text.len() as f64).map_err(io::Error::other)?;
+    out.write_all(text.as_bytes())
 }
 
 pub fn read(path: &Path) -> Result<Results> {
@@ -87,12 +108,19 @@ fn validate(record: &Record) -> Result<(), String> {
         return Err(format!("two phases are named `{}`", repeat.name));
     }
     not_negative("numerical_error", record.numerical_error)?;
+    if let Some(share) = record.core_wait.filter(|share| !(0.0..=1.0).contains(share)) {
+        return Err(format!("`core_wait` is {share}; 0 to 1 are allowed"));
+    }
     record.phases.iter().chain(&record.control).chain(&record.empty_kernel).try_for_each(validate_phase)
 }
 
 fn validate_phase(phase: &Phase) -> Result<(), String> {
     if let Some(sample) = phase.samples.iter().find(|sample| !(0.0..=LONGEST_SECONDS).contains(*sample)) {
         return Err(format!("`{}` has a sample of {sample:e} s; 0 to {LONGEST_SECONDS:e} are allowed", phase.name));
+    }
+    let counted = phase.processes.iter().try_fold(0usize, |sum, &count| sum.checked_add(count).filter(|_| count > 0));
+    if !phase.processes.is_empty() && counted != Some(phase.samples.len()) {
+        return Err(format!("the `processes` of `{}` do not add up to its samples", phase.name));
     }
     not_negative("flops", phase.flops).and(not_negative("bytes", phase.bytes))
 }

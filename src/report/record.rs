@@ -2,11 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::statistics::median;
+use super::statistics::{Design, Estimate, median};
 use crate::op::Dtype;
 
 /// The label on every time from the emulator or the virtual GPU.
 pub const EMULATED: &str = "emulated on CPU, not GPU time";
+/// Threads that waited for a core for this share of their time were sharing the cores.
+const SHARED_CORE_WAIT: f64 = 0.1;
 
 /// One thing measured at one shape, or the reason why it was not.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -38,6 +40,13 @@ pub struct Record {
     /// The GPU lowered its clock while the samples were taken.
     #[serde(default)]
     pub throttled: bool,
+    /// The share of their time that its threads were ready and had no core, where the system says. Of several
+    /// processes, the most.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub core_wait: Option<f64>,
+    /// The name of the record before it, against which `--versus` timed it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub versus: Option<String>,
     /// Whether f32 products were allowed to use TF32. Absent on the CPU, and in files that do not say.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tf32: Option<bool>,
@@ -94,6 +103,9 @@ pub struct Phase {
     pub name: String,
     /// Seconds, in the order taken.
     pub samples: Vec<f64>,
+    /// How many of the samples each process took. Empty if one took them all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub processes: Vec<usize>,
     /// Each sample is the mean of this many passes. Absent for a clock that never needs more than one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub passes: Option<usize>,
@@ -106,7 +118,39 @@ pub struct Phase {
 impl Record {
     /// The samples of a phase; none if it was not timed.
     pub fn samples(&self, phase: &str) -> &[f64] {
-        self.phases.iter().find(|found| found.name == phase).map_or(&[], |found| &found.samples)
+        self.phase(phase).map_or(&[], |found| &found.samples)
+    }
+
+    pub fn phase(&self, name: &str) -> Option<&Phase> {
+        self.timed_phases().find(|phase| phase.name == name)
+    }
+
+    /// A GPU's events do not count the host's waits.
+    pub fn has_shared_cores(&self) -> bool {
+        self.clock == ClockKind::Wall && self.core_wait.is_some_and(|share| share >= SHARED_CORE_WAIT)
+    }
+
+    /// Adds the same measurement from another process. If that one has no times, neither has this.
+    pub fn absorb(&mut self, other: Self) {
+        if !other.is_timed() {
+            if self.is_timed() {
+                *self = other;
+            }
+            return;
+        }
+        let most = |own: Option<f64>, other: Option<f64>| own.into_iter().chain(other).reduce(f64::max);
+        self.throttled |= other.throttled;
+        self.core_wait = most(self.core_wait, other.core_wait);
+        self.numerical_error = most(self.numerical_error, other.numerical_error);
+        self.peak_memory_bytes = most(self.peak_memory_bytes, other.peak_memory_bytes);
+        let own = self.phases.iter_mut().chain(&mut self.control).chain(&mut self.empty_kernel);
+        for (own, other) in own.zip(other.phases.into_iter().chain(other.control).chain(other.empty_kernel)) {
+            if own.processes.is_empty() {
+                own.processes.push(own.samples.len());
+            }
+            own.processes.push(other.samples.len());
+            own.samples.extend(other.samples);
+        }
     }
 
     /// The phases that have samples.
@@ -164,6 +208,29 @@ impl Record {
 }
 
 impl Phase {
+    /// The samples of each process.
+    pub fn by_process(&self) -> Vec<&[f64]> {
+        let mut rest = &self.samples[..];
+        let parts: Vec<_> = self.processes.iter().map_while(|&count| rest.split_off(..count)).collect();
+        if parts.is_empty() { vec![rest] } else { parts }
+    }
+
+    /// Its time over another's. Where both have several processes, those are the observations.
+    pub fn over(&self, other: &Self, design: Design) -> Estimate {
+        let processes = [self, other].map(Self::by_process);
+        if processes.iter().any(|processes| processes.len() == 1) {
+            return Estimate::of_ratio(&self.samples, &other.samples, design);
+        }
+        let [own, others] = processes;
+        if design == Design::Apart {
+            let [own, others] = [own, others].map(|processes| processes.into_iter().map(median).collect::<Vec<_>>());
+            return Estimate::of_ratio(&own, &others, design);
+        }
+        let within = own.into_iter().zip(others).map(|(own, other)| Estimate::of_ratio(own, other, design).value);
+        let ratios: Vec<f64> = within.collect();
+        Estimate::of_ratio(&ratios, &vec![1.0; ratios.len()], design)
+    }
+
     /// At the median time.
     pub fn flops_per_second(&self) -> Option<f64> {
         self.rate(self.flops?)

@@ -48,6 +48,22 @@ pub fn is_too_noisy(samples: &[f64]) -> bool {
     samples.len() > 1 && Estimate::of_median(samples).relative_margin() > NOISY_MARGIN
 }
 
+/// The fastest stretch of consecutive samples. Other programs only ever add time, so its median differs less between
+/// processes than the median of all does.
+pub fn calmest_stretch(samples: &[f64]) -> &[f64] {
+    let stretches = blocks(samples, (samples.len() / LEAST_STRETCH).clamp(1, MOST_STRETCHES));
+    let levels = stretches.map(|stretch| (median(stretch), stretch));
+    levels.min_by(|one, other| one.0.total_cmp(&other.0)).map_or(samples, |(_, stretch)| stretch)
+}
+
+/// How two series were sampled.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Design {
+    /// Each sample has a partner from the same round, so what slowed both cancels.
+    InTurns,
+    Apart,
+}
+
 /// A positive quantity with its 95% confidence interval.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Estimate {
@@ -58,33 +74,19 @@ pub struct Estimate {
 
 impl Estimate {
     pub fn of_median(samples: &[f64]) -> Self {
-        let blocks = log_block_medians(samples, samples.len().min(BLOCKS));
-        Self { value: median(samples), log_margin: Self::of_logarithms(blocks).log_margin }
+        Self { value: median(samples), ..TrimmedMean::of_series(samples).estimate() }
     }
 
-    /// The median of the fastest stretch of consecutive samples. Other programs only ever add time, so this
-    /// differs less between processes than the median of all does. Its margin is the distance to the next stretch.
-    pub fn of_calmest_stretch(samples: &[f64]) -> Self {
-        let count = (samples.len() / LEAST_STRETCH).clamp(1, MOST_STRETCHES);
-        let mut levels = log_block_medians(samples, count);
-        levels.sort_by(f64::total_cmp);
-        match levels[..] {
-            [calmest, next, ..] => Self { value: calmest.exp(), log_margin: next - calmest },
-            _ => Self::of_median(samples),
+    /// Every ratio of times comes from here.
+    pub fn of_ratio(numerator: &[f64], denominator: &[f64], design: Design) -> Self {
+        if design == Design::Apart {
+            return TrimmedMean::of_series(numerator).minus(TrimmedMean::of_series(denominator)).estimate();
         }
-    }
-
-    /// The ratio of two series that were sampled in turns. What slowed both at once cancels, block by block.
-    pub fn of_paired_ratio(numerator: &[f64], denominator: &[f64]) -> Self {
-        let count = numerator.len().min(denominator.len()).min(BLOCKS);
+        let count = numerator.len().min(denominator.len());
         let pairs = log_block_medians(numerator, count).into_iter().zip(log_block_medians(denominator, count));
-        Self::of_logarithms(pairs.map(|(above, below)| above - below).collect())
-    }
-
-    /// The ratio to an independent estimate.
-    pub fn over(self, other: Self) -> Self {
-        let value = self.value.max(SHORTEST_SECONDS) / other.value.max(SHORTEST_SECONDS);
-        Self { value, ..self }.widened(other.log_margin)
+        let differences: Vec<f64> = pairs.map(|(above, below)| above - below).collect();
+        let levels = blocks(&differences, count.min(BLOCKS)).map(|block| TrimmedMean::of(block.to_vec()).value);
+        TrimmedMean::of(levels.collect()).estimate()
     }
 
     /// With one more independent source of error.
@@ -108,24 +110,51 @@ impl Estimate {
     pub fn relative_margin(self) -> f64 {
         self.log_margin.exp_m1()
     }
+}
 
-    /// The 20% trimmed mean with Tukey and McLaughlin's interval, which a disturbed block or two do not move.
-    fn of_logarithms(mut values: Vec<f64>) -> Self {
+/// A 20% trimmed mean of logarithms, which a disturbed observation or two do not move. Its interval is Tukey and
+/// McLaughlin's, and that of a difference is Yuen's.
+struct TrimmedMean {
+    value: f64,
+    variance: f64,
+    freedom: f64,
+}
+
+impl TrimmedMean {
+    fn of_series(samples: &[f64]) -> Self {
+        Self::of(log_block_medians(samples, samples.len().min(BLOCKS)))
+    }
+
+    fn of(mut values: Vec<f64>) -> Self {
         values.sort_by(f64::total_cmp);
         let trimmed = values.len() / 5;
         let kept = &values[trimmed..values.len() - trimmed];
-        let value = mean(kept).exp();
-        let freedom = kept.len() as f64 - 1.0;
-        let Ok(student) = StudentsT::new(0.0, 1.0, freedom) else { return Self { value, log_margin: f64::INFINITY } };
         let winsorized: Vec<f64> = values.iter().map(|value| value.max(kept[0]).min(kept[kept.len() - 1])).collect();
-        let centre = mean(&winsorized);
+        let (centre, freedom) = (mean(&winsorized), kept.len() as f64 - 1.0);
         let squares: f64 = winsorized.iter().map(|value| (value - centre).powi(2)).sum();
-        let standard_error = (squares / (kept.len() as f64 * freedom)).sqrt();
-        Self { value, log_margin: student.inverse_cdf(CONFIDENCE.midpoint(1.0)) * standard_error }
+        Self { value: mean(kept), variance: squares / (kept.len() as f64 * freedom), freedom }
+    }
+
+    fn minus(self, other: Self) -> Self {
+        let variance = self.variance + other.variance;
+        let welch = variance.powi(2) / (self.variance.powi(2) / self.freedom + other.variance.powi(2) / other.freedom);
+        // With no variance Welch's rule is 0/0, which `max` passes over.
+        Self { value: self.value - other.value, variance, freedom: welch.max(self.freedom.min(other.freedom)) }
+    }
+
+    fn estimate(self) -> Estimate {
+        let factor =
+            StudentsT::new(0.0, 1.0, self.freedom).map(|student| student.inverse_cdf(CONFIDENCE.midpoint(1.0)));
+        let log_margin = factor.map_or(f64::INFINITY, |factor| factor * self.variance.sqrt());
+        Estimate { value: self.value.exp(), log_margin }
     }
 }
 
+fn blocks(samples: &[f64], count: usize) -> impl Iterator<Item = &[f64]> {
+    let edge = move |block: usize| block * samples.len() / count;
+    (0..count).map(move |block| &samples[edge(block)..edge(block + 1)])
+}
+
 fn log_block_medians(samples: &[f64], count: usize) -> Vec<f64> {
-    let edge = |block: usize| block * samples.len() / count;
-    (0..count).map(|block| median(&samples[edge(block)..edge(block + 1)]).max(SHORTEST_SECONDS).ln()).collect()
+    blocks(samples, count).map(|block| median(block).max(SHORTEST_SECONDS).ln()).collect()
 }

@@ -2,7 +2,7 @@
 
 use super::{
     Phase, Record, Results,
-    statistics::{Estimate, is_too_noisy, spread},
+    statistics::{Design, Estimate, is_too_noisy, spread},
     table::Table,
     text::{duration, percent, printable, significant},
 };
@@ -21,9 +21,8 @@ pub fn is_baseline_of(baseline: &Record, record: &Record) -> bool {
         && baseline.conditions() == record.conditions()
 }
 
-pub fn speed_up(baseline: &Record, phase: &Phase) -> Option<Estimate> {
-    let samples = Some(baseline.samples(&phase.name)).filter(|samples| !samples.is_empty())?;
-    Some(Estimate::of_median(samples).over(Estimate::of_median(&phase.samples)))
+pub fn speed_up(baseline: &Record, phase: &Phase, design: Design) -> Option<Estimate> {
+    Some(baseline.phase(&phase.name)?.over(phase, design))
 }
 
 /// Reasons not to trust a record's times.
@@ -33,6 +32,14 @@ pub fn warnings(record: &Record) -> Vec<String> {
         .map(|phase| format!("{} {}", phase.name, percent(Estimate::of_median(&phase.samples).relative_margin())))
         .collect();
     let mut warnings = Vec::new();
+    if record.has_shared_cores() && !record.emulated {
+        warnings.push(format!(
+            "the cores were shared while {} was timed: our threads waited for one {} of the time. Its times, \
+             speed-ups and shares of the ceiling mean little; stop other programs, or lower --threads",
+            printable(&record.size()),
+            percent(record.core_wait.unwrap_or_default())
+        ));
+    }
     if !noisy.is_empty() {
         warnings.push(format!(
             "{subject} is too noisy to trust (uncertainty of the median: {}); take more runs, or stop other programs",
@@ -62,7 +69,8 @@ pub fn table(results: &Results) -> Table {
         "GB/s",
         "error",
         "note",
-    ]);
+    ])
+    .keyed_by(4);
     for record in &records {
         let mut conditions = record.condition_list();
         conditions.retain(|condition| record.is_timed() && !shared.contains(condition));
@@ -76,7 +84,7 @@ pub fn table(results: &Results) -> Table {
         }
         for phase in record.timed_phases() {
             let median = Estimate::of_median(&phase.samples);
-            let ratio = baseline.and_then(|baseline| speed_up(baseline, phase));
+            let ratio = baseline.and_then(|baseline| speed_up(baseline, phase, Design::InTurns));
             table.row(subject.iter().cloned().chain([
                 phase.name.clone(),
                 duration(median.value),
@@ -144,6 +152,7 @@ pub fn with_both_passes(record: &Record) -> Record {
         record.phases.push(Phase {
             name: BOTH.into(),
             samples: forward.samples.iter().zip(&backward.samples).map(|(first, second)| first + second).collect(),
+            processes: forward.processes.clone(),
             passes: forward.passes,
             flops: sum(forward.flops, backward.flops),
             bytes: sum(forward.bytes, backward.bytes),
@@ -165,6 +174,7 @@ fn note(record: &Record, samples: &[f64]) -> String {
         record.skipped.is_some().then_some("skipped"),
         (record.emulated && !samples.is_empty()).then_some("emulated"),
         record.throttled.then_some("throttled"),
+        (record.has_shared_cores() && !record.emulated).then_some("shared"),
         is_too_noisy(samples).then_some("noisy"),
     ];
     notes.into_iter().flatten().collect::<Vec<_>>().join("; ")

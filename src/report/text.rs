@@ -1,7 +1,5 @@
 //! Numbers and users' text, made fit to show.
 
-use super::statistics::Estimate;
-
 /// Control characters spelled out, so that a name cannot break a line or drive the terminal.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
@@ -37,9 +35,6 @@ pub fn percent(fraction: f64) -> String {
     if fraction.is_finite() { format!("{:.1}%", fraction * 100.0) } else { String::new() }
 }
 
-pub fn interval(estimate: Estimate) -> String {
-    if !estimate.is_bounded() {
-        return "too few runs".into();
-    }
-    format!("{} to {}", significant(estimate.low()), significant(estimate.high()))
+pub fn interval([low, high]: [f64; 2]) -> String {
+    if high.is_finite() { format!("{} to {}", significant(low), significant(high)) } else { "too few runs".into() }
 }

@@ -11,6 +11,31 @@ use crate::{Error, Result, files, memory};
 
 pub type Tensors = BTreeMap<String, Tensor>;
 
+const MOST_KEYS_NAMED: usize = 12;
+
+#[derive(Default)]
+pub struct Selection {
+    pub tensors: Tensors,
+    /// The file's other keys.
+    pub others: Vec<String>,
+}
+
+impl Selection {
+    /// For a message about a key that is missing.
+    pub fn inventory(&self) -> String {
+        format!("its keys are {}", listed(self.tensors.keys().chain(&self.others)))
+    }
+}
+
+pub fn listed<'a>(keys: impl IntoIterator<Item = &'a String>) -> String {
+    let keys: Vec<String> = keys.into_iter().map(|key| format!("`{}`", key.escape_debug())).collect();
+    match keys.split_at_checked(MOST_KEYS_NAMED) {
+        Some((named, rest @ [_, ..])) => format!("{} and {} more", named.join(", "), rest.len()),
+        _ if keys.is_empty() => "none".into(),
+        _ => keys.join(", "),
+    }
+}
+
 /// A tensor as a file holds it: little-endian, in row order.
 struct Raw<'a> {
     name: &'a str,
@@ -28,12 +53,26 @@ fn format_of(path: &Path) -> Result<Format> {
     match path.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref() {
         Some("npz") => Ok(Format::Npz),
         Some("safetensors") => Ok(Format::Safetensors),
-        _ => Err(Error::file(path, "the name must end in .safetensors or .npz")),
+        Some("pt" | "pth" | "ckpt") => Err(Error::file(
+            path,
+            "a file from torch.save is a pickle, which only Python reads. Save a dict of tensors with \
+             safetensors.torch.save_file(tensors, \"NAME.safetensors\")",
+        )),
+        Some("npy") => Err(Error::file(
+            path,
+            "a .npy file holds one array with no name. Save named ones with numpy.savez(\"NAME.npz\", input=input, ...)",
+        )),
+        _ => Err(Error::file(path, "expected a .safetensors or .npz file")),
     }
 }
 
 /// Reads the tensors whose names `wanted` accepts. The others may hold anything.
 pub fn read(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Tensors> {
+    select(path, wanted).map(|selection| selection.tensors)
+}
+
+/// As [`read`], with the names of the others.
+pub fn select(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Selection> {
     let format = format_of(path)?;
     let found = std::fs::metadata(path).map_err(|cause| Error::file(path, cause))?;
     if !found.is_file() || found.len() == 0 {

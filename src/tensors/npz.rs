@@ -10,23 +10,25 @@ use npyz::{DType, NpyHeader, Order};
 use tch::{Kind, Tensor};
 use zip::{CompressionMethod, ZipArchive, ZipWriter, write::FileOptions};
 
-use super::{Raw, Tensors, byte_count, from_bytes};
+use super::{Raw, Selection, byte_count, from_bytes};
 use crate::memory;
 
-pub fn read(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Tensors, String> {
+pub fn read(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Selection, String> {
     let file = BufReader::new(File::open(path).map_err(|cause| cause.to_string())?);
     let damaged = |cause| format!("cut off, or not a NumPy .npz archive ({cause})");
     let mut archive = ZipArchive::new(file).map_err(damaged)?;
-    let mut tensors = Tensors::new();
+    let mut selection = Selection::default();
     for index in 0..archive.len() {
         let entry = archive.by_index(index).map_err(damaged)?;
         let name = entry.name().strip_suffix(".npy").unwrap_or(entry.name()).to_owned();
         if wanted(&name) {
             let tensor = read_array(entry).map_err(|cause| format!("`{name}`: {cause}"))?;
-            tensors.insert(name, tensor);
+            selection.tensors.insert(name, tensor);
+        } else {
+            selection.others.push(name);
         }
     }
-    Ok(tensors)
+    Ok(selection)
 }
 
 fn read_array(mut entry: impl Read) -> Result<Tensor, String> {

@@ -5,7 +5,7 @@ use std::{io, path::Path};
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use tch::Kind;
 
-use super::{Raw, Tensors, from_bytes};
+use super::{Raw, Selection, Tensors, from_bytes};
 
 const DTYPES: [(Dtype, Kind); 10] = [
     (Dtype::F64, Kind::Double),
@@ -20,7 +20,7 @@ const DTYPES: [(Dtype, Kind); 10] = [
     (Dtype::BOOL, Kind::Bool),
 ];
 
-pub fn read(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Tensors, String> {
+pub fn read(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Selection, String> {
     let bytes = std::fs::read(path).map_err(|cause| cause.to_string())?;
     let file =
         SafeTensors::deserialize(&bytes).map_err(|cause| format!("cut off, or not a safetensors file ({cause})"))?;
@@ -33,7 +33,9 @@ pub fn read(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Tensors, Strin
         let tensor = from_bytes(view.data(), &shape, kind).map_err(|cause| format!("`{name}`: {cause}"))?;
         tensors.insert(name.to_owned(), tensor);
     }
-    Ok(tensors)
+    let mut others: Vec<String> = file.names().into_iter().filter(|name| !wanted(name)).map(String::from).collect();
+    others.sort();
+    Ok(Selection { tensors, others })
 }
 
 pub fn write(mut file: impl io::Write, tensors: &[Raw]) -> io::Result<()> {

@@ -3,6 +3,7 @@
 mod ceiling;
 mod clock;
 mod control;
+mod core_wait;
 mod device;
 mod empty;
 mod sampler;
@@ -10,6 +11,7 @@ mod sampler;
 pub use ceiling::measure_ceiling;
 pub use clock::{Clock, Stopwatch, WallClock};
 pub use control::Control;
+pub use core_wait::CoreWait;
 pub use device::clock_of;
 pub use empty::EmptyLaunch;
 pub use sampler::{Halt, Progress, Runs, Sampling, Workload, can_time, measure};

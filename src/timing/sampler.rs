@@ -61,6 +61,9 @@ pub trait Workload {
     fn process(&self) -> Option<u32> {
         None
     }
+
+    /// Freezes that process until its next run, so that its threads leave the cores at once.
+    fn suspend(&mut self) {}
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -116,7 +119,12 @@ pub fn measure(
         Runs::Budget { seconds, least, most } => ((seconds / round_seconds) as usize).clamp(least, most.max(least)),
         Runs::UntilTight { most, .. } => most,
     };
-    let turn = match workloads.iter().any(|workload| workload.process().is_some()) {
+    // This process cannot freeze its own threads, so it must have no part in the work.
+    let is_suspending = workloads.len() > 1 && workloads.iter().all(|workload| workload.process().is_some());
+    if is_suspending {
+        workloads.iter_mut().for_each(|workload| workload.suspend());
+    }
+    let turn = match !is_suspending && workloads.iter().any(|workload| workload.process().is_some()) {
         true => ((TURN_SECONDS_ACROSS_PROCESSES / round_seconds) as usize)
             .clamp(1, RUNS_PER_TURN.max(runs_planned / LEAST_TURNS)),
         false => ((TURN_SECONDS / round_seconds) as usize).clamp(1, RUNS_PER_TURN),
@@ -132,7 +140,7 @@ pub fn measure(
             interrupt::check()?;
             let process = workloads[index].process();
             let has_switched = std::mem::replace(&mut last_process, process) != process;
-            if has_switched {
+            if has_switched && !is_suspending {
                 take_over_cores(workloads[index], clock, &paces[index])?;
             }
             // The workload before has pushed this one out of the caches, and another process has been idle.
@@ -143,6 +151,9 @@ pub fn measure(
             }
             for _ in 0..runs {
                 run(workloads[index], clock, paces[index].passes, Some(&mut results[index]))?;
+            }
+            if is_suspending {
+                workloads[index].suspend();
             }
         }
         order.reverse();

@@ -17,7 +17,7 @@ use crate::{
     interrupt,
     report::{
         ClockKind,
-        statistics::{Estimate, median},
+        statistics::{Design, Estimate, median},
     },
 };
 
@@ -211,7 +211,7 @@ impl<'a> Tuner<'a> {
             Err((fault, cause)) => return Ok((fault.because(cause), None)),
         };
         let Some(own) = samples.last() else { return Ok((Outcome::Verified, counters)) };
-        let speed_up = entrants[0].is_empty().then(|| Estimate::of_paired_ratio(&samples[0], own).value);
+        let speed_up = entrants[0].is_empty().then(|| Estimate::of_ratio(&samples[0], own, Design::InTurns).value);
         Ok((Outcome::Timed { seconds: median(own), speed_up, runs: own.len(), stopped_early }, None))
     }
 

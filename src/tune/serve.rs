@@ -119,7 +119,7 @@ impl Bench<'_, '_> {
                 let counters = candidate.map(|cell| count(cell, &self.trial.first.case, job.pass)).transpose()?;
                 Ok(Measured { counters, ..Measured::default() })
             }
-            Effort::Screen { cutoff } => screen(&verified, job.pass, &mut *clock()?, cutoff),
+            Effort::Screen { cutoff } => screen(workloads(&verified)?, job.pass, &mut *clock()?, cutoff),
             Effort::Final { seconds } => {
                 let measured = final_rounds(&verified, job.pass, &mut *clock()?, seconds)?;
                 for finalist in &verified {
@@ -140,8 +140,12 @@ fn count(cell: &Cell, case: &Case, pass: Pass) -> Result<Counters> {
     }))
 }
 
-fn screen(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, cutoff: Option<f64>) -> Result<Measured, Halt> {
-    let mut workloads = workloads(verified)?;
+fn screen(
+    mut workloads: Vec<Box<dyn Workload + '_>>,
+    pass: Pass,
+    clock: &mut dyn Clock,
+    cutoff: Option<f64>,
+) -> Result<Measured, Halt> {
     let samples = sample(&mut workloads, pass, clock, &GLANCE)?;
     if let (Some(cutoff), [default, candidate]) = (cutoff, &samples[..])
         && median(default) / minimum(candidate) < cutoff
@@ -184,4 +188,30 @@ fn sample(
         counted.map(|phase| phase.samples).reduce(add).unwrap_or_default()
     };
     Ok(measure(&mut workloads, clock, sampling, &mut |_| {})?.into_iter().map(total).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::timing::{Stopwatch, WallClock};
+
+    /// It reports this time, and takes none.
+    struct Claimed(f64);
+
+    impl Workload for Claimed {
+        fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
+            watch.accept("forward", Some(self.0));
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn only_a_candidate_below_the_cutoff_is_stopped_early() {
+        let is_stopped = |seconds, cutoff| {
+            let workloads: Vec<Box<dyn Workload>> = vec![Box::new(Claimed(1.0)), Box::new(Claimed(seconds))];
+            screen(workloads, Pass::Forward, &mut WallClock::new(tch::Device::Cpu), cutoff).unwrap().stopped_early
+        };
+        assert!(is_stopped(1.3, Some(0.8)) && is_stopped(0.9, Some(1.2)));
+        assert!(!is_stopped(1.2, Some(0.8)) && !is_stopped(9.0, None));
+    }
 }

@@ -71,7 +71,7 @@ impl Request {
                 let changed = changed.filter(|(name, value)| default_of(&known, name) != Some(value));
                 let mut settings: Settings = changed.map(|(name, value)| (name.clone(), value.clone())).collect();
                 subject.remove_idle(&mut settings, dtype);
-                if holds(&conditions, &known, &settings, shape, dtype) && seen.insert(settings.to_string()) {
+                if holds(&conditions, &known, &settings, shape, dtype)? && seen.insert(settings.to_string()) {
                     points.push(Point { settings: settings.to_string(), choices });
                 }
             }
@@ -93,7 +93,7 @@ impl Request {
     /// Whether the settings meet every condition.
     pub fn allows(&self, subject: &Subject, settings: &Settings, shape: Shape, dtype: Dtype) -> Result<bool> {
         let known = subject.settable();
-        Ok(holds(&self.parse_conditions(&known)?, &known, settings, shape, dtype))
+        holds(&self.parse_conditions(&known)?, &known, settings, shape, dtype)
     }
 
     fn searched(&self, subject: &Subject) -> Result<Vec<Parameter>> {
@@ -116,13 +116,19 @@ impl Request {
         Ok(searched)
     }
 
-    fn parse_conditions(&self, known: &[Parameter]) -> Result<Vec<Expression>> {
+    fn parse_conditions(&self, known: &[Parameter]) -> Result<Vec<Condition<'_>>> {
         let names: Vec<&str> = SHAPE_VARIABLES.into_iter().chain(known.iter().map(|found| &*found.name)).collect();
-        let parse = |text: &String| {
-            Expression::parse(text, &names).map_err(|cause| Error::Invalid(format!("--require `{text}`: {cause}")))
-        };
-        self.conditions.iter().map(parse).collect()
+        let parsed = self.conditions.iter().map(|text| match Expression::parse(text, &names) {
+            Ok(expression) => Ok(Condition { text, expression }),
+            Err(cause) => Err(Error::Invalid(format!("--require `{text}`: {cause}"))),
+        });
+        parsed.collect()
     }
+}
+
+struct Condition<'a> {
+    text: &'a str,
+    expression: Expression,
 }
 
 fn default_of<'a>(known: &'a [Parameter], name: &str) -> Option<&'a Value> {
@@ -130,11 +136,26 @@ fn default_of<'a>(known: &'a [Parameter], name: &str) -> Option<&'a Value> {
 }
 
 /// A word such as `auto` counts as 0.
-fn holds(conditions: &[Expression], known: &[Parameter], settings: &Settings, shape: Shape, dtype: Dtype) -> bool {
+fn holds(
+    conditions: &[Condition],
+    known: &[Parameter],
+    settings: &Settings,
+    shape: Shape,
+    dtype: Dtype,
+) -> Result<bool> {
     let sizes = [shape.batch, shape.features, shape.state, shape.step_count(), dtype.bytes()].map(|size| size as i64);
     let number = |found: &Parameter| settings.get(&found.name).unwrap_or(&found.values[0]).number().unwrap_or(0);
     let values: Vec<i64> = sizes.into_iter().chain(known.iter().map(number)).collect();
-    conditions.iter().all(|condition| condition.evaluate(&values).is_some_and(|value| value != 0))
+    for Condition { text, expression } in conditions {
+        let fault = || {
+            let with = if settings.is_empty() { "the defaults".into() } else { settings.to_string() };
+            Error::Invalid(format!("--require `{text}` divides by zero or overflows at {shape} with {with}"))
+        };
+        if expression.evaluate(&values).ok_or_else(fault)? == 0 {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 fn combinations(parameters: &[&Parameter], pass: Pass) -> Result<impl Iterator<Item = Vec<usize>>> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{Entry, Event, Finalist, Key, Outcome, Pass, Tried};
-use crate::report::statistics::{Estimate, median};
+use crate::report::statistics::{Design, Estimate, median};
 
 /// A gain must be surely above this. The best of several equals looks a little faster than it is.
 const LEAST_GAIN: f64 = 1.02;
@@ -72,7 +72,7 @@ impl Standing {
         self.default.as_ref().is_some_and(|default| default.seconds().is_some())
     }
 
-    /// Those that were timed, fastest first. A speed-up outlasts a change in the machine's mood, so it comes first.
+    /// Those that were timed, fastest first. A speed-up still holds when the machine's speed drifts, so it comes first.
     pub fn ranked(&self) -> Vec<&Tried> {
         let mut timed: Vec<&Tried> = self.all().filter(|tried| tried.seconds().is_some()).collect();
         let gain = |tried: &Tried| tried.speed_up().unwrap_or(0.0);
@@ -95,15 +95,17 @@ impl Standing {
 
 /// Whether `own` is slower than `other` by more than counts as a gain. Their samples were taken in turns.
 pub fn loses(own: &[f64], other: &[f64]) -> bool {
-    Estimate::of_paired_ratio(own, other).value > LEAST_GAIN
+    Estimate::of_ratio(own, other, Design::InTurns).value > LEAST_GAIN
 }
 
 /// Ranks settings by samples that were taken in turns. The default's settings are empty.
 pub fn judge(sampled: &[(&str, &[f64])]) -> Vec<Finalist> {
     let default = sampled.iter().find(|(settings, _)| settings.is_empty()).map(|found| found.1);
     let Some(yardstick) = default.or(sampled.first().map(|found| found.1)) else { return Vec::new() };
-    let mut ranked: Vec<_> =
-        sampled.iter().map(|&(settings, own)| (settings, own, Estimate::of_paired_ratio(yardstick, own))).collect();
+    let mut ranked: Vec<_> = sampled
+        .iter()
+        .map(|&(settings, own)| (settings, own, Estimate::of_ratio(yardstick, own, Design::InTurns)))
+        .collect();
     ranked.sort_by(|one, other| other.2.value.total_cmp(&one.2.value));
     let fastest = ranked[0].1;
     let chosen =
@@ -113,7 +115,7 @@ pub fn judge(sampled: &[(&str, &[f64])]) -> Vec<Finalist> {
         seconds: median(own),
         speed_up: default.map(|_| gain.value),
         interval: (default.is_some() && !settings.is_empty() && gain.is_bounded()).then(|| [gain.low(), gain.high()]),
-        leads: Estimate::of_paired_ratio(own, fastest).low() <= LEAST_GAIN,
+        leads: Estimate::of_ratio(own, fastest, Design::InTurns).low() <= LEAST_GAIN,
         chosen: settings == chosen,
     };
     ranked.iter().map(finalist).collect()

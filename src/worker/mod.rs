@@ -1,6 +1,7 @@
 //! Child processes, behind which code that may crash or hang is run: candidates, models, peers and users' Python.
 
 mod line;
+mod placement;
 mod process;
 mod protocol;
 pub mod python;

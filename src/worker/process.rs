@@ -72,6 +72,7 @@ pub struct Worker {
     socket: BufReader<UnixStream>,
     stderr: Option<File>,
     is_busy: bool,
+    is_suspended: bool,
 }
 
 impl Worker {
@@ -96,11 +97,16 @@ impl Worker {
         let child = child?;
         // If memory runs out, the kernel should end the worker and not the user's other programs.
         let _ = fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
-        Ok(Self { child, socket: BufReader::new(ours), stderr, is_busy: false })
+        Ok(Self { child, socket: BufReader::new(ours), stderr, is_busy: false, is_suspended: false })
     }
 
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// An order that has no answer. If the worker is dead, the next order finds out.
+    pub fn tell(&self, order: &impl Serialize) {
+        let _ = send(self.socket.get_ref(), order);
     }
 
     pub fn ask<Answer: DeserializeOwned>(&mut self, order: &impl Serialize, patience: Patience) -> Attempt<Answer> {
@@ -114,8 +120,10 @@ impl Worker {
         patience: Patience,
         tick: &mut dyn FnMut(Option<Progress>),
     ) -> Attempt<Answer> {
-        // If it is dead, reading says how it died.
-        let _ = send(self.socket.get_ref(), order);
+        self.tell(order);
+        if std::mem::take(&mut self.is_suspended) {
+            self.signal(libc::SIGCONT);
+        }
         let (mut limit, mut progress) = (patience.at_first, None);
         self.is_busy = true;
         let outcome = loop {
@@ -160,6 +168,12 @@ impl Worker {
         }
         let message = format!("the worker died ({status}) {}", String::from_utf8_lossy(&last_words));
         Fault::new(Defect::Death { status: status.into_raw() }, message.trim_end())
+    }
+
+    /// Until its next order.
+    pub fn suspend(&mut self) {
+        self.is_suspended = true;
+        self.signal(libc::SIGSTOP);
     }
 
     /// To the worker alone.

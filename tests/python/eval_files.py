@@ -29,6 +29,12 @@ def write(folder):
     np.savez(folder / "wrong-shape.npz", **{**plain, "weights": plain["weights"].T})
     np.savez(folder / "wrong-gradient.npz", **{**plain, "grad_h": plain["grad_h"].T})
     np.savez(folder / "integers.npz", **{**plain, "input": plain["input"].astype("i8")})
+    np.savez(
+        folder / "mixed.npz", **{**plain, "input": plain["input"].astype("f8"), "bias": plain["bias"].astype("f2")}
+    )
+    np.savez(folder / "prefixed.npz", **{f"module.{name}": value for name, value in plain.items()})
+    np.savez(folder / "positional.npz", *plain.values())
+    np.savez(folder / "misspelt.npz", **{name.replace("grad_h", "grad_new_h"): value for name, value in plain.items()})
 
 
 def verify(folder, name):

@@ -102,10 +102,12 @@ class Training(unittest.TestCase):
 
     @unittest.skipUnless(DEVICE == "cpu" and EXAMPLE.exists(), "needs the example, and runs on the CPU")
     def test_the_examples_loss_falls(self):
-        arguments = [EXAMPLE.name, __file__, "--steps=100", "--device=cpu"]
+        arguments = [EXAMPLE.name, __file__, "--steps=200", "--device=cpu"]
         with mock.patch.object(sys, "argv", arguments), redirect_stdout(io.StringIO()) as printed:
             runpy.run_path(str(EXAMPLE), run_name="__main__")
-        first, last = (float(line.split()[-1]) for line in printed.getvalue().splitlines() if line.startswith("step"))
+        first, *_, last = (
+            float(line.split()[-1]) for line in printed.getvalue().splitlines() if line.startswith("step")
+        )
         self.assertLess(last, 0.6 * first)
 
     def test_another_pytorch_is_named(self):

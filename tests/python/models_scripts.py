@@ -3,6 +3,7 @@
 import os
 import sys
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -43,6 +44,17 @@ class Pointwise(nn.Module):
         return torch.sigmoid(y) * torch.tanh(y) + y
 
 
+class Tokens(nn.Module):
+    """Its arguments are not in the order of their names."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(10, 4)
+
+    def forward(self, tokens, mask):
+        return self.embedding(tokens) * mask.unsqueeze(-1)
+
+
 os.chdir(sys.argv[1])
 torch.jit.script(TwoHeads()).save("heads.pt")
 torch.jit.script(Greedy()).save("greedy.pt")
@@ -51,3 +63,9 @@ torch.jit.script(Pointwise()).save("pointwise.pt")
 torch.jit.trace(nn.Linear(5, 3), torch.zeros(1, 5)).save("linear.pt")
 torch.jit.freeze(torch.jit.script(nn.Linear(5, 3).eval())).save("frozen.pt")
 torch.save(nn.Linear(5, 3).state_dict(), "state.pt")
+tokens, mask = torch.randint(10, (3, 6)), torch.rand(3, 6) < 0.5
+torch.jit.script(Tokens()).save("tokens.pt")
+torch.export.save(torch.export.export(Tokens(), (tokens, mask)), "tokens.pt2")
+np.savez("named.npz", mask=mask, tokens=tokens)
+np.savez("positional.npz", tokens, mask)
+np.savez("misnamed.npz", ids=tokens, mask=mask)

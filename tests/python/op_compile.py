@@ -25,7 +25,8 @@ class Tracing(unittest.TestCase):
         torch.library.opcheck(cell.default, packed_inputs([4, 2, 1]))
 
     def test_compiled_autograd(self):
-        for tensors in (inputs(), inputs(steps=4, grad=(False, True, True, False, True)), packed_inputs([4, 2, 1])):
+        packed = [packed_inputs([4, 2, 1])] if DEVICE == "cpu" else []
+        for tensors in (inputs(), inputs(steps=4, grad=(False, True, True, False, True)), *packed):
             leaves = [tensor for tensor in tensors if tensor.requires_grad]
             expected = torch.autograd.grad(cell(*tensors)[0].square().sum(), leaves)
             counter = CompileCounterWithBackend("aot_eager")

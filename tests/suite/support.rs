@@ -1,12 +1,16 @@
 //! What the tests share. Paths are relative to the working directory, so that they also hold in a GPU bundle.
 
-use std::{io::Write, path::PathBuf, process::Command, sync::LazyLock};
+use std::{path::PathBuf, process::Command, sync::LazyLock};
 
 use lltm::unstable::{
     gpu::{self, Target},
     torch,
 };
 use tch::Device;
+
+pub use crate::harness::skip;
+
+const MARK: &str = "LLTM_TEST_IS_RERUN";
 
 /// Whether the CUDA tests run on a GPU. With `LLTM_REQUIRE_GPU=1`, having none is a failure.
 pub fn has_gpu() -> bool {
@@ -61,12 +65,6 @@ pub fn expect(command: &mut assert_cmd::Command, code: i32, phrases: &[&str]) ->
         assert!(printed.contains(phrase), "no `{phrase}` in:\n{printed}");
     }
     found
-}
-
-/// Says that the running test was skipped. It writes past the harness, which hides a passing test's output.
-pub fn skip(reason: &str) {
-    let name = std::thread::current().name().unwrap_or("a test").to_owned();
-    std::io::stderr().write_all(format!("SKIPPED {name}: {reason}\n").as_bytes()).unwrap();
 }
 
 pub fn wait_until(what: &str, condition: impl Fn() -> bool) {
@@ -129,7 +127,6 @@ pub fn on_virtual_gpu(flags: &str) -> bool {
 /// True in the new process, and false in the one that started it.
 #[track_caller]
 fn rerun_emulated(flags: &str, codes: &[i32]) -> bool {
-    const MARK: &str = "LLTM_TEST_IS_RERUN";
     if std::env::var_os(MARK).is_some() {
         assert!(has_gpu(), "under `emulate`, {}", gpu::why_no_gpu());
         return true;
@@ -139,12 +136,28 @@ fn rerun_emulated(flags: &str, codes: &[i32]) -> bool {
         skip(found.stderr.trim());
         return false;
     }
-    let has_passed = found.stdout.contains("test result: ok. 1 passed");
-    assert!(has_passed && found.code.is_some_and(|code| codes.contains(&code)), "{}{}", found.stdout, found.stderr);
-    found
-        .stderr
-        .lines()
-        .filter_map(|line| line.strip_prefix("SKIPPED ")?.split_once(": "))
-        .for_each(|(_, why)| skip(why));
+    adopt(&found, codes);
     false
+}
+
+/// Whether the running test, which needs the process to itself, is to go on in this one.
+#[track_caller]
+pub fn alone() -> bool {
+    let (is_rerun, words) = (std::env::var_os(MARK).is_some(), this_test());
+    if !is_rerun {
+        adopt(&outcome(assert_cmd::Command::new(&words[0]).args(&words[1..]).env(MARK, "1")), &[0]);
+    }
+    is_rerun
+}
+
+/// Takes the result of the same test in another process as this one's.
+#[track_caller]
+fn adopt(found: &Outcome, codes: &[i32]) {
+    let is_ignored = found.stdout.contains("test result: ok. 0 passed; 0 failed; 1 ignored");
+    let is_fine = is_ignored || found.stdout.contains("test result: ok. 1 passed");
+    assert!(is_fine && found.code.is_some_and(|code| codes.contains(&code)), "{}{}", found.stdout, found.stderr);
+    if is_ignored {
+        let line = found.stdout.lines().find_map(|line| line.split_once("... ignored")).unwrap_or_default().1;
+        skip(line.trim_matches([' ', ',', '(', ')']));
+    }
 }

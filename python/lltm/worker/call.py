@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -39,7 +40,10 @@ def gradients_of(subject: Subject, bound: Bound, outputs: Tensors, incoming: Ten
     if not used:
         return {}
     leaves = [bound.leaves[name] for name in wanted]
-    found = torch.autograd.grad([outputs[name] for name in used], leaves, list(used.values()), allow_unused=True)
+    # This is torch.autograd.grad(allow_unused=True), whose check of the shapes takes a second to import SymPy.
+    run_backward: Any = torch.autograd.Variable._execution_engine.run_backward
+    roots, keeps_graph, creates_graph = tuple(outputs[name] for name in used), False, False
+    found = run_backward(roots, tuple(used.values()), keeps_graph, creates_graph, tuple(leaves), True, False)
     return {f"d_{name}": gradient for name, gradient in zip(wanted, found, strict=True) if gradient is not None}
 
 

@@ -35,6 +35,13 @@ def find_pytorch(fallback: str | None) -> None:
     errors.LIBRARY_FOLDERS += [str(Path(found.origin).parent), str(Path(found.origin).parent.with_name("triton"))]
 
 
+def import_ahead(fallback: str | None) -> None:
+    """A failure comes again with the next order, which has an answer to report it in."""
+    with contextlib.suppress(Exception):
+        find_pytorch(fallback)
+        importlib.import_module("torch")
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     on_gpu = getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
     # PyTorch has no type for it on the CPU.
@@ -56,11 +63,13 @@ class Server:
         self.paths, files = [], {}
         for role, path in paths.items():
             self.paths.append(path)
-            files[role] = UserFile(path, dict(order["values"]))
+            if not order["is_exported"]:
+                files[role] = UserFile(path, dict(order["values"]))
         find_pytorch(order["fallback_packages"])
+        from .exported import ExportedSession
         from .session import Session
 
-        self.session = Session(order, files, self.line.note_progress)
+        self.session = (ExportedSession if order["is_exported"] else Session)(order, files, self.line.note_progress)
         return self.session.load()
 
     def obey(self, kind: str, fields: dict[str, Any]) -> Any:
@@ -75,7 +84,7 @@ class Server:
         except Fault as fault:
             return {"Failed": {"defect": fault.defect, "message": str(fault)}}
         except BaseException as error:  # noqa: BLE001 (the user's code may raise anything, and call sys.exit)
-            return self.reply_to(error, is_running=kind not in ("Load", "Construct"))
+            return self.reply_to(error, is_running=kind not in ("Load", "Construct", "Feed"))
 
     def reply_to(self, error: BaseException, is_running: bool) -> Any:
         message = errors.describe(error, self.paths)
@@ -99,5 +108,8 @@ def main() -> None:
     server = Server()
     with contextlib.suppress(KeyboardInterrupt, ConnectionError):
         for kind, fields in server.line.orders():
-            server.line.answer(server.obey(kind, fields))
+            if kind == "Import":
+                import_ahead(fields["fallback_packages"])
+            else:
+                server.line.answer(server.obey(kind, fields))
     os._exit(0)

@@ -111,7 +111,14 @@ impl Parser<'_> {
         let Some(operators) = OPERATORS.get(level) else { return self.operand() };
         let mut left = self.binary(level + 1)?;
         while let Some(operator) = operators.iter().find(|operator| self.tokens.next_if_eq(&operator.0).is_some()) {
-            left = Expression::Binary(operator.1, Box::new([left, self.binary(level + 1)?]));
+            let right = self.binary(level + 1)?;
+            // The left side decides whether the right is evaluated at all.
+            let given = |left| Expression::Binary(operator.1, Box::new([Expression::Number(left), right.clone()]));
+            left = match operator.0 {
+                "||" => Expression::Conditional(Box::new([left, Expression::Number(1), given(0)])),
+                "&&" => Expression::Conditional(Box::new([left, given(1), Expression::Number(0)])),
+                _ => Expression::Binary(operator.1, Box::new([left, right])),
+            };
         }
         Ok(left)
     }
@@ -147,6 +154,8 @@ mod tests {
         assert_eq!(value("1 + 2 * n - 8 / 2 / 2"), Ok(Some(13)));
         assert_eq!(value("n > 5 && !(n % 2 == 0) ? ceil_div(n, 2) << 1 : -1"), Ok(Some(8)));
         assert_eq!(value("n / 0"), Ok(None));
+        assert_eq!(["n || 1 / 0", "0 && 1 / 0", "0 || n", "n && 5"].map(value), [1, 0, 1, 1].map(|it| Ok(Some(it))));
+        assert_eq!(value("n && 1 / 0"), Ok(None));
         assert_eq!(value("1 << 63"), Ok(None));
         assert!(value("m").unwrap_err().contains("`m`"));
         assert!(value("(n").is_err() && value("n n").is_err() && value(&"(".repeat(9999)).is_err());

@@ -101,6 +101,9 @@ impl Source {
         source.declarations = Declarations::parse(&source.text).map_err(Error::Invalid)?;
         let values = source.declarations.defaults();
         match source.declarations.conditions.iter().find(|(_, test)| test.evaluate(&values).unwrap_or(0) == 0) {
+            Some((text, test)) if test.evaluate(&values).is_none() => {
+                Err(Error::Invalid(format!("{}: LLTM_REQUIRE({text}) divides by zero or overflows", self.name())))
+            }
             Some((text, _)) => {
                 Err(Error::Invalid(format!("{}: the parameters break LLTM_REQUIRE({text})", self.name())))
             }

@@ -88,14 +88,18 @@ fn random_incoming(random: &mut Random, shape: Shape, scale: f64) -> Result<Name
     ]))
 }
 
-/// The user's tensors. Other keys in the file are left alone. With a seed, a file that has no incoming gradient gets
-/// random ones.
-pub fn read(path: &Path, seed: Option<u64>) -> Result<Case> {
-    let mut found = tensors::read(path, |name| INPUT_NAMES.contains(&name) || INCOMING_NAMES.contains(&name))?;
-    let missing: Vec<&str> = INPUT_NAMES.into_iter().filter(|name| !found.contains_key(*name)).collect();
+/// The user's tensors, converted if there is a dtype, and the file's other keys. With a seed, a file that has no incoming
+/// gradient gets random ones.
+pub fn read(path: &Path, dtype: Option<Dtype>, seed: Option<u64>) -> Result<(Case, Vec<String>)> {
+    let file = tensors::select(path, |name| INPUT_NAMES.contains(&name) || INCOMING_NAMES.contains(&name))?;
+    let missing: Vec<&str> = INPUT_NAMES.into_iter().filter(|name| !file.tensors.contains_key(*name)).collect();
     if !missing.is_empty() {
-        let cause = format!("no `{}`; it must hold {}", missing.join("`, `"), INPUT_NAMES.join(", "));
-        return Err(Error::file(path, cause));
+        let (missing, needed) = (missing.join("`, `"), INPUT_NAMES.join(", "));
+        return Err(Error::file(path, format!("no `{missing}`; it must hold {needed}, and {}", file.inventory())));
+    }
+    let mut found = file.tensors;
+    for tensor in found.values_mut().filter(|tensor| tensor.is_floating_point()) {
+        *tensor = tensor.f_to_kind(dtype.map_or(tensor.kind(), Dtype::kind))?;
     }
     let mut take = |names: &[&str]| names.iter().filter_map(|name| found.remove_entry(*name)).collect::<NamedTensors>();
     let (given, mut gradients) = (take(&INPUT_NAMES), take(&INCOMING_NAMES));
@@ -106,7 +110,7 @@ pub fn read(path: &Path, seed: Option<u64>) -> Result<Case> {
         gradients = random_incoming(&mut Random::new(seed), problem.shape, 1.0)?;
     }
     let case = Case { inputs: given, incoming: gradients, dimensions: problem.shape.into() };
-    case.map(|_, tensor| Ok(tensor.f_to_kind(problem.dtype.kind())?.f_contiguous()?))
+    Ok((case.map(|_, tensor| Ok(tensor.f_to_kind(problem.dtype.kind())?.f_contiguous()?))?, file.others))
 }
 
 /// The leading corner of each tensor, and of each block of the parameters.

@@ -63,7 +63,12 @@ impl Op for LltmOp {
     }
 
     fn other_values(&self, case: &Case) -> Result<Case> {
-        case.map(|_, tensor| Ok(tensor.f_mul_scalar(-0.75)?))
+        // A long recurrence with large weights may be stable for the given values, and chaotic for others.
+        let (shape, weights) = (Shape::from(&case.dimensions), &case.inputs["weights"]);
+        let gain =
+            weights.f_to_kind(tch::Kind::Double)?.f_square()?.f_mean(None)?.f_double_value(&[])? * shape.state as f64;
+        let damping = if shape.step_count() > tolerance::MOST_SAFE_STEPS { gain.sqrt().recip().min(1.0) } else { 1.0 };
+        case.map(|name, tensor| Ok(tensor.f_mul_scalar(if name == "weights" { -0.75 * damping } else { -0.75 })?))
     }
 
     fn opening(&self, case: &Case) -> Result<Option<(String, Case)>> {

@@ -16,6 +16,8 @@ const NAIVE_MARGIN: f64 = 8.0;
 const MOST_AMPLIFICATION: f64 = 100.0;
 /// Beyond this many steps, the recurrence itself can amplify rounding by more than that.
 pub const MOST_TAME_STEPS: usize = 128;
+/// Beyond this many, so it can with large weights.
+pub const MOST_SAFE_STEPS: usize = 8;
 const MOST_AMPLIFICATION_WHEN_LONG: f64 = 2000.0;
 
 pub fn solve(case: &Case) -> Result<Vec<Expected>> {
@@ -35,7 +37,7 @@ pub fn solve(case: &Case) -> Result<Vec<Expected>> {
         let rounding = scales.rounding(name, largest_finite(exact.iter().copied()));
         let naive =
             largest_finite(exact.iter().zip(single).map(|(exact, single)| exact - single)) / Precision::F32.epsilon;
-        if is_long && 2.0 * naive > amplification * rounding {
+        if shape.step_count() > MOST_SAFE_STEPS && 2.0 * naive > amplification * rounding {
             return Err(cannot_be_judged(shape, name));
         }
         let epsilons = rounding + (NAIVE_MARGIN * naive).min(amplification * rounding);
@@ -58,8 +60,8 @@ pub fn solve(case: &Case) -> Result<Vec<Expected>> {
 
 pub fn cannot_be_judged(shape: Shape, answer: &str) -> Error {
     Error::Invalid(format!(
-        "at {shape}, rounding grows from step to step until a right `{answer}` cannot be told from a wrong one; \
-         use fewer steps or another --seed"
+        "at {shape}, rounding grows from step to step until a right `{answer}` cannot be told from a wrong one, so \
+         it cannot be judged; use fewer steps, smaller weights or another --seed"
     ))
 }
 

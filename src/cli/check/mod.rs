@@ -2,6 +2,7 @@
 
 mod entrant;
 mod replay;
+mod stored;
 
 use std::{path::PathBuf, rc::Rc};
 
@@ -42,8 +43,8 @@ pub struct Args {
     /// Show each tensor's error and tolerance
     #[arg(short, long)]
     verbose: bool,
-    /// Check on these tensors (.safetensors or .npz)
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["batch_size", "features", "state_size", "steps", "double", "dtype"])]
+    /// Check on these tensors (.safetensors or .npz), and judge any outputs and gradients among them
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["batch_size", "features", "state_size", "steps"])]
     inputs: Option<PathBuf>,
     /// Where to save the first failing inputs [default: a new file in the cache directory]
     #[arg(long, value_name = "FILE")]
@@ -67,7 +68,8 @@ pub fn run(args: Args) -> Result<()> {
     }
     args.dtype.apply(args.cells.asks_for_gpu())?;
     let lltm_inputs = args.inputs.as_deref().filter(|_| args.modules.reference.is_none());
-    let own_case = lltm_inputs.map(|path| cell::op::read(path, Some(args.cells.machine.seed))).transpose()?;
+    let read = |path| cell::op::read(path, args.dtype.chosen(), Some(args.cells.machine.seed)).map(|(case, _)| case);
+    let own_case = lltm_inputs.map(read).transpose()?;
     let shape = own_case.as_ref().map_or(args.shape.or(DEFAULT_SHAPE), |case| (&case.dimensions).into());
     let request = Request { on_gpu: false, shape, is_shape_given: args.shape.is_given(), dtype: args.dtype.chosen() };
     if let Some(user) = args.modules.start_alone(&args.cells, request)? {
@@ -186,7 +188,13 @@ impl Args {
 
     fn put_inputs(&self, op: Rc<dyn Op>, case: Case, entrants: &mut Vec<Entrant>) -> Result<()> {
         let label = case.to_string();
-        self.put(&Trial::new(op, case, Rigour::Exhaustive, self.passes())?, &label, entrants)
+        let trial = Trial::new(op, case, Rigour::Exhaustive, self.passes())?;
+        let holds_wrong_answers = self.inputs.as_deref().map_or(Ok(false), |path| stored::judge(path, &trial))?;
+        self.put(&trial, &label, entrants)?;
+        if holds_wrong_answers {
+            return conclude(entrants).and(Err(Error::Failed("the answers in --inputs failed the check".into())));
+        }
+        Ok(())
     }
 
     fn put_lltm(&self, own_case: Option<Case>, coverage: &Coverage, entrants: &mut Vec<Entrant>) -> Result<()> {

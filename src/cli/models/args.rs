@@ -4,34 +4,45 @@ use std::path::{Path, PathBuf};
 
 use clap::ArgAction;
 
-use super::job::{Job, Subject};
+use super::{job::Job, subject::Subject};
 use crate::{
     Error, Result,
-    cli::options::{MachineArgs, positive, whole},
+    cli::{
+        options::{MachineArgs, positive, whole},
+        processes::process_count,
+    },
     models::{ARCHITECTURES, Architecture},
     timing::Runs,
 };
 
 const LEAST_RUNS: usize = 3;
-const MOST_RUNS: usize = 1000;
+pub(super) const MOST_RUNS: usize = 1000;
+const USUAL_BATCHES: [usize; 2] = [1, 32];
+const USUAL_IMAGE_SIZE: usize = 224;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Built-in networks or TorchScript files (.pt): convnext_tiny, densenet121, efficientnet_b0,
+    /// TorchScript files (.pt), files from torch.export (.pt2), or built-in networks: convnext_tiny, densenet121, efficientnet_b0,
     /// efficientnet_v2_s, mobilenet_v3_small, resnet18, wide_resnet50_2
     #[arg(long, value_name = "NAME,...", default_value = "all")]
     model: String,
-    /// Batch sizes
-    #[arg(short, long, value_name = "N,...", default_value = "1,32", value_parser = whole::<1>)]
+    /// Batch sizes [default: 1,32, or that of the example inputs]
+    #[arg(short, long, value_name = "N,...", value_parser = whole::<1>)]
     #[arg(value_delimiter = ',', action = ArgAction::Set, allow_negative_numbers = true)]
     batch_size: Vec<usize>,
-    /// Height and width of the images
-    #[arg(long, value_name = "N", default_value_t = 224, value_parser = whole::<1>, allow_negative_numbers = true)]
-    image_size: usize,
+    /// Height and width of the images [default: 224]
+    #[arg(long, value_name = "N", value_parser = whole::<1>, allow_negative_numbers = true)]
+    image_size: Option<usize>,
     /// The shape of one sample, without the batch size, such as 3,224,224
     #[arg(long, value_name = "N,...", value_parser = sample_shape, conflicts_with = "image_size")]
     #[arg(allow_negative_numbers = true)]
     input_shape: Option<SampleShape>,
+    /// Example inputs (.safetensors or .npz), by the names of forward's arguments, in place of one random tensor
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["image_size", "input_shape"])]
+    pub(super) inputs: Option<PathBuf>,
+    /// Time each model in this many fresh processes, so that `compare` knows how much they differ
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = process_count, allow_negative_numbers = true)]
+    pub(super) processes: usize,
     /// Timed runs [default: as many as fit in the budget, at least 3]
     #[arg(short, long, value_name = "N", value_parser = whole::<1>, allow_negative_numbers = true)]
     pub(super) runs: Option<usize>,
@@ -73,17 +84,30 @@ impl Args {
         self.runs.map_or(Runs::Budget { seconds: self.budget, least: LEAST_RUNS, most: MOST_RUNS }, Runs::Exactly)
     }
 
+    /// Whether a model gets example inputs, and not one random tensor.
+    pub(super) fn has_examples(&self, subject: &Subject) -> bool {
+        let has_shape = self.image_size.is_some() || self.input_shape.is_some();
+        self.inputs.is_some() || (matches!(subject, Subject::Exported(_)) && !has_shape)
+    }
+
     /// Each model at each batch size. This reads no files, so a child process gets the same list as its parent.
     pub(super) fn jobs(&self) -> Result<Vec<Job>> {
-        let image = SampleShape(vec![3, self.image_size, self.image_size]);
-        let SampleShape(sample) = self.input_shape.as_ref().unwrap_or(&image);
-        let batches = without_repeats(self.batch_size.iter().copied());
+        let side = self.image_size.unwrap_or(USUAL_IMAGE_SIZE);
+        let sample = self.input_shape.clone().map_or(vec![3, side, side], |SampleShape(sample)| sample);
+        let chosen = without_repeats(self.batch_size.iter().copied());
         let mut jobs = Vec::new();
         for subject in self.subjects()? {
-            for batch in &batches {
-                let shape = [batch].into_iter().chain(sample).map(|&size| size as i64).collect();
-                jobs.push(Job { subject: subject.clone(), shape });
-            }
+            let batches = if chosen.is_empty() { &USUAL_BATCHES[..] } else { &chosen };
+            let shapes = match self.has_examples(&subject) {
+                true if chosen.is_empty() => vec![Vec::new()],
+                true => batches.iter().map(|&batch| vec![batch]).collect(),
+                false => batches.iter().map(|&batch| [&[batch], &sample[..]].concat()).collect(),
+            };
+            let job = |shape: Vec<usize>| Job {
+                subject: subject.clone(),
+                shape: shape.iter().map(|&size| size as i64).collect(),
+            };
+            jobs.extend(shapes.into_iter().map(job));
         }
         Ok(jobs)
     }
@@ -97,17 +121,17 @@ impl Args {
                 None if word.eq_ignore_ascii_case("all") => names.extend(ARCHITECTURES.iter().map(|known| known.name)),
                 None if word.contains('/') || Path::new(word).extension().is_some() => files.push(word),
                 None => {
-                    let allowed = format!("all, {} or a TorchScript FILE.pt", Architecture::names());
+                    let allowed = format!("all, {} or a TorchScript FILE.pt, or FILE.pt2", Architecture::names());
                     return Err(Error::Invalid(format!("unknown model `{word}`: expected {allowed}")));
                 }
             }
         }
         let built_in = ARCHITECTURES.iter().filter(|known| names.contains(&known.name)).map(Subject::BuiltIn);
-        Ok(built_in.chain(without_repeats(files).into_iter().map(|file| Subject::Script(file.into()))).collect())
+        Ok(built_in.chain(without_repeats(files).into_iter().map(Subject::of_file)).collect())
     }
 }
 
-fn without_repeats<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+pub(super) fn without_repeats<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
     let mut kept = Vec::new();
     for item in items {
         if !kept.contains(&item) {

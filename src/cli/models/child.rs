@@ -9,7 +9,7 @@ use tch::Device;
 
 use super::{Args, job::Job};
 use crate::{
-    Error, Result, gpu, memory, models,
+    Error, Result, gpu, models,
     op::{Defect, Fault, Stop},
     report::Phase,
     timing::Progress,
@@ -17,11 +17,12 @@ use crate::{
 };
 
 /// For loading a model, or for one run of it.
-const SECONDS_OF_PATIENCE: f64 = 3600.0;
+pub const SECONDS_OF_PATIENCE: f64 = 3600.0;
 
 #[derive(Serialize, Deserialize)]
 pub struct Measured {
     pub phases: Vec<Phase>,
+    pub core_wait: Option<f64>,
     pub peak_memory_bytes: Option<f64>,
 }
 
@@ -48,9 +49,7 @@ pub fn serve(job: &Job, args: &Args, device: Device) -> Result<()> {
             }
         }
     });
-    let peak_memory_bytes = memory::peak_resident().filter(|_| device == Device::Cpu);
-    let measured = outcome.map(|phases| Measured { phases, peak_memory_bytes });
-    line.answer(measured.map_err(|error| gpu::blame_fault(device, error).into()));
+    line.answer(outcome.map_err(|error| gpu::blame_fault(device, error).into()));
     Ok(())
 }
 

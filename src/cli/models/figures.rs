@@ -2,7 +2,7 @@
 
 use std::{io, path::Path};
 
-use super::job::Job;
+use super::{args::without_repeats, job::Job};
 use crate::{
     Result, files,
     models::{BACKWARD, FORWARD, INFERENCE, TRAIN},
@@ -35,14 +35,16 @@ pub fn write_csv(path: &Path, jobs: &[Job], records: &[Option<Record>]) -> Resul
 
 fn csv(file: impl io::Write, jobs: &[Job], records: &[Option<Record>]) -> io::Result<()> {
     const PHASES: [&str; 2] = [INFERENCE, TRAIN];
-    let batches = jobs.iter().take_while(|job| job.subject.name() == jobs[0].subject.name()).count();
+    let batches = without_repeats(jobs.iter().map(Job::batch));
     let mut writer = csv::Writer::from_writer(file);
-    let columns = jobs[..batches].iter().flat_map(|job| PHASES.map(|it| format!("{it}, batch_size: {}", job.batch())));
+    let columns = batches.iter().flat_map(|batch| PHASES.map(|phase| format!("{phase}, batch_size: {batch}")));
     writer.write_record([String::new(), "model_names".into()].into_iter().chain(columns))?;
-    for (row, (jobs, records)) in jobs.chunks(batches).zip(records.chunks(batches)).enumerate() {
-        let cells = records.iter().flat_map(|record| PHASES.map(|phase| cell(record.as_ref(), phase)));
-        let caveat = records.iter().flatten().next().map(Record::caveat).unwrap_or_default();
-        writer.write_record([row.to_string(), inert(jobs[0].subject.label()) + &caveat].into_iter().chain(cells))?;
+    let outcomes: Vec<(&Job, Option<&Record>)> = jobs.iter().zip(records.iter().map(Option::as_ref)).collect();
+    for (row, own) in outcomes.chunk_by(|one, other| one.0.subject.name() == other.0.subject.name()).enumerate() {
+        let at = |batch: &i64| own.iter().find(|(job, _)| job.batch() == *batch).and_then(|(_, record)| *record);
+        let cells = batches.iter().flat_map(|batch| PHASES.map(|phase| cell(at(batch), phase)));
+        let caveat = own.iter().find_map(|(_, record)| *record).map(Record::caveat).unwrap_or_default();
+        writer.write_record([row.to_string(), inert(own[0].0.subject.label()) + &caveat].into_iter().chain(cells))?;
     }
     writer.flush()
 }

@@ -1,56 +1,22 @@
 //! One model at one batch size.
 
-use std::path::Path;
-
 use tch::{Device, Kind, Tensor};
 
-use super::Args;
+use super::{
+    Args,
+    child::Measured,
+    subject::{Loaded, Subject},
+};
 use crate::{
     Result, bench, memory,
-    models::{Architecture, Model, ModelWorkload, Script},
-    report::{Phase, Record, text::printable},
-    timing::{self, Progress, Sampling, WallClock},
+    models::{ModelWorkload, examples},
+    report::{Record, text::printable},
+    timing::{self, CoreWait, Progress, Sampling, WallClock, Workload},
 };
-
-#[derive(Clone)]
-pub enum Subject {
-    BuiltIn(&'static Architecture),
-    /// The path of a TorchScript file.
-    Script(String),
-}
-
-impl Subject {
-    /// The name in records.
-    pub fn name(&self) -> &str {
-        match self {
-            Self::BuiltIn(architecture) => architecture.name,
-            Self::Script(path) => path,
-        }
-    }
-
-    /// The name in printed results and in the CSV.
-    pub fn label(&self) -> &str {
-        match self {
-            Self::BuiltIn(architecture) => architecture.label,
-            Self::Script(path) => path,
-        }
-    }
-
-    pub fn load(&self, weights: Option<&Path>, device: Device) -> Result<Box<dyn Model>> {
-        Ok(match self {
-            Self::BuiltIn(architecture) => {
-                let mut network = architecture.build(device)?;
-                weights.map(|path| network.load(path)).transpose()?;
-                Box::new(network)
-            }
-            Self::Script(path) => Box::new(Script::load(Path::new(path), device)?),
-        })
-    }
-}
 
 pub struct Job {
     pub subject: Subject,
-    /// The input's, batch first.
+    /// The first input's, batch first. Until example inputs are read, it has only the batch size that was asked for.
     pub shape: Vec<i64>,
 }
 
@@ -67,7 +33,7 @@ impl Job {
     pub fn activation_bytes(&self) -> f64 {
         match self.subject {
             Subject::BuiltIn(architecture) => self.input_elements() / 3.0 * architecture.kept_bytes_per_pixel,
-            Subject::Script(_) => 4.0 * self.input_elements(),
+            Subject::Script(_) | Subject::Exported(_) => 4.0 * self.input_elements(),
         }
     }
 
@@ -84,13 +50,30 @@ impl Job {
         memory::require(&format!("training on an input of {:?}", self.shape), host_bytes, memory::available())
     }
 
-    pub fn measure(&self, args: &Args, device: Device, progress: &mut dyn FnMut(Progress)) -> Result<Vec<Phase>> {
+    pub fn measure(&self, args: &Args, device: Device, progress: &mut dyn FnMut(Progress)) -> Result<Measured> {
         tch::manual_seed(args.machine.seed as i64);
-        let model = self.subject.load(args.weights.as_deref(), device)?;
-        let input = Tensor::f_randn(&self.shape, (Kind::Float, Device::Cpu))?.f_to_device(device)?;
-        let mut workload = ModelWorkload::new(model, input, args.channels_last)?;
-        let sampling = Sampling::new(args.run_count());
-        Ok(timing::measure(&mut [&mut workload], &mut WallClock::new(device), &sampling, progress)?.remove(0))
+        let loaded = self.subject.load(args, device)?;
+        let inputs = match (args.has_examples(&self.subject), self.shape.first()) {
+            (true, Some(&batch)) => examples::with_batch(self.subject.examples(args, loaded.exported())?, batch)?,
+            (true, None) => self.subject.examples(args, loaded.exported())?,
+            (false, _) => vec![Tensor::f_randn(&self.shape, (Kind::Float, Device::Cpu))?],
+        };
+        let mut workload: Box<dyn Workload> = match loaded {
+            Loaded::Here(model) => {
+                let inputs = inputs.into_iter().map(|input| input.f_to_device(device)).collect::<Result<_, _>>()?;
+                Box::new(ModelWorkload::new(model, inputs, args.channels_last)?)
+            }
+            Loaded::InPython(model) => model.feed(inputs, args.channels_last).map(|()| model)?,
+        };
+        let is_all_here = device == Device::Cpu && workload.process().is_none();
+        let (workloads, sampling) = (&mut [&mut *workload as &mut dyn Workload], Sampling::new(args.run_count()));
+        let core_wait = CoreWait::start(workloads);
+        let phases = timing::measure(workloads, &mut WallClock::new(device), &sampling, progress)?.remove(0);
+        Ok(Measured {
+            phases,
+            core_wait: core_wait.share(),
+            peak_memory_bytes: memory::peak_resident().filter(|_| is_all_here),
+        })
     }
 
     /// Everything but the outcome.

@@ -5,12 +5,14 @@ mod child;
 mod figures;
 mod job;
 mod progress;
+mod subject;
 
-use std::{fs, path::Path};
+use std::fs;
 
 pub use args::Args;
-use job::{Job, Subject};
+use job::Job;
 use progress::{Forecast, Status};
+use subject::Subject;
 use tch::Device;
 
 use super::{
@@ -26,18 +28,26 @@ use crate::{
 const BYTES_PER_RUN: f64 = 256.0;
 
 pub fn run(args: Args) -> Result<()> {
-    let jobs = args.jobs()?;
+    let mut jobs = args.jobs()?;
     let device = args.machine.apply()?;
     if let Some(index) = args.job {
         let job = jobs.get(index).ok_or_else(|| Error::Invalid(format!("there is no job {index}")))?;
         return child::serve(job, &args, device);
     }
-    if let Some(runs) = args.runs {
-        let bytes = runs as f64 * jobs.len() as f64 * BYTES_PER_RUN;
-        memory::require(&format!("--runs {runs}"), bytes, memory::available())?;
-    }
-    let mut results = Results::new(&args, &jobs, device)?;
+    let runs = args.runs.unwrap_or(args::MOST_RUNS);
+    let all_runs = runs as f64 * jobs.len() as f64 * args.processes as f64;
+    memory::require(&format!("--runs {runs}"), all_runs * BYTES_PER_RUN, memory::available())?;
+    let saver = saver(&args)?;
+    saver.require_room(jobs.len(), 4.0 * all_runs)?;
     check_files(&args)?;
+    for own in jobs.chunk_by_mut(|one, other| one.subject.name() == other.subject.name()) {
+        if args.has_examples(&own[0].subject) {
+            let shape = own[0].subject.example_shape(&args, device)?;
+            own.iter_mut().for_each(|job| job.shape.extend_from_slice(&shape[job.shape.len()..]));
+        }
+    }
+    let records = vec![None; jobs.len()];
+    let mut results = Results { args: &args, jobs: &jobs, device, saver, records, failures: Vec::new() };
 
     // Refusals come first, so that nobody waits minutes to learn of one.
     let mut indices = Vec::new();
@@ -52,12 +62,14 @@ pub fn run(args: Args) -> Result<()> {
     for (position, &index) in indices.iter().enumerate() {
         interrupt::check()?;
         let mut status = Status::start(&queue, position, &forecast);
-        let outcome = child::run(index, &mut |runs| status.update(runs));
+        let outcome = in_each_process(&jobs[index].record(&args, device), args.processes, || {
+            child::run(index, &mut |runs| status.update(runs))
+        });
         drop(status);
         match outcome {
-            Ok(measured) => {
-                forecast.learn(&jobs[index], measured.phases.iter().map(|phase| mean(&phase.samples)).sum());
-                results.succeed(index, measured)?;
+            Ok(record) => {
+                forecast.learn(&jobs[index], record.phases.iter().map(|phase| mean(&phase.samples)).sum());
+                results.succeed(index, record)?;
             }
             Err(Error::Interrupted) => return Err(Error::Interrupted),
             Err(cause) => results.fail(index, cause)?,
@@ -66,20 +78,36 @@ pub fn run(args: Args) -> Result<()> {
     results.verdict()
 }
 
+fn in_each_process(untimed: &Record, count: usize, mut run: impl FnMut() -> Result<child::Measured>) -> Result<Record> {
+    let mut next = || {
+        let child::Measured { phases, core_wait, peak_memory_bytes } = run()?;
+        Ok(Record { phases, core_wait, peak_memory_bytes, ..untimed.clone() })
+    };
+    let mut record = next()?;
+    (1..count).try_for_each(|_| next().map(|other| record.absorb(other))).map(|()| record)
+}
+
+fn saver(args: &Args) -> Result<Saver> {
+    if let Some(path) = &args.csv {
+        files::check_writable(path)?;
+        if args.json.as_ref().is_some_and(|json| is_same_file(json, path)) {
+            return Err(Error::file(path, "--json and --csv need a file each"));
+        }
+    }
+    Saver::new(SaveArgs { json: args.json.clone(), ..Default::default() }, args.machine.seed)
+}
+
 /// A mistyped path or the wrong weights stop the command before anything is timed.
 fn check_files(args: &Args) -> Result<()> {
     let subjects = args.subjects()?;
-    for subject in &subjects {
-        if let Subject::Script(path) = subject {
-            let path = Path::new(path);
-            if !fs::metadata(path).map_err(|cause| Error::file(path, cause))?.is_file() {
-                return Err(Error::file(path, "not a regular file"));
-            }
+    for path in subjects.iter().filter_map(Subject::file) {
+        if !fs::metadata(path).map_err(|cause| Error::file(path, cause))?.is_file() {
+            return Err(Error::file(path, "not a regular file"));
         }
     }
     match (args.weights.as_deref(), &subjects[..]) {
         (None, _) => Ok(()),
-        (weights, [only @ Subject::BuiltIn(_)]) => only.load(weights, Device::Cpu).map(drop),
+        (_, [only @ Subject::BuiltIn(_)]) => only.load(args, Device::Cpu).map(drop),
         _ => Err(Error::Invalid("--weights needs --model to name exactly one built-in model".into())),
     }
 }
@@ -95,21 +123,8 @@ struct Results<'a> {
     failures: Vec<(usize, Error)>,
 }
 
-impl<'a> Results<'a> {
-    fn new(args: &'a Args, jobs: &'a [Job], device: Device) -> Result<Self> {
-        if let Some(path) = &args.csv {
-            files::check_writable(path)?;
-            if args.json.as_ref().is_some_and(|json| is_same_file(json, path)) {
-                return Err(Error::file(path, "--json and --csv need a file each"));
-            }
-        }
-        let saver = Saver::new(SaveArgs { json: args.json.clone(), ..Default::default() }, args.machine.seed)?;
-        Ok(Self { args, jobs, device, saver, records: vec![None; jobs.len()], failures: Vec::new() })
-    }
-
-    fn succeed(&mut self, index: usize, measured: child::Measured) -> Result<()> {
-        let child::Measured { phases, peak_memory_bytes } = measured;
-        let record = Record { phases, peak_memory_bytes, ..self.jobs[index].record(self.args, self.device) };
+impl Results<'_> {
+    fn succeed(&mut self, index: usize, record: Record) -> Result<()> {
         let block = figures::block(&self.jobs[index], &record);
         // Whoever sees the figures can count on the files, and a full disk does not hide the figures.
         let saved = self.save(index, record);

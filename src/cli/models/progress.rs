@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::job::{Job, Subject};
+use super::{job::Job, subject::Subject};
 use crate::{cli::output, timing::Runs};
 
 /// Guesses the time of jobs to come, taking a run's time to follow the size of its activations.
@@ -21,7 +21,7 @@ impl Forecast {
 
     pub fn learn(&mut self, job: &Job, run_seconds: f64) {
         // The size of a user's module is not known, so its pace says nothing about the built-in ones.
-        if matches!(job.subject, Subject::Script(_)) && self.seen.1 > 0.0 {
+        if !matches!(job.subject, Subject::BuiltIn(_)) && self.seen.1 > 0.0 {
             return;
         }
         self.seen = (self.seen.0 + run_seconds, self.seen.1 + job.activation_bytes());

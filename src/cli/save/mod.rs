@@ -2,7 +2,10 @@
 
 mod provenance;
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use super::output;
 use crate::{
@@ -24,6 +27,7 @@ pub struct SaveArgs {
 pub struct Saver {
     args: SaveArgs,
     results: Results,
+    holds_warnings: bool,
 }
 
 impl Saver {
@@ -36,16 +40,46 @@ impl Saver {
             return Err(Error::file(json, "--json and --csv need a file each"));
         }
         interrupt::watch();
-        Ok(Self { args, results: provenance::empty_results(seed) })
+        Ok(Self { args, results: provenance::empty_results(seed), holds_warnings: false })
+    }
+
+    /// Refuses at once what might be too large for `compare` and `report` to read.
+    pub fn require_room(&self, records: usize, samples: f64) -> Result<()> {
+        let check = |path: &PathBuf| json::require_room(records, samples).map_err(|cause| Error::file(path, cause));
+        self.args.json.iter().try_for_each(check)
     }
 
     /// Saves the records, and warns of those whose times cannot be trusted.
     pub fn add(&mut self, records: impl IntoIterator<Item = Record>) -> Result<()> {
-        for record in records {
-            summary::warnings(&record).iter().for_each(|warning| output::note(format!("warning: {warning}")));
-            self.results.records.push(record);
+        let known = self.records().len();
+        self.results.records.extend(records);
+        if !self.holds_warnings {
+            warn(&self.records()[known..]);
         }
         self.save()
+    }
+
+    /// Joins another process's records to these, in order.
+    pub fn absorb(&mut self, records: Vec<Record>) -> Result<()> {
+        if self
+            .records()
+            .iter()
+            .zip(&records)
+            .any(|(own, other)| own.label() != other.label() || own.kernel_hash != other.kernel_hash)
+        {
+            return Err(Error::Invalid("a later process measured something else; did a file change meanwhile?".into()));
+        }
+        self.results.records.iter_mut().zip(records).for_each(|(own, other)| own.absorb(other));
+        self.save()
+    }
+
+    /// For records that are not final when they are added.
+    pub fn with_warnings_last(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        self.holds_warnings = true;
+        let outcome = work(self);
+        self.holds_warnings = false;
+        warn(self.records());
+        outcome
     }
 
     pub fn records(&self) -> &[Record] {
@@ -63,20 +97,21 @@ impl Saver {
 
     fn save(&self) -> Result<()> {
         // Both are tried, since they may be on different disks.
-        let json = self.args.json.as_ref().map_or(Ok(()), |path| self.save_json(path));
+        let json = self
+            .args
+            .json
+            .as_ref()
+            .map_or(Ok(()), |path| files::write_atomically(path, |file| json::write(&self.results, file)));
         let csv = (self.args.csv.as_ref())
             .map_or(Ok(()), |path| files::write_atomically(path, |file| csv::write(self.records(), file)));
         json.and(csv)
     }
+}
 
-    fn save_json(&self, path: &Path) -> Result<()> {
-        files::write_atomically(path, |file| json::write(&self.results, file))?;
-        if self.records().len() > json::MOST_RECORDS || path.metadata().is_ok_and(|file| file.len() > json::MOST_BYTES)
-        {
-            output::note(format!("warning: {} is too large for `compare` and `report` to read", path.display()));
-        }
-        Ok(())
-    }
+fn warn(records: &[Record]) {
+    let mut said = HashSet::new();
+    let warnings = records.iter().flat_map(summary::warnings).filter(|warning| said.insert(warning.clone()));
+    warnings.for_each(|warning| output::note(format!("warning: {warning}")));
 }
 
 /// Whether two paths lead to one file, which need not exist yet.

@@ -1,12 +1,17 @@
-//! Two result files, record by record. docs/results.md gives the method.
+//! Verdicts: on two result files record by record, or on two records that were timed in turns.
 
+mod evidence;
 mod pairing;
-mod speed;
+mod summary;
+mod verdict;
 
-pub use speed::{Change, Verdict};
+pub use verdict::{Change, Doubt, Verdict};
 
-use super::{Record, Results};
+use super::{Phase, Record, Results, summary::with_both_passes, text::significant};
 use crate::Result;
+
+/// The change in time that matters to `--versus`, as a fraction.
+pub const VERSUS_THRESHOLD: f64 = 0.02;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Thresholds {
@@ -27,7 +32,7 @@ impl Default for Thresholds {
 #[derive(Debug)]
 pub struct Timing<'a> {
     pub record: &'a Record,
-    pub phase: &'a str,
+    pub phase: String,
     pub change: Change,
 }
 
@@ -48,7 +53,7 @@ pub fn compare<'a>(old: &'a Results, new: &'a Results, thresholds: &Thresholds) 
     comparison.warn_if_different("machines", &old.machine, &new.machine);
     comparison.warn_if_different("libtorch versions", libtorch(old), libtorch(new));
     comparison.warn_if_different("seeds", old.seed, new.seed);
-    // Otherwise the control would divide out the very change that is being asked about.
+    // Otherwise the very change that is being asked about would be taken for drift.
     let same_platform = old.machine == new.machine && libtorch(old) == libtorch(new);
     for (old, new) in pairing.pairs {
         comparison.warn_of_conditions(old, new);
@@ -62,6 +67,20 @@ pub fn compare<'a>(old: &'a Results, new: &'a Results, thresholds: &Thresholds) 
     Ok(comparison)
 }
 
+/// Each record that `--versus` timed, against the one before it.
+pub fn in_turns(records: &[Record], threshold: f64) -> Comparison<'_> {
+    let mut comparison = Comparison::default();
+    for [first, second] in records.array_windows().filter(|[first, second]| second.versus.as_ref() == Some(&first.name))
+    {
+        let [old, new] = [first, second].map(with_both_passes);
+        for phases in new.timed_phases().filter_map(|phase| Some([old.phase(&phase.name)?, phase])) {
+            let change = evidence::in_turns([first, second], phases).weigh(threshold);
+            comparison.timings.push(Timing { record: second, phase: phases[1].name.clone(), change });
+        }
+    }
+    comparison
+}
+
 impl<'a> Comparison<'a> {
     pub fn count(&self, verdict: Verdict) -> usize {
         self.timings.iter().filter(|timing| timing.change.verdict == verdict).count()
@@ -71,7 +90,7 @@ impl<'a> Comparison<'a> {
         self.count(Verdict::Slower) + self.faults.len()
     }
 
-    fn add_timings(&mut self, old: &Record, new: &'a Record, controls: Option<[&[f64]; 2]>, thresholds: &Thresholds) {
+    fn add_timings(&mut self, old: &Record, new: &'a Record, controls: Option<[&Phase; 2]>, thresholds: &Thresholds) {
         if let Some(reason) = why_not_timed(old, "old").or_else(|| why_not_timed(new, "new")) {
             return self.left_out.push(format!("times not compared: {}: {reason}", new.label()));
         }
@@ -80,14 +99,21 @@ impl<'a> Comparison<'a> {
                 self.left_out.push(format!("only in the {side} file: {} of {}", phase.name, record.label()));
             }
         }
-        for phase in new.timed_phases().filter(|phase| !old.samples(&phase.name).is_empty()) {
-            let samples = [old.samples(&phase.name), &phase.samples];
-            let mut change = speed::change(samples, controls, thresholds);
-            if old.throttled || new.throttled {
-                change.verdict = Verdict::Unclear;
-                self.warn(format!("the GPU was throttled while {} was timed, so it is unclear", new.label()));
+        for phases in new.timed_phases().filter_map(|phase| Some([old.phase(&phase.name)?, phase])) {
+            let change = evidence::apart([old, new], phases, controls, thresholds.noise).weigh(thresholds.speed);
+            match (change.doubt, change.drift) {
+                (Some(Doubt::Throttled), _) => {
+                    self.warn(format!("the GPU was throttled while {} was timed, so it is unclear", new.label()));
+                }
+                (Some(Doubt::SharedCores), _) => self.warn(format!("the cores were shared at {}", new.size())),
+                (Some(Doubt::Drift), Some(drift)) => self.warn(format!(
+                    "at {}, fixed work took {} times as long in the new run, so the machine itself had changed",
+                    new.size(),
+                    significant(drift)
+                )),
+                _ => {}
             }
-            self.timings.push(Timing { record: new, phase: &phase.name, change });
+            self.timings.push(Timing { record: new, phase: phases[1].name.clone(), change });
         }
     }
 
@@ -112,11 +138,11 @@ impl<'a> Comparison<'a> {
     }
 }
 
-/// The samples of both controls, if they did the same work in the same way.
-fn controls<'a>(old: &'a Record, new: &'a Record) -> Option<[&'a [f64]; 2]> {
+/// Both controls, if they did the same work in the same way.
+fn controls<'a>(old: &'a Record, new: &'a Record) -> Option<[&'a Phase; 2]> {
     let (before, after) = (old.control.as_ref()?, new.control.as_ref()?);
     let alike = before.name == after.name && old.device == new.device && old.threads == new.threads;
-    (alike && !before.samples.is_empty() && !after.samples.is_empty()).then_some([&before.samples, &after.samples])
+    (alike && !before.samples.is_empty() && !after.samples.is_empty()).then_some([before, after])
 }
 
 fn why_not_timed(record: &Record, side: &str) -> Option<String> {

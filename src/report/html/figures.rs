@@ -9,7 +9,7 @@ use crate::{
     Result,
     report::{
         Record,
-        statistics::quantiles,
+        statistics::{Design, quantiles},
         summary::{BASELINE, BOTH, is_baseline_of, speed_up, with_both_passes},
         text::{duration, significant},
     },
@@ -20,8 +20,9 @@ pub fn speed_ups(group: &Group) -> Result<Vec<Block>> {
     for name in group.phase_names().into_iter().chain([BOTH]) {
         let rows: Vec<Row> = (group.entries.iter().filter(|entry| entry.record.name != BASELINE))
             .filter_map(|entry| {
-                let [record, baseline] = [entry.record, baseline(group, entry)?].map(with_both_passes);
-                let ratio = speed_up(&baseline, record.timed_phases().find(|phase| phase.name == name)?)?;
+                let (baseline, design) = baseline(group, entry)?;
+                let [record, baseline] = [entry.record, baseline].map(with_both_passes);
+                let ratio = speed_up(&baseline, record.phase(name)?, design)?;
                 let row = Row::new(entry.label(), entry.colour, ratio.value, format!("{}x", significant(ratio.value)));
                 Some(Row { whiskers: ratio.is_bounded().then(|| [ratio.low(), ratio.high()]), ..row })
             })
@@ -35,9 +36,10 @@ pub fn speed_ups(group: &Group) -> Result<Vec<Block>> {
 }
 
 /// One from the same run if there is one, since that shared the machine's state.
-fn baseline<'a>(group: &Group<'a>, entry: &Entry) -> Option<&'a Record> {
+fn baseline<'a>(group: &Group<'a>, entry: &Entry) -> Option<(&'a Record, Design)> {
     let candidates = group.entries.iter().filter(|other| is_baseline_of(other.record, entry.record));
-    candidates.min_by_key(|other| !std::ptr::eq(other.source, entry.source)).map(|other| other.record)
+    let design = |other: &Entry| if std::ptr::eq(other.source, entry.source) { Design::InTurns } else { Design::Apart };
+    candidates.map(|other| (other.record, design(other))).min_by_key(|(_, design)| *design == Design::Apart)
 }
 
 pub fn latencies(group: &Group) -> Result<Vec<Block>> {

@@ -29,6 +29,7 @@ pub fn group(sources: &[Source]) -> Vec<Group<'_>> {
             }
         }
     }
+    groups.iter_mut().for_each(Group::bring_repeats_together);
     groups.iter_mut().for_each(Group::name_files_of_repeats);
     let series = distinct(groups.iter().flat_map(|group| &group.entries).map(|entry| entry.series.clone()));
     for entry in groups.iter_mut().flat_map(|group| &mut group.entries) {
@@ -44,12 +45,19 @@ impl Group<'_> {
 
     /// The entries that timed a phase.
     pub fn timed(&self, name: &str) -> Vec<(&Entry<'_>, &Phase)> {
-        let phase = |entry| Some((entry, Entry::phase(entry, name)?));
-        self.entries.iter().filter_map(phase).collect()
+        self.entries.iter().filter_map(|entry| Some((entry, entry.record.phase(name)?))).collect()
     }
 
     pub fn ceiling(&self) -> Option<&Ceiling> {
         self.entries.iter().find_map(|entry| entry.source.results.ceiling(entry.record))
+    }
+
+    /// Each record's place is that of its shape, and then of its name.
+    fn bring_repeats_together(&mut self) {
+        let sizes = distinct(self.entries.iter().map(|entry| entry.record.size()));
+        let names = distinct(self.entries.iter().map(|entry| entry.series.clone()));
+        let place = |known: &[String], own: &String| known.iter().position(|other| other == own);
+        self.entries.sort_by_cached_key(|entry| (place(&sizes, &entry.record.size()), place(&names, &entry.series)));
     }
 
     fn name_files_of_repeats(&mut self) {
@@ -65,10 +73,6 @@ impl Group<'_> {
 impl Entry<'_> {
     pub fn label(&self) -> String {
         format!("{} {}", self.series, self.record.size())
-    }
-
-    fn phase(&self, name: &str) -> Option<&Phase> {
-        self.record.timed_phases().find(|phase| phase.name == name)
     }
 }
 

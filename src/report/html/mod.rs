@@ -7,6 +7,7 @@ mod page;
 pub mod plot;
 mod scaling;
 pub mod tuning;
+mod verdicts;
 
 pub use axis::Axis;
 pub use page::{Block, Section, page};
@@ -34,10 +35,10 @@ pub fn sections(sources: &[Source]) -> Result<Vec<Section>> {
         blocks.insert(0, Block::Text(format!("{about} {lead}")));
         Ok(Section { title: title.into(), blocks })
     };
-    Ok(vec![
+    let plots_and_records = [
         section(
             "Speed-ups",
-            "The median time of py over that of each other implementation, with its 95% interval.",
+            "The time of py over that of each other implementation, with its 95% interval.",
             figures::speed_ups,
         )?,
         section(
@@ -62,7 +63,8 @@ pub fn sections(sources: &[Source]) -> Result<Vec<Section>> {
             figures::errors,
         )?,
         Section { title: "Records".into(), blocks: sources.iter().flat_map(describe).collect() },
-    ])
+    ];
+    Ok(verdicts::section(sources).into_iter().chain(plots_and_records).collect())
 }
 
 fn describe(Source { name, results }: &Source) -> Vec<Block> {

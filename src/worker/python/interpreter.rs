@@ -14,13 +14,14 @@ macro_rules! sources {
     };
 }
 
-const SOURCES: [(&str, &str); 15] = sources![
+const SOURCES: [(&str, &str); 16] = sources![
     "__init__",
     "call",
     "cell",
     "clocks",
     "errors",
     "exchange",
+    "exported",
     "files",
     "line",
     "model",

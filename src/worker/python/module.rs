@@ -5,7 +5,7 @@ use std::{collections::VecDeque, rc::Rc};
 use tch::Device;
 
 use super::{
-    Entry, Setup,
+    Entry, Setup, Standby,
     exchange::Place,
     orders::{Order, Run, Tensors},
     session::Session,
@@ -18,6 +18,7 @@ use crate::{
     },
     op::{Attempt, Call, Case, Defect, Fault, Identity, Implementation, Mode, NamedTensors, Op, Route, Stop, Value},
     timing::{Stopwatch, Workload},
+    worker::placement::Pinned,
 };
 
 pub struct Module {
@@ -32,7 +33,11 @@ pub struct Module {
 impl Module {
     /// Runs the user's file, which may build an extension.
     pub fn start(setup: &Setup, entry: &Entry, op: &dyn Op) -> Result<Self> {
-        let session = Session::start(setup, Some(entry))?;
+        Self::start_in(None, setup, entry, op)
+    }
+
+    pub fn start_in(standby: Option<Standby>, setup: &Setup, entry: &Entry, op: &dyn Op) -> Result<Self> {
+        let session = Session::start(setup, Some(entry), standby)?;
         let is_in =
             |role: &str, name: &String| session.loaded.names.get(role).is_some_and(|names| names.contains(name));
         if let Some((name, _)) =
@@ -139,7 +144,13 @@ impl Implementation for Module {
         let tensors = Tensors { inputs: &inputs, incoming: &incoming, wanted: &wanted, gpu: self.gpu() };
         let order = Order::Prepare { tensors, is_direct: mode == Mode::Direct, has_backward: self.has_backward };
         self.session.ask::<()>(&order, elements(case))?;
-        Ok(Box::new(Runs { session: &self.session, elements: elements(case), announced: 0, ready: VecDeque::new() }))
+        Ok(Box::new(Runs {
+            session: &self.session,
+            elements: elements(case),
+            announced: 0,
+            ready: VecDeque::new(),
+            pinned: None,
+        }))
     }
 
     fn has_backward(&self) -> bool {
@@ -157,6 +168,7 @@ struct Runs<'a> {
     elements: f64,
     announced: usize,
     ready: VecDeque<Run>,
+    pinned: Option<Pinned>,
 }
 
 impl Workload for Runs<'_> {
@@ -177,6 +189,11 @@ impl Workload for Runs<'_> {
 
     fn process(&self) -> Option<u32> {
         Some(self.session.id)
+    }
+
+    fn suspend(&mut self) {
+        self.pinned.get_or_insert_with(|| Pinned::new(self.session.id));
+        self.session.suspend();
     }
 }
 

@@ -48,12 +48,15 @@ impl Entry {
 
 #[derive(Serialize)]
 pub enum Order<'a> {
+    /// Imports PyTorch. It has no answer.
+    Import { fallback_packages: Option<&'a Path> },
     /// Runs the files. Answered by [`Loaded`].
     Load {
         reference: Option<Entry>,
         module: Option<Entry>,
         values: &'a [(String, String)],
         takes_sequences: bool,
+        is_exported: bool,
         tf32: bool,
         threads: i32,
         seed: u64,
@@ -72,6 +75,12 @@ pub enum Order<'a> {
     Prepare { tensors: Tensors<'a>, is_direct: bool, has_backward: bool },
     /// Answered by a [`Run`] for each.
     Run { clock: ClockKind, passes: usize, runs: usize },
+    /// For an exported model, as are the next two. Answered by the [`Place`] of each example input.
+    Examples {},
+    /// Sets the inputs that `Steps` times.
+    Feed { inputs: &'a [Place], gpu: Option<usize>, channels_last: bool },
+    /// Answered by a [`Run`] of four phases for each.
+    Steps { runs: usize },
 }
 
 #[derive(Serialize)]

@@ -16,18 +16,17 @@ use tempfile::TempDir;
 use super::{
     Entry,
     exchange::Exchange,
-    interpreter::Interpreter,
     orders::{Loaded, Order},
+    standby::Standby,
 };
 use crate::{
     Error, Result,
     gpu::{
         Target,
-        virtual_gpu::{self, Card, Journal, Options},
+        virtual_gpu::{Journal, Options},
     },
-    interrupt,
     op::{Attempt, Defect, Fault, Stop},
-    worker::{Patience, Prints, Worker},
+    worker::{Patience, Worker},
 };
 
 /// Beside the time limit. Starting, and a first call, load libraries and make a GPU's context.
@@ -54,6 +53,10 @@ pub struct Setup {
     pub is_profiled: bool,
     /// An LLTM takes `[T, B, F]` itself, and is not called once for each step.
     pub takes_sequences: bool,
+    /// The module is a file from `torch.export`.
+    pub is_exported: bool,
+    /// It is to be timed against another worker, so the two should differ in nothing but their files.
+    pub is_rival: bool,
 }
 
 impl Default for Setup {
@@ -67,6 +70,8 @@ impl Default for Setup {
             seed: 0,
             is_profiled: false,
             takes_sequences: false,
+            is_exported: false,
+            is_rival: false,
         }
     }
 }
@@ -86,28 +91,10 @@ pub struct Session {
 
 impl Session {
     /// With no module, the reference is what runs.
-    pub fn start(setup: &Setup, module: Option<&Entry>) -> Result<Self> {
+    pub fn start(setup: &Setup, module: Option<&Entry>, standby: Option<Standby>) -> Result<Self> {
         let paths: Vec<String> = setup.reference.iter().chain(module).map(|entry| entry.path.clone()).collect();
         paths.iter().map(Path::new).try_for_each(require_python_file)?;
-        let folder = tempfile::Builder::new().prefix("lltm-python-").tempdir();
-        let folder = folder.map_err(|cause| Error::file(&std::env::temp_dir(), cause))?;
-        let Interpreter { mut command, fallback_packages } =
-            Interpreter::new(setup.interpreter.as_deref(), folder.path())?;
-        if let Some(Target::Emulator { checked, architecture, .. }) = setup.target {
-            let options = Options {
-                checked,
-                profiled: setup.is_profiled,
-                time_limit: setup.launch_limit(),
-                ..Options::default()
-            };
-            let card =
-                Card::of(architecture).ok_or_else(|| Error::Invalid(format!("there is no sm_{architecture}")))?;
-            virtual_gpu::prepare(&mut command, &virtual_gpu::Settings { card, devices: 1, options }, folder.path())?;
-        }
-        // Ctrl-C must unwind, so that the worker is ended in good order.
-        interrupt::watch();
-        let worker = Worker::start(&mut command, Prints::Shown)
-            .map_err(|cause| Error::Unavailable(format!("{cause}; choose a Python with --python")))?;
+        let Standby { worker, folder, fallback_packages } = standby.map_or_else(|| Standby::start(setup), Ok)?;
         let (id, exchange, loaded) = (worker.id(), Exchange::create(folder.path())?, Loaded::default());
         let mut session =
             Self { worker: RefCell::new(Ok(worker)), id, setup: setup.clone(), exchange, loaded, paths, folder };
@@ -116,6 +103,7 @@ impl Session {
             module: module.map(|entry| entry.or_named(if setup.reference.is_some() { "ModelNew" } else { "LLTM" })),
             values: &setup.values,
             takes_sequences: setup.takes_sequences,
+            is_exported: setup.is_exported,
             tf32: crate::torch::tf32_is_chosen(),
             threads: tch::get_num_threads(),
             seed: setup.seed,
@@ -191,6 +179,10 @@ impl Session {
         Ok(Fault::new(Defect::Death { status: status.into_raw() }, format!("{place}: its process crashed ({status})")))
     }
 
+    pub fn suspend(&self) {
+        self.worker.borrow_mut().iter_mut().for_each(Worker::suspend);
+    }
+
     /// The fault that ended the worker, if one has.
     pub fn fatal_fault(&self) -> Option<Fault> {
         self.worker.borrow().as_ref().err().cloned()
@@ -219,7 +211,7 @@ impl Session {
 
 impl Setup {
     /// A module's kernels get no allowance for their shape, so by default they get the limit of `emulate`.
-    fn launch_limit(&self) -> f64 {
+    pub(super) fn launch_limit(&self) -> f64 {
         if self.time_limit == Target::DEFAULT_TIME_LIMIT { Options::default().time_limit } else { self.time_limit }
     }
 }

@@ -64,7 +64,7 @@ pub struct UserOp {
 impl UserOp {
     pub fn load(setup: &Setup, dtype: Option<Dtype>) -> Result<Self> {
         let entry = setup.reference.as_ref().ok_or_else(|| Error::Invalid("there is no reference".into()))?;
-        let session = Session::start(setup, None).map_err(blame_reference)?;
+        let session = Session::start(setup, None, None).map_err(blame_reference)?;
         if let Err(cause) =
             memory::require(&entry.path, session.loaded.elements * BYTES_PER_ELEMENT, memory::available())
         {
@@ -126,10 +126,14 @@ impl UserOp {
     pub fn read(&self, path: &Path) -> Result<Case> {
         let mut usual = self.case(&Variation::None, self.reference.session.setup.seed)?;
         let names: Vec<String> = usual.tensors().map(|(name, _)| name.into()).collect();
-        let found = tensors::read(path, |name| names.iter().any(|known| known == name))?;
+        let file = tensors::select(path, |name| names.iter().any(|known| known == name))?;
+        let found = &file.tensors;
         let is_missing = |input: &&Input| input.role == Role::Argument && !found.contains_key(&input.name);
         if let Some(input) = self.signature.inputs.iter().find(is_missing) {
-            return Err(Error::file(path, format!("no `{}`; it may hold {}", input.name, names.join(", "))));
+            return Err(Error::file(
+                path,
+                format!("no `{}`; it may hold {}, and {}", input.name, names.join(", "), file.inventory()),
+            ));
         }
         if found.values().filter(|tensor| tensor.is_floating_point()).all(|tensor| tensor.kind() == Kind::Double) {
             usual = usual.to_kind(Kind::Double)?;

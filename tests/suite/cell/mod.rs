@@ -4,6 +4,7 @@ mod errors;
 mod graphs;
 mod launches;
 mod low_precision;
+mod pool;
 mod shapes;
 mod values;
 

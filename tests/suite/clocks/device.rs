@@ -61,7 +61,9 @@ fn every_clock_sees_the_kernels_and_labels_its_records() {
     let verified = [Verified::new(&cell, &trial).unwrap()];
     for (kind, mode) in ClockKind::ALL.into_iter().flat_map(|kind| [(kind, Mode::Direct), (kind, Mode::Autograd)]) {
         let mut clock = clock_of(kind, target).unwrap();
-        let record = bench::time(&verified, mode, &mut *clock, &THREE_RUNS, &mut |_| {}).unwrap().remove(0);
+        let record = bench::time(&verified, mode, bench::Beside::Control, &mut *clock, &THREE_RUNS, &mut |_| {})
+            .unwrap()
+            .remove(0);
         assert_eq!((record.clock, record.emulated, &record.failed), (kind, true, &None));
         for samples in [record.samples("forward"), record.samples("backward")] {
             assert!(samples.len() == 3 && samples.iter().all(|&seconds| seconds > 0.0), "{kind:?}: {samples:?}");

@@ -164,7 +164,8 @@ fn the_cell_makes_many_passes_for_each_sample_on_a_gpu() {
     for (kind, mode) in ClockKind::ALL[1..].iter().flat_map(|&kind| [(kind, Mode::Direct), (kind, Mode::Autograd)]) {
         let mut clock = Coarse(clock_of(kind, Target::Gpu(0)).unwrap());
         assert_eq!(clock.prepares_each_pass(), kind == ClockKind::DeviceFlushed);
-        let record = bench::time(&verified, mode, &mut clock, &sampling, &mut |_| {}).unwrap().remove(0);
+        let record =
+            bench::time(&verified, mode, bench::Beside::Control, &mut clock, &sampling, &mut |_| {}).unwrap().remove(0);
         let phases = record.phases.iter().chain(&record.control).chain(&record.empty_kernel);
         let counts: Vec<_> = phases.map(|phase| (phase.passes, phase.samples.len())).collect();
         assert_eq!(counts, [(Some(32), 2); 4], "{record:?}");

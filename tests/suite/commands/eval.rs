@@ -26,6 +26,8 @@ fn real_files_are_read_and_the_results_match_pytorch() {
     }
     succeed(python("torch").unwrap().args([SCRIPT, "verify"]).arg(folder.path()).args(good));
     expect(bench("check --inputs").arg(at("fortran.npz")), 0, &["cuda: Ok"]);
+    expect(&mut eval("cpp -d", &at("mixed.npz"), &at("out.npz")), 0, &[]);
+    expect(&mut eval("cpp", &at("misspelt.npz"), &at("out.npz")), 0, &["ignored: `grad_new_h`", "no `grad_h`"]);
 
     for name in ["compressed.npz", "sequence.safetensors"] {
         let whole = fs::read(at(name)).unwrap();
@@ -42,6 +44,11 @@ fn real_files_are_read_and_the_results_match_pytorch() {
         ("cut-sequence.safetensors", "cut off"),
         ("empty.npz", "empty"),
         ("absent.npz", "No such file"),
+        ("mixed.npz", "like `input`"),
+        ("prefixed.npz", "its keys are `module.input`, `module.weights`"),
+        ("positional.npz", "its keys are `arr_0`, `arr_1`"),
+        ("inputs.pt", "safetensors.torch.save_file"),
+        ("inputs.npy", "numpy.savez"),
         ("inputs.txt", ".safetensors or .npz"),
     ] {
         expect(&mut eval("cpp", &at(name), &at("kept.npz")), 2, &[name, cause]);

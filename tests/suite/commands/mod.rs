@@ -1,5 +1,6 @@
 //! The cell's commands, as a user runs them.
 
 mod eval;
+mod inputs;
 mod refusals;
 mod timing;

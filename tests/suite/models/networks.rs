@@ -79,7 +79,7 @@ fn channels_last_changes_the_layout_and_not_the_values() {
     let weight = network.state()["features.0.0.weight"].shallow_clone();
     let input = Tensor::randn([2, 3, 40, 48], FLOAT);
     let before = [weight.detach().copy(), input.copy()];
-    ModelWorkload::new(Box::new(network), input.shallow_clone(), true).unwrap();
+    ModelWorkload::new(Box::new(network), vec![input.shallow_clone()], true).unwrap();
     assert_eq!(weight.stride(), [27, 1, 9, 3]);
     assert_eq!(input.stride(), [5760, 1, 144, 3]);
     assert!(weight.requires_grad());

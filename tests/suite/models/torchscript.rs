@@ -1,11 +1,11 @@
-//! `--model FILE.pt`.
+//! `--model FILE.pt` and `FILE.pt2`.
 
 use super::saved_records;
 use crate::support::{bench, expect, python, succeed};
 
 #[test]
 fn users_modules_are_timed_and_their_failures_explained() {
-    let Some(mut python) = python("torch") else { return };
+    let Some(mut python) = python("numpy,torch") else { return };
     let folder = tempfile::tempdir().unwrap();
     succeed(python.arg("tests/python/models_scripts.py").arg(folder.path()));
     let run = |arguments: &str, code, phrases: &[&str]| {
@@ -28,4 +28,13 @@ fn users_modules_are_timed_and_their_failures_explained() {
     }
 
     run("--model linear.pt --input-shape 4", 2, &["input of [2, 4]", "--input-shape", "cannot be multiplied"]);
+
+    run("--model tokens.pt --inputs positional.npz", 0, &["tokens.pt (batch 2)"]);
+    run("--model tokens.pt --inputs misnamed.npz", 2, &["keys are `ids`, `mask`", "takes `tokens`, `mask`"]);
+    run("--model tokens.pt2", 2, &["failed on [2, 6] and [2, 6]", "dynamic"]);
+    let own_batch = "models -r 2 --threads 1 --model tokens.pt,tokens.pt2 --inputs named.npz --json o.json";
+    expect(bench(own_batch).current_dir(&folder), 0, &["tokens.pt (batch 3)", "tokens.pt2 (batch 3)"]);
+    for record in saved_records(&folder.path().join("o.json")) {
+        assert_eq!((&*record.shape, record.samples("inference").len()), ("3x6", 2));
+    }
 }

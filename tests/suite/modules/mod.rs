@@ -6,6 +6,7 @@ mod examples;
 mod gpu;
 mod ops;
 mod timing;
+mod versus;
 mod wrong;
 
 use std::fs;

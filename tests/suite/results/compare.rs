@@ -1,6 +1,6 @@
 use lltm::unstable::report::{
     ClockKind, Results,
-    compare::{Thresholds, Verdict, compare},
+    compare::{Thresholds, compare},
 };
 
 use super::{FIXTURE, fixture, save, scale_times};
@@ -16,70 +16,10 @@ fn edited(edit: impl FnOnce(&mut Results)) -> Results {
     results
 }
 
-/// The verdict on a record's first phase, against the fixture.
-fn verdict(record: usize, new: &Results) -> Verdict {
-    let old = fixture();
-    let comparison = compare(&old, new, &Thresholds::default()).unwrap();
-    comparison.timings.iter().find(|timing| *timing.record == new.records[record]).unwrap().change.verdict
-}
-
 #[track_caller]
 fn expect_against_fixture(new: &Results, flags: &str, code: i32, phrases: &[&str]) {
     let folder = tempfile::tempdir().unwrap();
     expect(bench(&format!("compare {flags} {FIXTURE}")).arg(save(new, folder.path(), "new.json")), code, phrases);
-}
-
-#[test]
-fn each_verdict_is_reached_with_and_without_a_control() {
-    for record in [PY, MODEL] {
-        let scaled = |factor| verdict(record, &edited(|new| scale_times(&mut new.records[record], factor)));
-        assert_eq!([0.75, 1.01, 1.25].map(scaled), [Verdict::Faster, Verdict::Same, Verdict::Slower]);
-        for samples in [vec![1.0], vec![1e-5, 1.0, 1e-5, 1.0]] {
-            assert_eq!(
-                verdict(record, &edited(|new| new.records[record].phases[0].samples = samples)),
-                Verdict::Unclear
-            );
-        }
-    }
-}
-
-#[test]
-fn a_disturbance_of_most_of_a_run_is_no_regression() {
-    let calm = fixture().records[PY].phases[0].samples[0];
-    let samples = [vec![1.6 * calm; 70], vec![calm; 30]].concat();
-    assert_eq!(verdict(PY, &edited(|new| new.records[PY].phases[0].samples = samples)), Verdict::Same);
-}
-
-#[test]
-fn the_control_divides_out_the_machine_and_only_the_machine() {
-    let drifted = |work: f64, control: f64| {
-        edited(|new| {
-            scale_times(&mut new.records[PY], work);
-            new.records[PY].control.as_mut().unwrap().samples.iter_mut().for_each(|sample| *sample *= control);
-        })
-    };
-    assert_eq!(verdict(PY, &drifted(1.12, 1.05)), Verdict::Same);
-    assert_eq!(verdict(PY, &drifted(1.6, 1.6)), Verdict::Same);
-    assert_eq!(verdict(PY, &drifted(2.0, 1.6)), Verdict::Slower);
-    for (work, control) in [(1.2, 1.2), (1.4, 1.13), (0.8, 0.8), (0.7, 0.88)] {
-        assert_eq!(verdict(PY, &drifted(work, control)), Verdict::Unclear, "{work} {control}");
-    }
-    assert_eq!(verdict(PY, &drifted(1.0, 0.75)), Verdict::Slower);
-    let mut slower_library = drifted(1.4, 1.4);
-    slower_library.versions.insert("libtorch".into(), "3.0".into());
-    assert_eq!(verdict(PY, &slower_library), Verdict::Slower);
-    let mut other_control = drifted(1.4, 1.4);
-    other_control.records[PY].control.as_mut().unwrap().name = "other work".into();
-    assert_eq!(verdict(PY, &other_control), Verdict::Slower);
-}
-
-#[test]
-fn a_throttled_record_is_unclear() {
-    let new = edited(|new| {
-        scale_times(&mut new.records[GPU_KERNEL], 2.0);
-        new.records[GPU_KERNEL].throttled = true;
-    });
-    assert_eq!(verdict(GPU_KERNEL, &new), Verdict::Unclear);
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub fn any_record() -> impl Strategy<Value = Record> {
     let amount = || option::of(prop::num::f64::POSITIVE | prop::num::f64::ZERO);
     let samples = vec(prop_oneof![Just(0.0), 0.0..1e-3, 0.0..1e9], 0..12);
     let phase = ("forward|backward", samples, amount(), amount())
-        .prop_map(|(name, samples, flops, bytes)| Phase { name, samples, flops, bytes, passes: None })
+        .prop_map(|(name, samples, flops, bytes)| Phase { name, samples, flops, bytes, ..Phase::default() })
         .boxed();
     let clocks = vec![ClockKind::Wall, ClockKind::DeviceWarm, ClockKind::DeviceFlushed, ClockKind::GraphReplay];
     let parts = (text(), "[1-3]x2", option::of(text()), amount(), prop::sample::select(clocks));
@@ -93,9 +93,11 @@ fn a_bad_file_gets_exit_2_and_the_cause() {
         refused(cause);
     }
     file.as_file().set_len(json::MOST_BYTES + 1).unwrap();
-    refused("limit of 64 MiB");
+    refused("limit of 512 MiB");
 
     let crowded = Results { records: vec![Record::default(); json::MOST_RECORDS + 1], ..fixture() };
+    let mut written = Vec::new();
+    assert!(json::write(&crowded, &mut written).unwrap_err().to_string().contains("too many") && written.is_empty());
     for (content, cause) in [
         ("[]".into(), "not a result file"),
         ("{}".into(), "format_version"),
@@ -103,7 +105,8 @@ fn a_bad_file_gets_exit_2_and_the_cause() {
         (good.replacen("[0.0001,", "[-1,", 1), "record 1 (py): `forward` has a sample of -1"),
         (good.replace("\"wall\"", "\"sundial\""), "sundial"),
         (good.replace("backward", "forward"), "two phases are named `forward`"),
-        (as_json(&crowded), "limit is 10000"),
+        (serde_json::to_string(&crowded).unwrap().replacen('{', r#"{"format_version": 1,"#, 1), "limit is 50000"),
+        (good.replacen("\"samples\":", "\"processes\":[1,1000],\"samples\":", 1), "do not add up"),
     ] {
         let error = json::parse(&content).unwrap_err();
         assert!(error.contains(cause), "{error}");
@@ -147,4 +150,19 @@ fn names_cannot_break_a_table() {
     table.row(["a|<b>\n", "10"]);
     assert_eq!(table.render(Style::Terminal), "name      n\na|<b>\\n  10");
     assert_eq!(table.render(Style::Markdown).lines().last(), Some(r"| a\|\<b\>\\n | 10 |"));
+}
+
+#[test]
+fn a_wide_table_fits_a_terminal_and_keeps_every_number_whole() {
+    let mut results = fixture();
+    results.records[1].configuration = Some("BACKWARD_DEPTH_BLOCK=128,FORWARD_PLAN=panels,FORWARD_THREADS=2".into());
+    results.records.truncate(3);
+    let table = summary::table(&results);
+    for width in [60, 80, 100] {
+        let text = table.render_within(width);
+        assert!(text.lines().all(|line| line.chars().count() <= width), "{text}");
+        let numbers = table.rows.iter().flatten().filter(|cell| cell.starts_with(|first: char| first.is_ascii_digit()));
+        assert!(numbers.chain(&table.header).all(|cell| text.contains(cell)), "{text}");
+    }
+    assert_eq!(table.render_within(500), table.render(Style::Terminal));
 }

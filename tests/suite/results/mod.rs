@@ -6,6 +6,7 @@ mod page;
 mod sampling;
 mod saving;
 mod statistics;
+mod verdicts;
 
 use std::path::{Path, PathBuf};
 

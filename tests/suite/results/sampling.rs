@@ -1,4 +1,7 @@
-use std::{cell::Cell, rc::Rc};
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+};
 
 use lltm::{
     Result,
@@ -67,4 +70,49 @@ fn the_control_gives_one_sample_a_run() {
     let phases = measure(&mut [&mut control], &mut WallClock::new(Device::Cpu), &sampling, &mut |_| {}).unwrap();
     let [phase] = &phases[0][..] else { panic!("{phases:?}") };
     assert_eq!((phase.name.as_str(), phase.samples.len()), ("dense-layer-1", 3));
+}
+
+/// Writes its letter for each run, and a dot when it is suspended.
+struct Logged<'a> {
+    letter: char,
+    log: &'a RefCell<String>,
+    work: Scripted,
+    process: Option<u32>,
+}
+
+impl Workload for Logged<'_> {
+    fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
+        self.log.borrow_mut().push(self.letter);
+        self.work.run(watch)
+    }
+
+    fn process(&self) -> Option<u32> {
+        self.process
+    }
+
+    fn suspend(&mut self) {
+        self.log.borrow_mut().push('.');
+    }
+}
+
+/// The order of calls, and how many of each workload's were kept.
+fn turns(seconds: fn(usize) -> f64, runs: usize, processes: [Option<u32>; 2]) -> (String, Vec<usize>) {
+    let (now, log) = (Rc::new(Cell::new(0.0)), RefCell::default());
+    let logged =
+        |letter, process| Logged { letter, log: &log, work: Scripted { now: now.clone(), runs: 0, seconds }, process };
+    let (mut first, mut second) = (logged('a', processes[0]), logged('b', processes[1]));
+    let (clock, sampling) = (
+        &mut ScriptedClock { now: now.clone(), started: 0.0 },
+        Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(runs) },
+    );
+    let phases = measure(&mut [&mut first, &mut second], clock, &sampling, &mut |_| {}).unwrap();
+    (log.take(), phases.iter().map(|phases| phases[0].samples.len()).collect())
+}
+
+#[test]
+fn workloads_take_turns_in_an_order_that_reverses_every_round() {
+    assert_eq!(turns(|_| 1.0, 4, [None; 2]), (["ab", "ab", "ba", "ab", "ba"].concat(), vec![4, 4]));
+    // A turn of several short runs starts with one that is not kept.
+    assert_eq!(turns(|_| 0.004, 5, [None; 2]), (["ab", "aaabbb", "bbbaaa", "aabb"].concat(), vec![5, 5]));
+    assert_eq!(turns(|_| 1.0, 2, [Some(1), Some(2)]), (["ab..", "a.b.", "b.a."].concat(), vec![2, 2]));
 }

@@ -84,3 +84,68 @@ fn a_kernel_files_name_stays_text() {
     assert!(read("a.csv").contains(&format!("cell,'{name},")));
     assert!(read("a.html").contains("=1+1&lt;script&gt;.cu") && !read("a.html").contains("<script"));
 }
+
+fn saved(arguments: &str) -> Vec<lltm::unstable::report::Record> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    expect(bench(&format!("{arguments} --threads 1 --json")).arg(file.path()), 0, &[]);
+    json::read(file.path()).unwrap().records
+}
+
+#[test]
+fn each_process_adds_its_samples() {
+    let models = "models --model mobilenet_v3_small -b 2 --image-size 8 -r 3";
+    for command in [&format!("cpp {TINY}"), &format!("all {TINY}"), "mlp -n 4 -b 2 -r 3", models] {
+        let record = saved(&format!("{command} --processes 2")).remove(0);
+        for phase in record.phases.iter().chain(&record.control) {
+            assert_eq!((&phase.processes[..], phase.samples.len()), (&[3, 3][..], 6), "{command}");
+        }
+        assert!(record.is_timed());
+    }
+}
+
+#[test]
+fn precision_stops_at_the_first_look_or_at_its_time_limit() {
+    let runs = |flags| saved(&format!("cpp -b 2 -f 3 -s 4 {flags}"))[0].samples("forward").len();
+    assert!((30..40).contains(&runs("--precision 1e300 --max-time 600")));
+    assert!((1..=10).contains(&runs("--pr 1e-9 --max-time 1e-9")));
+}
+
+#[test]
+fn a_file_that_could_not_be_read_is_refused_before_anything_is_measured() {
+    let folder = tempfile::tempdir().unwrap();
+    for command in ["all -b 1,2,3,4,5 -r 300000", "cpp -r 10000 --processes 600", "mlp -n 4 -r 4000000"] {
+        let found = crate::support::outcome(bench(command).arg("--json").arg(folder.path().join("large.json")));
+        let is_refused = found.stderr.contains("too many for a result file") || found.stderr.contains("the limit here");
+        assert!(is_refused && found.code == Some(2), "{}", found.stderr);
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn a_long_check_on_the_emulator_shows_progress_and_obeys_ctrl_c() {
+    let mut command = Command::new(program());
+    // Many minutes of work in one launch.
+    command.args("cuda --emulate --threads 1 -b 2048 -f 512 -s 512 --plan fused --time-limit 100000".split(' '));
+    let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+    let mut lines = std::io::BufRead::lines(std::io::BufReader::new(child.stderr.take().unwrap()));
+    assert!(lines.any(|line| line.unwrap().starts_with("checking cuda at 2048x512x512")));
+    succeed(Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]));
+    assert_eq!(lines.last().unwrap().unwrap(), "error: interrupted");
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+}
+
+#[test]
+fn busy_programs_on_every_core_are_recorded_and_warned_of() {
+    if !std::path::Path::new("/proc/self/schedstat").exists() {
+        return crate::support::skip("this kernel keeps no scheduler statistics");
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let start = |_| Command::new("yes").stdout(Stdio::null()).spawn().unwrap();
+    let busy: Vec<_> = (0..2 * std::thread::available_parallelism().unwrap().get()).map(start).collect();
+    let found = crate::support::outcome(bench(&format!("py {TINY} --threads 1 --json")).arg(file.path()));
+    for mut program in busy {
+        program.kill().and_then(|()| program.wait()).unwrap();
+    }
+    assert!(found.stderr.contains("warning: the cores were shared"), "{}", found.stderr);
+    assert!(json::read(file.path()).unwrap().records[0].has_shared_cores());
+}

@@ -112,3 +112,15 @@ fn the_default_stays_unless_it_is_beaten_and_ties_are_ties() {
         assert_eq!(verdict(seed, &[("slow", 1.2), ("fast", 1.0)]), ("fast".into(), vec!["fast".into()]));
     }
 }
+
+#[test]
+fn a_condition_short_circuits_and_names_a_division_by_zero() {
+    let at_no_features = |condition: &str| {
+        let request = Request { conditions: vec![condition.into()], ..Request::default() };
+        request.spaces(&Subject::Cpu, Shape::new(2, 0, 4), Dtype::F32).map(|spaces| members(&spaces))
+    };
+    assert_eq!(at_no_features("features==0 || state%features==0").unwrap(), at_no_features("1").unwrap());
+    assert!(
+        at_no_features("state%features==0").unwrap_err().to_string().contains("`state%features==0` divides by zero")
+    );
+}

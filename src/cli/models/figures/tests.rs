@@ -4,7 +4,7 @@ use std::{cell::Cell, rc::Rc};
 
 use tch::{Device, Kind, Tensor};
 
-use super::{super::job::Subject, *};
+use super::{super::subject::Subject, *};
 use crate::{
     models::{Architecture, Model, ModelWorkload},
     report::Phase,
@@ -57,7 +57,8 @@ impl Model for FakeModel {
         Ok(())
     }
 
-    fn forward(&self, input: &Tensor) -> Result<Vec<Tensor>> {
+    fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let input = &inputs[0];
         let output = input * &self.weight;
         let call = self.calls.replace(self.calls.get() + 1);
         // A run makes three calls: forward, the training step's forward, and inference.
@@ -84,7 +85,7 @@ fn measure_fake_model(runs: Runs) -> Record {
     let mut clock =
         FakeClock { now: Rc::clone(&now), started: 0.0, weight: weight.shallow_clone(), graph: Rc::clone(&graph) };
     let model = FakeModel { now, weight, graph, train: false, calls: Cell::new(0) };
-    let mut workload = ModelWorkload::new(Box::new(model), ones(), false).unwrap();
+    let mut workload = ModelWorkload::new(Box::new(model), vec![ones()], false).unwrap();
     let phases = timing::measure(&mut [&mut workload], &mut clock, &Sampling::new(runs), &mut |_| {}).unwrap();
     Record { phases: phases.concat(), ..Default::default() }
 }

@@ -1,0 +1,73 @@
+//! Whether other programs had our cores, by the system's own accounting.
+
+use std::fs;
+
+use super::Workload;
+
+/// The unit of /proc/stat.
+const TICK_SECONDS: f64 = 0.01;
+
+/// Watches this process and the workloads' own, from its start.
+pub struct CoreWait {
+    processes: Vec<u32>,
+    ours: Option<Seconds>,
+    machine: Option<Seconds>,
+}
+
+#[derive(Clone, Copy)]
+struct Seconds {
+    running: f64,
+    /// Ready to run, with no core.
+    waiting: f64,
+}
+
+impl Seconds {
+    fn since(self, before: Self) -> Self {
+        // A thread that has ended takes its counts with it.
+        Self { running: (self.running - before.running).max(0.0), waiting: (self.waiting - before.waiting).max(0.0) }
+    }
+
+    fn waiting_share(self) -> f64 {
+        if self.waiting > 0.0 { self.waiting / (self.running + self.waiting) } else { 0.0 }
+    }
+}
+
+impl CoreWait {
+    pub fn start(workloads: &[&mut dyn Workload]) -> Self {
+        let others = workloads.iter().filter_map(|workload| workload.process());
+        let processes: Vec<u32> = others.chain([std::process::id()]).collect();
+        Self { ours: of_threads(&processes), machine: of_machine(), processes }
+    }
+
+    /// The share of their time that our threads waited for other programs, or that a hypervisor withheld the cores.
+    pub fn share(&self) -> Option<f64> {
+        let (ours, machine) = (of_threads(&self.processes)?.since(self.ours?), of_machine()?.since(self.machine?));
+        // Our threads also wait for each other, as at a change of turns.
+        let waiting = ours.waiting.min(machine.running - ours.running);
+        Some(Seconds { waiting, ..ours }.waiting_share().max(machine.waiting_share()))
+    }
+}
+
+fn numbers(line: &str) -> Vec<f64> {
+    line.split_whitespace().filter_map(|word| word.parse().ok()).collect()
+}
+
+fn of_threads(processes: &[u32]) -> Option<Seconds> {
+    let threads =
+        processes.iter().flat_map(|process| fs::read_dir(format!("/proc/{process}/task"))).flatten().flatten();
+    let lines = threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+    let each = lines.filter_map(|line| match numbers(&line)[..] {
+        [running, waiting, ..] => Some(Seconds { running: running * 1e-9, waiting: waiting * 1e-9 }),
+        _ => None,
+    });
+    each.reduce(|sum, one| Seconds { running: sum.running + one.running, waiting: sum.waiting + one.waiting })
+}
+
+fn of_machine() -> Option<Seconds> {
+    match numbers(fs::read_to_string("/proc/stat").ok()?.lines().next()?)[..] {
+        [user, nice, system, _idle, _io, _interrupts, _soft_interrupts, stolen, ..] => {
+            Some(Seconds { running: (user + nice + system) * TICK_SECONDS, waiting: stolen * TICK_SECONDS })
+        }
+        _ => None,
+    }
+}

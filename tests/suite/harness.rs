@@ -1,0 +1,55 @@
+//! Runs the tests. Unlike Rust's own harness, it counts one that finds it cannot run as ignored, and not as passed.
+
+use std::{cell::RefCell, panic::resume_unwind, process::ExitCode, thread};
+
+use clap::Parser;
+use libtest_mimic::{Arguments, Completion, Trial};
+
+pub struct Test {
+    pub path: &'static str,
+    pub run: fn(),
+}
+
+inventory::collect!(Test);
+
+thread_local! {
+    static WHY_SKIPPED: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// The running test counts as ignored, unless it fails.
+pub fn skip(reason: &str) {
+    WHY_SKIPPED.set(Some(reason.into()));
+}
+
+#[derive(Parser)]
+struct Flags {
+    #[command(flatten)]
+    arguments: Arguments,
+    /// More filters, of which a test must match one
+    others: Vec<String>,
+}
+
+pub fn main() -> ExitCode {
+    let Flags { mut arguments, others: mut filters } = Flags::parse();
+    filters.extend(arguments.filter.take());
+    let matches = |name: &str, filter: &String| if arguments.exact { name == filter } else { name.contains(filter) };
+    let is_chosen = |test: &Trial| filters.is_empty() || filters.iter().any(|filter| matches(test.name(), filter));
+    let mut trials: Vec<Trial> = inventory::iter::<Test>().map(trial).filter(is_chosen).collect();
+    trials.sort_by(|one, other| one.name().cmp(other.name()));
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+/// Each has a thread of its own, which bears its name.
+fn trial(test: &'static Test) -> Trial {
+    let name = test.path.trim_start_matches("suite::");
+    Trial::ignorable_test(name, move || {
+        let run = || {
+            (test.run)();
+            WHY_SKIPPED.take()
+        };
+        let why_skipped = thread::Builder::new().name(name.into()).spawn(run)?.join();
+        Ok(why_skipped
+            .unwrap_or_else(|panic| resume_unwind(panic))
+            .map_or(Completion::Completed, Completion::ignored_with))
+    })
+}
