@@ -102,6 +102,9 @@ class Training(unittest.TestCase):
 
     @unittest.skipUnless(DEVICE == "cpu" and EXAMPLE.exists(), "needs the example, and runs on the CPU")
     def test_the_examples_loss_falls(self):
+        # Several threads stall while other tests have the cores.
+        self.addCleanup(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
         arguments = [EXAMPLE.name, __file__, "--steps=200", "--device=cpu"]
         with mock.patch.object(sys, "argv", arguments), redirect_stdout(io.StringIO()) as printed:
             runpy.run_path(str(EXAMPLE), run_name="__main__")
