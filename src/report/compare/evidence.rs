@@ -6,7 +6,7 @@ use crate::report::{
     statistics::{Design, Estimate, calmest_stretch, median},
 };
 
-/// How much two processes may differ, unseen by either. docs/verdicts.md has the trials of these three.
+/// How much two processes may differ, unseen by either.
 const ONE_PROCESS: f64 = 0.20;
 /// Processes that run one after another share the machine's state.
 const SEVERAL_PROCESSES: f64 = 0.05;
