@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     Error, Result,
+    report::text::abridged,
     tensors::{self, Tensors},
 };
 
@@ -84,15 +85,8 @@ impl Network {
         [("missing", missing), ("surplus", surplus), ("misshapen", misshapen), ("not floating-point", mistyped)]
             .into_iter()
             .filter(|(_, found)| !found.is_empty())
-            .map(|(kind, found)| format!("{kind}: {}", abridge(&found)))
+            .map(|(kind, found)| format!("{kind}: {}", abridged(&found, FAULTS_NAMED)))
             .collect()
-    }
-}
-
-fn abridge(items: &[String]) -> String {
-    match items.split_at_checked(FAULTS_NAMED) {
-        Some((named, rest)) if !rest.is_empty() => format!("{} and {} more", named.join(", "), rest.len()),
-        _ => items.join(", "),
     }
 }
 

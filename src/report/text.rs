@@ -9,6 +9,14 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// The first few, and how many more there are.
+pub fn abridged(items: &[String], most: usize) -> String {
+    match items.split_at_checked(most) {
+        Some((named, rest @ [_, ..])) => format!("{} and {} more", named.join(", "), rest.len()),
+        _ => items.join(", "),
+    }
+}
+
 /// Three significant digits, or all those before the point.
 pub fn significant(value: f64) -> String {
     match value.abs() {

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use tch::{Device, Kind, Tensor};
 
-use crate::{Error, Result, files, memory};
+use crate::{Error, Result, files, memory, report::text::abridged};
 
 pub type Tensors = BTreeMap<String, Tensor>;
 
@@ -29,11 +29,7 @@ impl Selection {
 
 pub fn listed<'a>(keys: impl IntoIterator<Item = &'a String>) -> String {
     let keys: Vec<String> = keys.into_iter().map(|key| format!("`{}`", key.escape_debug())).collect();
-    match keys.split_at_checked(MOST_KEYS_NAMED) {
-        Some((named, rest @ [_, ..])) => format!("{} and {} more", named.join(", "), rest.len()),
-        _ if keys.is_empty() => "none".into(),
-        _ => keys.join(", "),
-    }
+    if keys.is_empty() { "none".into() } else { abridged(&keys, MOST_KEYS_NAMED) }
 }
 
 /// A tensor as a file holds it: little-endian, in row order.

@@ -54,10 +54,10 @@ impl Group<'_> {
 
     /// Each record's place is that of its shape, and then of its name.
     fn bring_repeats_together(&mut self) {
-        let sizes = distinct(self.entries.iter().map(|entry| entry.record.size()));
-        let names = distinct(self.entries.iter().map(|entry| entry.series.clone()));
-        let place = |known: &[String], own: &String| known.iter().position(|other| other == own);
-        self.entries.sort_by_cached_key(|entry| (place(&sizes, &entry.record.size()), place(&names, &entry.series)));
+        let places = |keys: Vec<String>| keys.into_iter().zip(0..).collect::<std::collections::HashMap<_, usize>>();
+        let sizes = places(distinct(self.entries.iter().map(|entry| entry.record.size())));
+        let names = places(distinct(self.entries.iter().map(|entry| entry.series.clone())));
+        self.entries.sort_by_cached_key(|entry| (sizes[&entry.record.size()], names[&entry.series]));
     }
 
     fn name_files_of_repeats(&mut self) {

@@ -1,15 +1,8 @@
 //! A model from `torch.export`, which only Python can run.
 
-use std::collections::VecDeque;
-
 use tch::{Device, Tensor};
 
-use super::{
-    Entry, Setup,
-    exchange::Place,
-    orders::{Order, Run},
-    session::Session,
-};
+use super::{Entry, Setup, exchange::Place, orders::Order, run_queue::RunQueue, session::Session};
 use crate::{
     Result,
     gpu::Target,
@@ -21,8 +14,7 @@ pub struct Exported {
     session: Session,
     /// The names of a run's readings.
     phases: [&'static str; 4],
-    announced: usize,
-    ready: VecDeque<Run>,
+    queue: RunQueue,
 }
 
 impl Exported {
@@ -34,7 +26,7 @@ impl Exported {
             Some(&Entry { path: path.into(), name: None }),
             None,
         )?;
-        Ok(Self { session, phases, announced: 0, ready: VecDeque::new() })
+        Ok(Self { session, phases, queue: RunQueue::default() })
     }
 
     /// The tensors that it was exported with, by the names of its arguments.
@@ -56,17 +48,11 @@ impl Exported {
 
 impl Workload for Exported {
     fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
-        if self.ready.is_empty() {
-            let runs = std::mem::take(&mut self.announced).max(1);
-            self.ready = self.session.ask(&Order::Steps { runs }, 0.0)?;
-        }
-        let readings = self.ready.pop_front().unwrap_or_default();
-        self.phases.into_iter().zip(readings).for_each(|(phase, seconds)| watch.accept(phase, seconds));
-        Ok(())
+        self.queue.take(&self.phases, watch, |runs| Ok(self.session.ask(&Order::Steps { runs }, 0.0)?))
     }
 
     fn announce(&mut self, runs: usize) {
-        self.announced = runs;
+        self.queue.announce(runs);
     }
 
     fn process(&self) -> Option<u32> {

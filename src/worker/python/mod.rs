@@ -5,6 +5,7 @@ mod exported;
 mod interpreter;
 mod module;
 mod orders;
+mod run_queue;
 mod sample;
 mod session;
 mod standby;

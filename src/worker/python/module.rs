@@ -1,13 +1,14 @@
 //! The user's Python as an [`Implementation`].
 
-use std::{collections::VecDeque, rc::Rc};
+use std::rc::Rc;
 
 use tch::Device;
 
 use super::{
     Entry, Setup, Standby,
     exchange::Place,
-    orders::{Order, Run, Tensors},
+    orders::{Order, Tensors},
+    run_queue::RunQueue,
     session::Session,
 };
 use crate::{
@@ -147,8 +148,7 @@ impl Implementation for Module {
         Ok(Box::new(Runs {
             session: &self.session,
             elements: elements(case),
-            announced: 0,
-            ready: VecDeque::new(),
+            queue: RunQueue::default(),
             pinned: None,
         }))
     }
@@ -166,25 +166,19 @@ impl Implementation for Module {
 struct Runs<'a> {
     session: &'a Session,
     elements: f64,
-    announced: usize,
-    ready: VecDeque<Run>,
+    queue: RunQueue,
     pinned: Option<Pinned>,
 }
 
 impl Workload for Runs<'_> {
     fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
-        if self.ready.is_empty() {
-            let runs = std::mem::take(&mut self.announced).max(1);
-            let order = Order::Run { clock: watch.clock_kind(), passes: watch.passes(), runs };
-            self.ready = self.session.ask(&order, self.elements * watch.passes() as f64)?;
-        }
-        let readings = self.ready.pop_front().unwrap_or_default();
-        ["forward", "backward"].into_iter().zip(readings).for_each(|(phase, seconds)| watch.accept(phase, seconds));
-        Ok(())
+        let (clock, passes) = (watch.clock_kind(), watch.passes());
+        let order = |runs| Ok(self.session.ask(&Order::Run { clock, passes, runs }, self.elements * passes as f64)?);
+        self.queue.take(&["forward", "backward"], watch, order)
     }
 
     fn announce(&mut self, runs: usize) {
-        self.announced = runs;
+        self.queue.announce(runs);
     }
 
     fn process(&self) -> Option<u32> {
