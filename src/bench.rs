@@ -9,8 +9,8 @@ use crate::{
     op::{Case, Costs, Identity, Implementation, Mode, Op, kind_name},
     report::{ClockKind, Phase, Record},
     timing::{
-        Clock, Control, CoreWait, EmptyLaunch, Halt, Progress, Sampling, Stopwatch, WallClock, Workload, can_time,
-        clock_of, measure,
+        Clock, Control, EmptyLaunch, Halt, ProductControl, Progress, Runs, Sampling, Stopwatch, WallClock, Workload,
+        can_time, clock_of, measure_with_core_wait,
     },
     torch,
 };
@@ -122,18 +122,19 @@ pub fn time(
     let events_on_gpu = target.filter(|target| kind != ClockKind::Wall && target.device().is_cuda());
     let has_control = beside == Beside::Control && (kind == ClockKind::Wall || events_on_gpu.is_some());
     let mut control = has_control.then(|| Control::new(first.runs_on())).transpose()?;
+    let is_spread = matches!(sampling.runs, Runs::Spread(_));
+    let mut product = (has_control && is_spread).then(|| ProductControl::new(first.runs_on())).transpose()?;
     let mut empty_launch = events_on_gpu.map(EmptyLaunch::new).transpose()?;
     let mut workloads: Vec<&mut dyn Workload> = contestants.iter_mut().map(|contestant| contestant as _).collect();
     workloads.extend(control.as_mut().map(|control| control as &mut dyn Workload));
+    workloads.extend(product.as_mut().map(|product| product as &mut dyn Workload));
     workloads.extend(empty_launch.as_mut().map(|launch| launch as &mut dyn Workload));
     let mut throttle = target.and_then(gpu::Throttle::of);
-    let core_wait = CoreWait::start(&workloads);
-    let measured = measure(&mut workloads, clock, sampling, &mut |done| {
+    let measured = measure_with_core_wait(&mut workloads, clock, sampling, &mut |done| {
         throttle.iter_mut().for_each(gpu::Throttle::take_reading);
         progress(done);
     });
-    let core_wait = core_wait.share();
-    let mut measured = match (measured, contestants.iter().position(|contestant| contestant.has_failed)) {
+    let (mut measured, core_wait) = match (measured, contestants.iter().position(|contestant| contestant.has_failed)) {
         (Err(Halt::Error(Error::Failed(cause))), Some(culprit)) => {
             let name = &verified[culprit].implementation().identity().name;
             let cut_short = format!("{name} failed while they were timed in turns");
@@ -147,7 +148,8 @@ pub fn time(
     };
     drop(contestants);
     let mut others = measured.split_off(verified.len()).into_iter().flatten();
-    let (control, empty_kernel) = (control.and_then(|_| others.next()), others.next());
+    let (control, product_control) = (control.and_then(|_| others.next()), product.and_then(|_| others.next()));
+    let empty_kernel = others.next();
     let throttled = throttle.is_some_and(|throttle| throttle.clock_dropped());
 
     let record = |(verified, mut phases): (&Verified, Vec<Phase>)| {
@@ -163,12 +165,12 @@ pub fn time(
         for (phase, cost) in phases.iter_mut().zip(costs.into_iter().flatten()) {
             (phase.flops, phase.bytes) = (Some(cost.flops), Some(cost.bytes));
         }
-        let (control, empty_kernel) = (control.clone(), empty_kernel.clone());
         Ok(Record {
             numerical_error: Some(verified.error()),
             phases,
-            control,
-            empty_kernel,
+            control: control.clone(),
+            product_control: product_control.clone(),
+            empty_kernel: empty_kernel.clone(),
             throttled,
             core_wait,
             ..record

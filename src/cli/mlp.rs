@@ -13,7 +13,7 @@ use crate::{
     Result, bench, gpu, memory,
     models::{BACKWARD, FORWARD, MlpWorkload},
     report::{Record, statistics, table::Table},
-    timing::{self, CoreWait, Runs, Sampling, WallClock},
+    timing::{self, Runs, Sampling, WallClock},
 };
 
 /// Two samples, in memory and as JSON.
@@ -104,11 +104,10 @@ fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Re
     let device_name = gpu::device_name(device);
     let bar = output::progress_bar(args.runs, format!("width {width}, batch {batch} on {device_name}"));
     let sampling = Sampling::new(Runs::Exactly(args.runs));
-    let core_wait = CoreWait::start(&[]);
-    let mut phases = timing::measure(&mut [&mut workload], &mut WallClock::new(device), &sampling, &mut |progress| {
-        bar.set_position(progress.runs_done as u64);
-    })?
-    .remove(0);
+    let progress = &mut |progress: timing::Progress| bar.set_position(progress.runs_done as u64);
+    let (mut measured, core_wait) =
+        timing::measure_with_core_wait(&mut [&mut workload], &mut WallClock::new(device), &sampling, progress)?;
+    let mut phases = measured.remove(0);
     for phase in &mut phases {
         phase.flops = Some(MlpWorkload::flops(&phase.name, width as f64, batch as f64));
     }
@@ -119,7 +118,7 @@ fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Re
         dtype: "f32".into(),
         mode: "autograd".into(),
         phases,
-        core_wait: core_wait.share(),
+        core_wait,
         ..bench::describe_device(device)
     })
 }

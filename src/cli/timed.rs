@@ -3,6 +3,7 @@
 use std::sync::Once;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use tch::Device;
 
 use super::{
     activity::announce,
@@ -24,12 +25,12 @@ use crate::{
     timing::{Runs, Sampling, measure_ceiling},
 };
 
-/// Samples of two phases for three implementations and a control, as numbers and as text to save.
+/// Samples of two phases for three implementations and the controls, as numbers and as text to save.
 const BYTES_PER_RUN: f64 = 400.0;
 const MOST_ADAPTIVE_RUNS: usize = 100_000;
 const USUAL_RUNS: usize = 100;
 const VERSUS_SECONDS: f64 = 2.0;
-/// Two phases, a control and an empty kernel.
+/// Two phases, a control, and a second control or an empty kernel.
 const MOST_SAMPLES_PER_RUN: f64 = 4.0;
 
 /// What the implementations are timed for.
@@ -80,11 +81,14 @@ impl TimingArgs {
         saver.require_room(records, records as f64 * all_runs * MOST_SAMPLES_PER_RUN).map(|()| saver)
     }
 
-    fn sampling(&self, purpose: Purpose) -> Sampling {
+    fn sampling(&self, purpose: Purpose, device: Device) -> Sampling {
+        // Only a saved time is compared with one from another moment. A GPU that rests lowers its clock.
+        let is_spread = self.save.json.is_some() && purpose != Purpose::Versus && device == Device::Cpu;
         let until = |precision, seconds| Runs::UntilTight { precision, seconds, most: MOST_ADAPTIVE_RUNS };
         Sampling::new(match (self.precision, self.runs) {
             (Some(percent), _) => until(percent / 100.0, self.max_time),
             (None, None) if purpose == Purpose::Versus => until(0.0, VERSUS_SECONDS),
+            (None, runs) if is_spread => Runs::Spread(runs.unwrap_or(USUAL_RUNS)),
             (None, runs) => Runs::Exactly(runs.unwrap_or(USUAL_RUNS)),
         })
     }
@@ -96,7 +100,7 @@ impl TimingArgs {
         trial: impl FnOnce() -> Result<Trial>,
         purpose: Purpose,
     ) -> Result<Vec<Record>> {
-        let (sampling, time_emulated) = (self.sampling(purpose), purpose == Purpose::Alone);
+        let time_emulated = purpose == Purpose::Alone;
         let beside = if purpose == Purpose::Versus { Beside::Nothing } else { Beside::Control };
         let mode = if self.direct { Mode::Direct } else { Mode::Autograd };
         // Each device has its own clock and its own control.
@@ -147,6 +151,7 @@ impl TimingArgs {
                 continue;
             }
             let bar = output::progress_bar(self.runs.unwrap_or(USUAL_RUNS), trial.first.case.dimensions.to_string());
+            let sampling = self.sampling(purpose, device);
             let timed = bench::time(&group, mode, beside, &mut *clock, &sampling, &mut |progress| {
                 bar.set_length(progress.runs_planned as u64);
                 bar.set_position(progress.runs_done as u64);

@@ -111,7 +111,8 @@ fn validate(record: &Record) -> Result<(), String> {
     if let Some(share) = record.core_wait.filter(|share| !(0.0..=1.0).contains(share)) {
         return Err(format!("`core_wait` is {share}; 0 to 1 are allowed"));
     }
-    record.phases.iter().chain(&record.control).chain(&record.empty_kernel).try_for_each(validate_phase)
+    let beside = [&record.control, &record.product_control, &record.empty_kernel].into_iter().flatten();
+    record.phases.iter().chain(beside).try_for_each(validate_phase)
 }
 
 fn validate_phase(phase: &Phase) -> Result<(), String> {

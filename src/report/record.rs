@@ -8,7 +8,7 @@ use crate::op::Dtype;
 /// The label on every time from the emulator or the virtual GPU.
 pub const EMULATED: &str = "emulated on CPU, not GPU time";
 /// Threads that waited for a core for this share of their time were sharing the cores.
-const SHARED_CORE_WAIT: f64 = 0.1;
+pub const SHARED_CORE_WAIT: f64 = 0.1;
 
 /// One thing measured at one shape, or the reason why it was not.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -65,6 +65,9 @@ pub struct Record {
     pub phases: Vec<Phase>,
     /// Fixed work, timed in turns with the phases. Its name says which work.
     pub control: Option<Phase>,
+    /// Fixed work for every thread, if the runs were spread out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub product_control: Option<Phase>,
     /// A kernel that does nothing, timed in turns with the phases by a GPU's events. No pass can read less.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub empty_kernel: Option<Phase>,
@@ -143,8 +146,9 @@ impl Record {
         self.core_wait = most(self.core_wait, other.core_wait);
         self.numerical_error = most(self.numerical_error, other.numerical_error);
         self.peak_memory_bytes = most(self.peak_memory_bytes, other.peak_memory_bytes);
-        let own = self.phases.iter_mut().chain(&mut self.control).chain(&mut self.empty_kernel);
-        for (own, other) in own.zip(other.phases.into_iter().chain(other.control).chain(other.empty_kernel)) {
+        let own = [&mut self.control, &mut self.product_control, &mut self.empty_kernel].into_iter().flatten();
+        let others = [other.control, other.product_control, other.empty_kernel].into_iter().flatten();
+        for (own, other) in self.phases.iter_mut().chain(own).zip(other.phases.into_iter().chain(others)) {
             if own.processes.is_empty() {
                 own.processes.push(own.samples.len());
             }

@@ -1,11 +1,13 @@
 //! Summaries of samples. Each is NaN for no samples.
 
+use std::ops::Range;
+
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
 /// Neighbouring samples share the machine's state, so intervals count blocks of them as the observations.
 const BLOCKS: usize = 10;
 /// A stretch has at least this many samples, and there are at most so many, lest the fastest be a fluke.
-const LEAST_STRETCH: usize = 10;
+const LEAST_STRETCH: usize = 5;
 const MOST_STRETCHES: usize = 30;
 const CONFIDENCE: f64 = 0.95;
 /// A median that is less certain than this is too noisy to trust.
@@ -48,11 +50,15 @@ pub fn is_too_noisy(samples: &[f64]) -> bool {
     samples.len() > 1 && Estimate::of_median(samples).relative_margin() > NOISY_MARGIN
 }
 
+/// How a process's runs are cut up.
+pub fn stretches(runs: usize) -> impl Iterator<Item = Range<usize>> {
+    equal_parts(runs, (runs / LEAST_STRETCH).clamp(1, MOST_STRETCHES))
+}
+
 /// The fastest stretch of consecutive samples. Other programs only ever add time, so its median differs less between
 /// processes than the median of all does.
 pub fn calmest_stretch(samples: &[f64]) -> &[f64] {
-    let stretches = blocks(samples, (samples.len() / LEAST_STRETCH).clamp(1, MOST_STRETCHES));
-    let levels = stretches.map(|stretch| (median(stretch), stretch));
+    let levels = stretches(samples.len()).map(|stretch| &samples[stretch]).map(|stretch| (median(stretch), stretch));
     levels.min_by(|one, other| one.0.total_cmp(&other.0)).map_or(samples, |(_, stretch)| stretch)
 }
 
@@ -150,9 +156,12 @@ impl TrimmedMean {
     }
 }
 
+fn equal_parts(length: usize, count: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..count).map(move |part| part * length / count..(part + 1) * length / count)
+}
+
 fn blocks(samples: &[f64], count: usize) -> impl Iterator<Item = &[f64]> {
-    let edge = move |block: usize| block * samples.len() / count;
-    (0..count).map(move |block| &samples[edge(block)..edge(block + 1)])
+    equal_parts(samples.len(), count).map(|block| &samples[block])
 }
 
 fn log_block_medians(samples: &[f64], count: usize) -> Vec<f64> {

@@ -1,6 +1,6 @@
 //! Clocks, and the stopwatch that files their readings under phase names.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tch::Device;
 
@@ -16,6 +16,11 @@ pub trait Clock {
     fn stop(&mut self) -> Result<f64>;
     /// Seconds since a fixed moment, timed or not. Warm-up and budgets go by this.
     fn elapsed(&self) -> f64;
+
+    /// Lets time pass with no work.
+    fn rest(&mut self, time: Duration) {
+        std::thread::sleep(time);
+    }
 
     fn kind(&self) -> ClockKind {
         ClockKind::Wall

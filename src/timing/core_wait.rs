@@ -10,8 +10,24 @@ const TICK_SECONDS: f64 = 0.01;
 /// Watches this process and the workloads' own, from its start.
 pub struct CoreWait {
     processes: Vec<u32>,
-    ours: Option<Seconds>,
-    machine: Option<Seconds>,
+    /// The first reading, moved on by all that was left out since.
+    start: Option<Reading>,
+}
+
+#[derive(Clone, Copy)]
+struct Reading {
+    ours: Seconds,
+    machine: Seconds,
+}
+
+impl Reading {
+    fn take(processes: &[u32]) -> Option<Self> {
+        Some(Self { ours: of_threads(processes)?, machine: of_machine()? })
+    }
+
+    fn since(self, before: Self) -> Self {
+        Self { ours: self.ours.since(before.ours), machine: self.machine.since(before.machine) }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -36,12 +52,23 @@ impl CoreWait {
     pub fn start(workloads: &[&mut dyn Workload]) -> Self {
         let others = workloads.iter().filter_map(|workload| workload.process());
         let processes: Vec<u32> = others.chain([std::process::id()]).collect();
-        Self { ours: of_threads(&processes), machine: of_machine(), processes }
+        Self { start: Reading::take(&processes), processes }
+    }
+
+    /// Does not count what happens during `work`.
+    pub fn leave_out<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let (counted, outcome) = (self.counted(), work());
+        self.start = Reading::take(&self.processes).zip(counted).map(|(now, counted)| now.since(counted));
+        outcome
+    }
+
+    fn counted(&self) -> Option<Reading> {
+        Some(Reading::take(&self.processes)?.since(self.start?))
     }
 
     /// The share of their time that our threads waited for other programs, or that a hypervisor withheld the cores.
     pub fn share(&self) -> Option<f64> {
-        let (ours, machine) = (of_threads(&self.processes)?.since(self.ours?), of_machine()?.since(self.machine?));
+        let Reading { ours, machine } = self.counted()?;
         // Our threads also wait for each other, as at a change of turns.
         let waiting = ours.waiting.min(machine.running - ours.running);
         Some(Seconds { waiting, ..ours }.waiting_share().max(machine.waiting_share()))

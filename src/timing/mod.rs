@@ -10,8 +10,7 @@ mod sampler;
 
 pub use ceiling::measure_ceiling;
 pub use clock::{Clock, Stopwatch, WallClock};
-pub use control::Control;
-pub use core_wait::CoreWait;
+pub use control::{Control, ProductControl};
 pub use device::clock_of;
 pub use empty::EmptyLaunch;
-pub use sampler::{Halt, Progress, Runs, Sampling, Workload, can_time, measure};
+pub use sampler::{Halt, Progress, Runs, Sampling, Workload, can_time, measure, measure_with_core_wait};

@@ -1,11 +1,14 @@
 //! Warms workloads up, then samples them in turns.
 
-use std::{thread, time::Duration};
+use std::time::Duration;
 
-use super::{Clock, Stopwatch};
+use super::{Clock, Stopwatch, core_wait::CoreWait};
 use crate::{
     Error, Result, interrupt,
-    report::{Phase, statistics::Estimate},
+    report::{
+        Phase, SHARED_CORE_WAIT,
+        statistics::{Estimate, stretches},
+    },
 };
 
 /// A turn is long enough to run with warm caches, and short enough that every workload meets the same
@@ -31,6 +34,8 @@ const SPINNING: Duration = Duration::from_millis(25);
 /// After that pause, threads and caches need this long to get back to their pace.
 const WAKING: Duration = Duration::from_millis(25);
 const MOST_WAKING_RUNS: usize = 1000;
+/// From the start of one stretch of spread runs to that of the next.
+const STRETCH_SECONDS: f64 = 0.2;
 
 /// Why sampling ended early.
 #[derive(Debug, thiserror::Error)]
@@ -69,6 +74,9 @@ pub trait Workload {
 #[derive(Debug, Clone, Copy)]
 pub enum Runs {
     Exactly(usize),
+    /// As many, in stretches with rests between them. A virtual machine can keep one speed for as long as its cores
+    /// stay busy, and get another when they wake.
+    Spread(usize),
     /// As many as fit in `seconds`, within the bounds.
     Budget {
         seconds: f64,
@@ -110,12 +118,33 @@ pub fn measure(
     sampling: &Sampling,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Vec<Vec<Phase>>, Halt> {
+    sample(workloads, clock, sampling, progress, None)
+}
+
+/// Also the share of their time that the threads waited for a core, if the system tells.
+pub fn measure_with_core_wait(
+    workloads: &mut [&mut dyn Workload],
+    clock: &mut dyn Clock,
+    sampling: &Sampling,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<(Vec<Vec<Phase>>, Option<f64>), Halt> {
+    let mut core_wait = CoreWait::start(workloads);
+    Ok((sample(workloads, clock, sampling, progress, Some(&mut core_wait))?, core_wait.share()))
+}
+
+fn sample(
+    workloads: &mut [&mut dyn Workload],
+    clock: &mut dyn Clock,
+    sampling: &Sampling,
+    progress: &mut dyn FnMut(Progress),
+    mut core_wait: Option<&mut CoreWait>,
+) -> Result<Vec<Vec<Phase>>, Halt> {
     let warm_up = |workload: &mut &mut dyn Workload| warm_up(*workload, clock, sampling.warm_up_seconds);
     let paces = workloads.iter_mut().map(warm_up).collect::<Result<Vec<_>, _>>()?;
     let mut last_process = workloads.last().and_then(|workload| workload.process());
     let round_seconds: f64 = paces.iter().map(|pace| pace.run_seconds).sum();
     let runs_planned = match sampling.runs {
-        Runs::Exactly(runs) => runs,
+        Runs::Exactly(runs) | Runs::Spread(runs) => runs,
         Runs::Budget { seconds, least, most } => ((seconds / round_seconds) as usize).clamp(least, most.max(least)),
         Runs::UntilTight { most, .. } => most,
     };
@@ -134,14 +163,26 @@ pub fn measure(
     let mut runs_done = 0;
     let mut next_look = LEAST_RUNS_TO_JUDGE;
     let began = clock.elapsed();
+    let mut stretch_began = began;
     while runs_done < runs_planned {
-        let runs = turn.min(runs_planned - runs_done);
+        let mut runs = turn.min(runs_planned - runs_done);
+        if let Runs::Spread(_) = sampling.runs {
+            let stretch = stretches(runs_planned).find(|stretch| stretch.contains(&runs_done)).expect("they cover all");
+            if runs_done > 0 && runs_done == stretch.start {
+                let (first, due) = (order[0], stretch_began + STRETCH_SECONDS);
+                if rest_until(due, workloads[first], clock, &paces[first], core_wait.as_deref_mut())? {
+                    last_process = workloads[first].process();
+                }
+                stretch_began = clock.elapsed();
+            }
+            runs = runs.min(stretch.end - runs_done);
+        }
         for &index in &order {
             interrupt::check()?;
             let process = workloads[index].process();
             let has_switched = std::mem::replace(&mut last_process, process) != process;
             if has_switched && !is_suspending {
-                take_over_cores(workloads[index], clock, &paces[index])?;
+                rest_and_wake(SPINNING, workloads[index], clock, &paces[index])?;
             }
             // The workload before has pushed this one out of the caches, and another process has been idle.
             let is_cold = (order.len() > 1 || process.is_some()) && turn > 1;
@@ -179,8 +220,30 @@ pub fn measure(
     Ok(results)
 }
 
-fn take_over_cores(workload: &mut dyn Workload, clock: &mut dyn Clock, pace: &Pace) -> Result<(), Halt> {
-    thread::sleep(SPINNING);
+/// Returns whether there was a rest. Cores that other programs use would get none.
+fn rest_until(
+    due: f64,
+    next: &mut dyn Workload,
+    clock: &mut dyn Clock,
+    pace: &Pace,
+    core_wait: Option<&mut CoreWait>,
+) -> Result<bool, Halt> {
+    let rest = Duration::from_secs_f64((due - clock.elapsed()).max(0.0)).saturating_sub(WAKING);
+    let is_shared = core_wait.as_ref().and_then(|wait| wait.share()).is_some_and(|share| share >= SHARED_CORE_WAIT);
+    if rest < SPINNING || is_shared {
+        return Ok(false);
+    }
+    let mut pause = || rest_and_wake(rest, next, clock, pace);
+    // Cores that wake wait for the hypervisor, and no sample is the longer for it.
+    match core_wait {
+        Some(core_wait) => core_wait.leave_out(pause)?,
+        None => pause()?,
+    }
+    Ok(true)
+}
+
+fn rest_and_wake(rest: Duration, workload: &mut dyn Workload, clock: &mut dyn Clock, pace: &Pace) -> Result<(), Halt> {
+    clock.rest(rest);
     let runs =
         if pace.run_seconds < TURN_SECONDS { (WAKING.as_secs_f64() / pace.run_seconds).ceil() as usize } else { 0 };
     workload.announce(runs.min(MOST_WAKING_RUNS));

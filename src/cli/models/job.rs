@@ -11,7 +11,7 @@ use crate::{
     Result, bench, memory,
     models::{ModelWorkload, examples},
     report::{Record, text::printable},
-    timing::{self, CoreWait, Progress, Sampling, WallClock, Workload},
+    timing::{self, Progress, Sampling, WallClock, Workload},
 };
 
 pub struct Job {
@@ -67,11 +67,11 @@ impl Job {
         };
         let is_all_here = device == Device::Cpu && workload.process().is_none();
         let (workloads, sampling) = (&mut [&mut *workload as &mut dyn Workload], Sampling::new(args.run_count()));
-        let core_wait = CoreWait::start(workloads);
-        let phases = timing::measure(workloads, &mut WallClock::new(device), &sampling, progress)?.remove(0);
+        let (mut measured, core_wait) =
+            timing::measure_with_core_wait(workloads, &mut WallClock::new(device), &sampling, progress)?;
         Ok(Measured {
-            phases,
-            core_wait: core_wait.share(),
+            phases: measured.remove(0),
+            core_wait,
             peak_memory_bytes: memory::peak_resident().filter(|_| is_all_here),
         })
     }

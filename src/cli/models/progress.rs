@@ -31,7 +31,7 @@ impl Forecast {
     fn seconds(&self, job: &Job) -> Option<f64> {
         let run = (self.seen.1 > 0.0).then(|| job.activation_bytes() * self.seen.0 / self.seen.1)?;
         let runs = match self.runs {
-            Runs::Exactly(runs) => runs as f64,
+            Runs::Exactly(runs) | Runs::Spread(runs) => runs as f64,
             Runs::Budget { seconds, least, most } => (seconds / run).clamp(least as f64, most as f64),
             Runs::UntilTight { seconds, most, .. } => (seconds / run).min(most as f64),
         };

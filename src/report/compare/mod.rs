@@ -5,9 +5,10 @@ mod pairing;
 mod summary;
 mod verdict;
 
+use verdict::Drift;
 pub use verdict::{Change, Doubt, Verdict};
 
-use super::{Phase, Record, Results, summary::with_both_passes, text::significant};
+use super::{Record, Results, summary::with_both_passes, text::significant};
 use crate::Result;
 
 /// The change in time that matters to `--versus`, as a fraction.
@@ -58,7 +59,7 @@ pub fn compare<'a>(old: &'a Results, new: &'a Results, thresholds: &Thresholds) 
     for (old, new) in pairing.pairs {
         comparison.warn_of_conditions(old, new);
         comparison.faults.extend(fault(old, new, thresholds.error));
-        comparison.add_timings(old, new, controls(old, new).filter(|_| same_platform), thresholds);
+        comparison.add_timings(old, new, evidence::drift([old, new]).filter(|_| same_platform), thresholds);
     }
     comparison.faults.extend(pairing.only_new.iter().filter_map(|record| failure(record)));
     for (side, records) in [("old", pairing.only_old), ("new", pairing.only_new)] {
@@ -90,7 +91,7 @@ impl<'a> Comparison<'a> {
         self.count(Verdict::Slower) + self.faults.len()
     }
 
-    fn add_timings(&mut self, old: &Record, new: &'a Record, controls: Option<[&Phase; 2]>, thresholds: &Thresholds) {
+    fn add_timings(&mut self, old: &Record, new: &'a Record, drift: Option<Drift>, thresholds: &Thresholds) {
         if let Some(reason) = why_not_timed(old, "old").or_else(|| why_not_timed(new, "new")) {
             return self.left_out.push(format!("times not compared: {}: {reason}", new.label()));
         }
@@ -100,7 +101,7 @@ impl<'a> Comparison<'a> {
             }
         }
         for phases in new.timed_phases().filter_map(|phase| Some([old.phase(&phase.name)?, phase])) {
-            let change = evidence::apart([old, new], phases, controls, thresholds.noise).weigh(thresholds.speed);
+            let change = evidence::apart([old, new], phases, drift, thresholds.noise).weigh(thresholds.speed);
             match (change.doubt, change.drift) {
                 (Some(Doubt::Throttled), _) => {
                     self.warn(format!("the GPU was throttled while {} was timed, so it is unclear", new.label()));
@@ -136,13 +137,6 @@ impl<'a> Comparison<'a> {
             self.warnings.push(warning);
         }
     }
-}
-
-/// Both controls, if they did the same work in the same way.
-fn controls<'a>(old: &'a Record, new: &'a Record) -> Option<[&'a Phase; 2]> {
-    let (before, after) = (old.control.as_ref()?, new.control.as_ref()?);
-    let alike = before.name == after.name && old.device == new.device && old.threads == new.threads;
-    (alike && !before.samples.is_empty() && !after.samples.is_empty()).then_some([before, after])
 }
 
 fn why_not_timed(record: &Record, side: &str) -> Option<String> {

@@ -4,9 +4,6 @@ use crate::report::{Record, statistics::Estimate};
 
 /// Beyond this drift, the two runs had different machines for all practical purposes.
 const MOST_DRIFT: f64 = 2.0;
-/// The control mostly feels one core, while work on several threads waits for the slowest. So the work may follow the
-/// control's drift up to this power.
-const MOST_SENSITIVITY: i32 = 2;
 /// Keeps the allowance for waiting finite.
 const MOST_CORE_WAIT: f64 = 0.99;
 
@@ -79,10 +76,19 @@ pub struct Change {
     /// New time over old, as measured.
     pub ratio: f64,
     pub interval: [f64; 2],
-    /// The control's new time over its old.
+    /// The controls' new time over their old.
     pub drift: Option<f64>,
     pub verdict: Verdict,
     pub doubt: Option<Doubt>,
+}
+
+/// How the machine's own speed changed.
+#[derive(Debug, Clone, Copy)]
+pub struct Drift {
+    /// The controls' new time over their old.
+    pub ratio: f64,
+    /// The work may follow that ratio up to this power.
+    pub sensitivity: i32,
 }
 
 pub struct Evidence<'a> {
@@ -93,16 +99,16 @@ pub struct Evidence<'a> {
     pub allowance: f64,
     /// What an unclear verdict is put down to, if the samples alone would have made one.
     pub unseen: Doubt,
-    pub drift: Option<f64>,
+    pub drift: Option<Drift>,
 }
 
 impl Evidence<'_> {
     /// Each doubt only widens the interval, so none can make a verdict or reverse one.
     pub fn weigh(self, threshold: f64) -> Change {
-        let (ratio, drift) = (self.ratio.value, self.drift.unwrap_or(1.0));
+        let (ratio, drift) = (self.ratio.value, self.drift.map(|drift| drift.ratio));
         let allowed = self.ratio.widened(self.allowance.ln_1p());
         let [low, high] = [allowed.low(), allowed.high()];
-        let effect = drift.powi(MOST_SENSITIVITY);
+        let effect = self.drift.map_or(1.0, |drift| drift.ratio.powi(drift.sensitivity));
         let drifted = [low.min(low / effect), high.max(high / effect)];
         let shared = self.records.into_iter().filter(|record| record.has_shared_cores());
         let stretch =
@@ -117,7 +123,7 @@ impl Evidence<'_> {
             // A thread that spins for one that has no core can stall for hundreds of times its work.
             (Doubt::SharedCores, any(|record| record.has_shared_cores() && record.threads != 1)),
             (Doubt::SharedCores, stretch > 1.0 && is_unclear(interval)),
-            (Doubt::Drift, drift.ln().abs() > MOST_DRIFT.ln()),
+            (Doubt::Drift, drift.is_some_and(|drift| drift.ln().abs() > MOST_DRIFT.ln())),
             (Doubt::FewRuns, !self.ratio.is_bounded()),
             (Doubt::Noise, is_unclear([self.ratio.low(), self.ratio.high()])),
             (self.unseen, is_unclear([low, high])),
@@ -125,7 +131,7 @@ impl Evidence<'_> {
         ];
         let doubt = doubts.into_iter().find_map(|(doubt, holds)| holds.then_some(doubt));
         let verdict = doubt.map_or_else(|| judge(ratio, interval, threshold), |_| Verdict::Unclear);
-        Change { times: self.times, ratio, interval, drift: self.drift, verdict, doubt }
+        Change { times: self.times, ratio, interval, drift, verdict, doubt }
     }
 }
 

@@ -1,6 +1,7 @@
 use std::{
     cell::{Cell, RefCell},
     rc::Rc,
+    time::Duration,
 };
 
 use lltm::{
@@ -27,6 +28,10 @@ impl Clock for ScriptedClock {
 
     fn elapsed(&self) -> f64 {
         self.now.get()
+    }
+
+    fn rest(&mut self, time: Duration) {
+        self.now.set(self.now.get() + time.as_secs_f64());
     }
 }
 
@@ -61,6 +66,27 @@ fn steady_work_stops_early_and_drifting_work_at_a_limit() {
     let spent: f64 = sample_until_tight(drifting, usize::MAX).iter().sum();
     assert!((4.999..5.2).contains(&spent), "{spent}");
     assert_eq!(sample_until_tight(drifting, 77).len(), 77);
+}
+
+/// The samples of 100 spread runs, and how long it took to get them.
+fn spread(seconds: fn(usize) -> f64) -> (Vec<f64>, f64) {
+    let now = Rc::new(Cell::new(0.0));
+    let mut clock = ScriptedClock { now: now.clone(), started: 0.0 };
+    let sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Spread(100) };
+    let mut phases =
+        measure(&mut [&mut Scripted { now, runs: 0, seconds }], &mut clock, &sampling, &mut |_| {}).unwrap();
+    (phases.remove(0).remove(0).samples, clock.elapsed())
+}
+
+#[test]
+fn spread_runs_rest_between_stretches_unless_those_are_long() {
+    // Each run's time gives its number away, and with that the runs that were not kept.
+    let (samples, seconds) = spread(|run| 1e-3 + run as f64 * 1e-9);
+    let gaps = samples.array_windows().map(|[one, next]| ((next - one) * 1e9).round() as usize - 1);
+    let wakings: Vec<(usize, usize)> = (1..).zip(gaps).filter(|&(_, dropped)| dropped > 0).collect();
+    assert_eq!(wakings, (5..100).step_by(5).map(|run| (run, 25)).collect::<Vec<_>>());
+    assert!(samples.len() == 100 && (3.8..3.82).contains(&seconds), "{seconds}");
+    assert_eq!(spread(|_| 0.25).1, 101.0 * 0.25);
 }
 
 #[test]

@@ -31,6 +31,7 @@ fn a_file_says_where_it_came_from_even_when_the_reader_has_left() {
     let record = &results.records[0];
     assert_eq!((record.threads, record.samples("backward").len()), (1, 3));
     assert!(record.instruction_set.is_some() && record.numerical_error.is_some() && record.control.is_some());
+    assert_eq!(record.product_control.as_ref().map(|control| control.samples.len()), Some(3));
     assert!(results.ceiling(record).is_some());
 }
 
@@ -96,7 +97,7 @@ fn each_process_adds_its_samples() {
     let models = "models --model mobilenet_v3_small -b 2 --image-size 8 -r 3";
     for command in [&format!("cpp {TINY}"), &format!("all {TINY}"), "mlp -n 4 -b 2 -r 3", models] {
         let record = saved(&format!("{command} --processes 2")).remove(0);
-        for phase in record.phases.iter().chain(&record.control) {
+        for phase in record.phases.iter().chain(&record.control).chain(&record.product_control) {
             assert_eq!((&phase.processes[..], phase.samples.len()), (&[3, 3][..], 6), "{command}");
         }
         assert!(record.is_timed());

@@ -76,6 +76,17 @@ fn drift_never_makes_a_verdict_or_reverses_one() {
 }
 
 #[test]
+fn a_second_control_narrows_the_doubt_only_if_both_records_have_it() {
+    let with_product =
+        |work, layer, product| Record { product_control: record(1.0, product).control, ..record(work, layer) };
+    let old = || with_product(1.0, 1.0, 1.0);
+    assert_eq!(outcome(old(), with_product(1.5, 1.15, 1.15)), Ok(Verdict::Slower));
+    assert_eq!(outcome(record(1.0, 1.0), with_product(1.5, 1.15, 1.15)), Err(Doubt::Drift));
+    assert_eq!(outcome(old(), with_product(1.4, 1.0, 1.5)), Err(Doubt::Drift));
+    assert_eq!(outcome(old(), with_product(1.0001, 0.7, 0.7)), Err(Doubt::Drift));
+}
+
+#[test]
 fn a_control_of_other_work_or_another_library_shows_no_drift() {
     let mut other_work = record(1.5, 1.5);
     other_work.control.as_mut().unwrap().name = "other work".into();
