@@ -6,6 +6,7 @@ mod control;
 mod core_wait;
 mod device;
 mod empty;
+mod pace;
 mod sampler;
 
 pub use ceiling::measure_ceiling;
