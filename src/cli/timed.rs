@@ -81,9 +81,9 @@ impl TimingArgs {
         saver.require_room(records, records as f64 * all_runs * MOST_SAMPLES_PER_RUN).map(|()| saver)
     }
 
-    fn sampling(&self, purpose: Purpose, device: Device) -> Sampling {
+    fn sampling(&self, purpose: Purpose, has_cpu_times: bool) -> Sampling {
         // Only a saved time is compared with one from another moment. A GPU that rests lowers its clock.
-        let is_spread = self.save.json.is_some() && purpose != Purpose::Versus && device == Device::Cpu;
+        let is_spread = self.save.json.is_some() && purpose != Purpose::Versus && has_cpu_times;
         let until = |precision, seconds| Runs::UntilTight { precision, seconds, most: MOST_ADAPTIVE_RUNS };
         Sampling::new(match (self.precision, self.runs) {
             (Some(percent), _) => until(percent / 100.0, self.max_time),
@@ -151,7 +151,8 @@ impl TimingArgs {
                 continue;
             }
             let bar = output::progress_bar(self.runs.unwrap_or(USUAL_RUNS), trial.first.case.dimensions.to_string());
-            let sampling = self.sampling(purpose, device);
+            let is_emulated = group.iter().all(|one| one.implementation().identity().emulated);
+            let sampling = self.sampling(purpose, device == Device::Cpu && !is_emulated);
             let timed = bench::time(&group, mode, beside, &mut *clock, &sampling, &mut |progress| {
                 bar.set_length(progress.runs_planned as u64);
                 bar.set_position(progress.runs_done as u64);

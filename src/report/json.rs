@@ -111,8 +111,7 @@ fn validate(record: &Record) -> Result<(), String> {
     if let Some(share) = record.core_wait.filter(|share| !(0.0..=1.0).contains(share)) {
         return Err(format!("`core_wait` is {share}; 0 to 1 are allowed"));
     }
-    let beside = [&record.control, &record.product_control, &record.empty_kernel].into_iter().flatten();
-    record.phases.iter().chain(beside).try_for_each(validate_phase)
+    record.all_phases().try_for_each(validate_phase)
 }
 
 fn validate_phase(phase: &Phase) -> Result<(), String> {

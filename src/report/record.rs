@@ -146,15 +146,20 @@ impl Record {
         self.core_wait = most(self.core_wait, other.core_wait);
         self.numerical_error = most(self.numerical_error, other.numerical_error);
         self.peak_memory_bytes = most(self.peak_memory_bytes, other.peak_memory_bytes);
-        let own = [&mut self.control, &mut self.product_control, &mut self.empty_kernel].into_iter().flatten();
-        let others = [other.control, other.product_control, other.empty_kernel].into_iter().flatten();
-        for (own, other) in self.phases.iter_mut().chain(own).zip(other.phases.into_iter().chain(others)) {
+        let beside = [&mut self.control, &mut self.product_control, &mut self.empty_kernel].into_iter().flatten();
+        for own in self.phases.iter_mut().chain(beside) {
+            let Some(other) = other.all_phases().find(|phase| phase.name == own.name) else { continue };
             if own.processes.is_empty() {
                 own.processes.push(own.samples.len());
             }
             own.processes.push(other.samples.len());
-            own.samples.extend(other.samples);
+            own.samples.extend(&other.samples);
         }
+    }
+
+    /// Its own phases, and the fixed work that took turns with them.
+    pub fn all_phases(&self) -> impl Iterator<Item = &Phase> {
+        self.phases.iter().chain(&self.control).chain(&self.product_control).chain(&self.empty_kernel)
     }
 
     /// The phases that have samples.

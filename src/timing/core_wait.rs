@@ -9,7 +9,7 @@ const TICK_SECONDS: f64 = 0.01;
 
 /// Watches this process and the workloads' own, from its start.
 pub struct CoreWait {
-    processes: Vec<u32>,
+    read: Box<dyn Fn() -> Option<Reading>>,
     /// The first reading, moved on by all that was left out since.
     start: Option<Reading>,
 }
@@ -52,18 +52,22 @@ impl CoreWait {
     pub fn start(workloads: &[&mut dyn Workload]) -> Self {
         let others = workloads.iter().filter_map(|workload| workload.process());
         let processes: Vec<u32> = others.chain([std::process::id()]).collect();
-        Self { start: Reading::take(&processes), processes }
+        Self::watch(move || Reading::take(&processes))
+    }
+
+    fn watch(read: impl Fn() -> Option<Reading> + 'static) -> Self {
+        Self { start: read(), read: Box::new(read) }
     }
 
     /// Does not count what happens during `work`.
     pub fn leave_out<T>(&mut self, work: impl FnOnce() -> T) -> T {
         let (counted, outcome) = (self.counted(), work());
-        self.start = Reading::take(&self.processes).zip(counted).map(|(now, counted)| now.since(counted));
+        self.start = (self.read)().zip(counted).map(|(now, counted)| now.since(counted));
         outcome
     }
 
     fn counted(&self) -> Option<Reading> {
-        Some(Reading::take(&self.processes)?.since(self.start?))
+        Some((self.read)()?.since(self.start?))
     }
 
     /// The share of their time that our threads waited for other programs, or that a hypervisor withheld the cores.
@@ -96,5 +100,56 @@ fn of_machine() -> Option<Seconds> {
             Some(Seconds { running: (user + nice + system) * TICK_SECONDS, waiting: stolen * TICK_SECONDS })
         }
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::Cell, rc::Rc};
+
+    use super::*;
+
+    /// What happened on the machine in some span, in seconds.
+    #[derive(Default)]
+    struct Span {
+        we_ran: f64,
+        we_waited: f64,
+        others_ran: f64,
+        stolen: f64,
+    }
+
+    /// A watch on scripted accounts, and a way to add to them.
+    fn scripted() -> (CoreWait, impl Fn(Span)) {
+        let earlier = Seconds { running: 100.0, waiting: 50.0 };
+        let accounts = Rc::new(Cell::new(Reading { ours: earlier, machine: earlier }));
+        let watched = accounts.clone();
+        let pass = move |span: Span| {
+            let mut now = accounts.get();
+            now.ours.running += span.we_ran;
+            now.ours.waiting += span.we_waited;
+            now.machine.running += span.we_ran + span.others_ran;
+            now.machine.waiting += span.stolen;
+            accounts.set(now);
+        };
+        (CoreWait::watch(move || Some(watched.get())), pass)
+    }
+
+    #[test]
+    fn a_wait_counts_only_as_far_as_other_programs_ran() {
+        let (core_wait, pass) = scripted();
+        pass(Span { we_ran: 3.0, we_waited: 3.0, ..Span::default() });
+        assert_eq!(core_wait.share(), Some(0.0));
+        pass(Span { others_ran: 1.0, ..Span::default() });
+        assert_eq!(core_wait.share(), Some(0.25));
+    }
+
+    #[test]
+    fn what_is_left_out_neither_adds_to_the_share_nor_clears_it() {
+        let (mut core_wait, pass) = scripted();
+        pass(Span { we_ran: 3.0, stolen: 1.0, ..Span::default() });
+        core_wait.leave_out(|| pass(Span { we_ran: 1.0, we_waited: 9.0, others_ran: 9.0, stolen: 9.0 }));
+        assert_eq!(core_wait.share(), Some(0.25));
+        pass(Span { we_ran: 4.0, ..Span::default() });
+        assert_eq!(core_wait.share(), Some(0.125));
     }
 }

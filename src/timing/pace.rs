@@ -72,8 +72,8 @@ pub fn rest_until(
     core_wait: Option<&mut CoreWait>,
 ) -> Result<bool, Halt> {
     let rest = Duration::from_secs_f64((due - clock.elapsed()).max(0.0)).saturating_sub(WAKING);
-    let is_shared = core_wait.as_ref().and_then(|wait| wait.share()).is_some_and(|share| share >= SHARED_CORE_WAIT);
-    if rest < SPINNING || is_shared {
+    let is_shared = || core_wait.as_ref().and_then(|wait| wait.share()).is_some_and(|share| share >= SHARED_CORE_WAIT);
+    if rest < SPINNING || is_shared() {
         return Ok(false);
     }
     let mut pause = || rest_and_wake(rest, next, clock, pace);

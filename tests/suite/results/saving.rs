@@ -97,7 +97,7 @@ fn each_process_adds_its_samples() {
     let models = "models --model mobilenet_v3_small -b 2 --image-size 8 -r 3";
     for command in [&format!("cpp {TINY}"), &format!("all {TINY}"), "mlp -n 4 -b 2 -r 3", models] {
         let record = saved(&format!("{command} --processes 2")).remove(0);
-        for phase in record.phases.iter().chain(&record.control).chain(&record.product_control) {
+        for phase in record.all_phases() {
             assert_eq!((&phase.processes[..], phase.samples.len()), (&[3, 3][..], 6), "{command}");
         }
         assert!(record.is_timed());
@@ -149,4 +149,10 @@ fn busy_programs_on_every_core_are_recorded_and_warned_of() {
     }
     assert!(found.stderr.contains("warning: the cores were shared"), "{}", found.stderr);
     assert!(json::read(file.path()).unwrap().records[0].has_shared_cores());
+}
+
+#[test]
+fn emulated_runs_are_not_spread_out() {
+    let record = saved(&format!("cuda --emulate --unchecked {TINY}")).remove(0);
+    assert!(record.emulated && record.is_timed() && record.product_control.is_none(), "{record:?}");
 }
