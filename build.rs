@@ -298,9 +298,11 @@ fn build_fatbins(out: &Path, nvcc: Option<&Path>) {
         command.args(flags::NVCC).args(architectures.iter().map(code));
         // Uncompressed, these would be 30 MB.
         command.arg("-Xfatbin=-compress-all").args(has_modes.then_some("--compress-mode=size"));
-        command.args(["--threads=0", "-fatbin", "-o"]).arg(kept.join(&fatbin));
+        command.args(["--threads=0", "-fatbin"]);
+        let settings = (&version, format!("{command:?}"));
+        command.arg("-o").arg(kept.join(&fatbin));
         let inputs = [&headers[..], &[format!("kernels/{name}.cu").into()]].concat();
-        unless_fresh(&kept, name, (&version, format!("{command:?}")), &inputs, || drop(run(&mut command)));
+        unless_fresh(&kept, name, settings, &inputs, || drop(run(&mut command)));
         fs::copy(kept.join(&fatbin), out.join(&fatbin)).expect("OUT_DIR is writable");
     }
     let names: Vec<_> = architectures.iter().map(|number| format!("sm_{number}")).collect();
