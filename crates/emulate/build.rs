@@ -1,0 +1,44 @@
+//! Builds the driver, which this crate carries. Stable cargo cannot depend on a shared library.
+
+use std::{env, fs, path::PathBuf, process::Command};
+
+/// The driver's crate, and those that it depends on.
+const DRIVER_CRATES: [&str; 5] = ["driver", "executor", "protocol", "ptx", "system"];
+
+fn variable(name: &str) -> PathBuf {
+    env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}")).into()
+}
+
+fn main() {
+    let out = variable("OUT_DIR");
+    let target = variable("TARGET");
+    let package = variable("CARGO_MANIFEST_DIR");
+    let workspace = package.ancestors().nth(2).expect("the package is in the workspace's crates/");
+    for name in DRIVER_CRATES {
+        println!("cargo::rerun-if-changed=../{name}/src");
+        println!("cargo::rerun-if-changed=../{name}/Cargo.toml");
+    }
+    println!("cargo::rerun-if-changed=../driver/build.rs");
+    println!("cargo::rerun-if-changed=../driver/examples");
+    println!("cargo::rerun-if-changed=../../Cargo.lock");
+
+    // Building and linting have an `OUT_DIR` each, and share this folder of their profile.
+    let builds = out.ancestors().nth(3).expect("OUT_DIR is in the profile's folder").join("lltm-driver");
+    // No path of this machine may reach a wheel.
+    let remapping = format!("--remap-path-prefix={}=", workspace.display());
+    let flags = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
+    let flags: Vec<&str> = flags.split_terminator('\x1f').chain([remapping.as_str()]).collect();
+
+    let mut cargo = Command::new(variable("CARGO"));
+    cargo.args(["build", "--release", "--locked", "--package=lltm-driver", "--lib", "--example=in_process"]);
+    cargo.arg("--target").arg(&target).arg("--target-dir").arg(&builds);
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).env("CARGO_BUILD_BUILD_DIR", &builds);
+    // The wrapper would be clippy.
+    cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
+    assert!(cargo.status().expect("cargo runs").success(), "the driver did not build");
+
+    let built = builds.join(target).join("release");
+    for (library, name) in [("liblltm_driver.so", "preloaded"), ("examples/libin_process.so", "in-process")] {
+        fs::copy(built.join(library), out.join(name)).expect("OUT_DIR is writable");
+    }
+}

@@ -1,0 +1,117 @@
+//! `emulate`: runs any command on the virtual GPU.
+
+use std::{
+    ffi::OsString,
+    io::{self, ErrorKind, Write},
+    os::unix::process::ExitStatusExt,
+    path::PathBuf,
+    process::{Command, ExitCode, ExitStatus},
+    time::Duration,
+};
+
+use lltm_system::{
+    files,
+    process::{Group, ProcessTree, Signal},
+};
+use signal_hook::{
+    consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM},
+    iterator::{SignalsInfo, exfiltrator::WithRawSiginfo},
+};
+
+use crate::{Card, Error, Journal, KnownTools, Options, Result, Settings, card, prepare};
+
+/// How long a signal may wait to be passed on, if another thread has handled it.
+const SIGNAL_DELAY: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "The exit code is the command's; but 1 if a kernel had a fault, and 2 if a kernel or call is not \
+                        supported."
+)]
+pub struct Args {
+    /// The card whose limits apply: sm_75, sm_80, sm_86, sm_87, sm_89 or sm_90
+    #[arg(long, default_value = "sm_90", value_parser = card)]
+    arch: Card,
+    /// How many devices there are
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=16))]
+    devices: u8,
+    /// Do not look for races or reads of uninitialised memory, which is faster
+    #[arg(long)]
+    unchecked: bool,
+    /// Write exact counts of what each kernel and source line did
+    #[arg(long, value_name = "FILE.json")]
+    profile: Option<PathBuf>,
+    /// CPU seconds after which one launch counts as hung
+    #[arg(long, value_name = "SECONDS", default_value_t = Options::default().time_limit, value_parser = positive)]
+    time_limit: f64,
+    /// The program to run, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+fn positive(text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
+    number.ok_or_else(|| "expected a number above 0".into())
+}
+
+/// Runs the command, and gives its exit code unless the virtual GPU found something.
+pub fn run(args: Args, tools: KnownTools) -> Result<ExitCode> {
+    args.profile.as_deref().map(files::check_writable).transpose()?;
+    let (checked, profiled) = (!args.unchecked, args.profile.is_some());
+    let options = Options { checked, profiled, time_limit: args.time_limit, ..Options::default() };
+    let settings = Settings { card: args.arch, devices: args.devices.into(), options, tools };
+    let folder = tempfile::Builder::new().prefix("lltm-emulate-").tempdir();
+    let folder = folder.map_err(|cause| Error::file(&std::env::temp_dir(), cause))?;
+    let mut command = Command::new(&args.command[0]);
+    prepare(command.args(&args.command[1..]), &settings, folder.path())?;
+
+    let Card { model, architecture, .. } = args.arch;
+    let _ = writeln!(
+        io::stderr(),
+        "note: the GPU is an emulated {model} (sm_{architecture}); times measured on it are not a GPU's"
+    );
+    let status = run_to_end(command).map_err(|cause| {
+        let text = format!("cannot run {}: {cause}", args.command[0].display());
+        if cause.kind() == ErrorKind::NotFound { Error::Unavailable(text) } else { Error::Invalid(text) }
+    })?;
+
+    let Journal { faults, profile } = Journal::read(folder.path())?;
+    if let Some(path) = &args.profile {
+        files::write_atomically(path, |file| {
+            serde_json::to_writer_pretty(&mut *file, &profile).map_err(Into::into).and(writeln!(file))
+        })?;
+    }
+    // The command may have hidden its stderr, so the cause is named again.
+    let headline = |message: &str| message.lines().next().unwrap_or_default().to_owned();
+    if let Some(fault) = faults.iter().find(|fault| !fault.is_limitation()) {
+        return Err(Error::Failed(format!("a kernel had a fault: {}", headline(&fault.message))));
+    } else if let Some(limitation) = faults.first() {
+        return Err(Error::Invalid(format!("not supported by the emulator: {}", headline(&limitation.message))));
+    }
+    // A shell gives a signal the same code.
+    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+}
+
+/// Outlives the command, and passes on the signals that it would otherwise miss.
+#[allow(unsafe_code)]
+fn run_to_end(command: Command) -> io::Result<ExitStatus> {
+    // Under nohup, the command must inherit the ignored signal.
+    let is_ignored = |signal| {
+        // SAFETY: zeros are a valid sigaction, and with no new action the call only reads.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+        }
+    };
+    let passed_on = [SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&signal| !is_ignored(signal));
+    let mut signals = SignalsInfo::<WithRawSiginfo>::new(passed_on)?;
+    let mut tree = ProcessTree::spawn(command, Group::Shared)?;
+    loop {
+        if let Some(status) = tree.wait_timeout(SIGNAL_DELAY)? {
+            return Ok(status);
+        }
+        // A terminal has already sent its signal to the whole group, and a second Ctrl-C means more than one.
+        let sent = signals.pending().filter(|signal| signal.si_code != libc::SI_KERNEL);
+        sent.filter_map(|signal| Signal::from_named_raw(signal.si_signo)).for_each(|signal| tree.signal(signal));
+    }
+}

@@ -1,0 +1,19 @@
+//! Runs the PTX that nvcc made, a warp at a time, and checks and counts what that does.
+
+mod checks;
+mod counters;
+mod execute;
+mod kernel;
+mod memory;
+mod module;
+#[cfg(test)]
+mod tests;
+
+pub use execute::abandon_launches;
+pub use kernel::Kernel;
+pub use lltm_protocol::{
+    Approximation, Card, Counters, Fault, FaultKind, KernelProfile, Launch, LineProfile, Options, Outcome,
+};
+use lltm_ptx as ptx;
+pub use memory::{Allocation, Contents, Memory};
+pub use module::Module;

@@ -1,0 +1,12 @@
+//! The plain data that the virtual GPU and its users exchange: cards, launches, faults and profiles.
+
+mod card;
+pub mod control;
+mod fault;
+mod launch;
+mod profile;
+
+pub use card::Card;
+pub use fault::{Fault, FaultKind};
+pub use launch::{Approximation, Launch, Options, Outcome};
+pub use profile::{Counters, KernelProfile, LineProfile, Profile};

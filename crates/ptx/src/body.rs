@@ -1,0 +1,121 @@
+//! A function's statements.
+
+use super::{
+    Function, Instruction, Location, Space, Type,
+    lexer::Token,
+    malformed,
+    parser::{Parser, declare},
+    source_map::Position,
+    syntax::{Declared, NumberedRegisters, Scope},
+};
+use lltm_protocol::Fault;
+
+const MOST_REGISTERS: u32 = 1 << 24;
+
+/// What carries over from one statement to the next.
+#[derive(Default)]
+struct Cursor {
+    scope: usize,
+    location: Option<Location>,
+    registers: u32,
+}
+
+impl Parser<'_> {
+    pub(super) fn body(&mut self, function: &mut Function) -> Result<(), Fault> {
+        self.lexer.expect('{')?;
+        let mut cursor = Cursor::default();
+        loop {
+            if self.lexer.accept(Token::Mark('{'))? {
+                function.scopes.push(Scope { parent: Some(cursor.scope), ..Scope::default() });
+                cursor.scope = function.scopes.len() - 1;
+            } else if self.lexer.accept(Token::Mark('}'))? {
+                let Some(parent) = function.scopes[cursor.scope].parent else { return Ok(()) };
+                cursor.scope = parent;
+            } else if let Token::Dot(name) = self.lexer.next {
+                self.lexer.take()?;
+                self.local_directive(name, function, &mut cursor)?;
+            } else if !self.lexer.accept(Token::Mark(';'))? {
+                self.statement(function, &cursor)?;
+            }
+        }
+    }
+
+    fn local_directive(&mut self, name: &str, function: &mut Function, cursor: &mut Cursor) -> Result<(), Fault> {
+        match name {
+            "reg" => self.registers(&mut function.scopes[cursor.scope], &mut cursor.registers)?,
+            "loc" => cursor.location = self.location()?.or(cursor.location),
+            "file" => self.file()?,
+            "pragma" => self.lexer.skip_past(';')?,
+            _ => {
+                let space = Space::named(name).filter(|space| !matches!(space, Space::Global | Space::Constant));
+                let space = space.ok_or_else(|| malformed(self.lexer.line, format!("`.{name}` cannot stand here")))?;
+                for variable in self.variables(space, false)? {
+                    declare(function, cursor.scope, variable);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn registers(&mut self, scope: &mut Scope, declared: &mut u32) -> Result<(), Fault> {
+        let kind = if let Token::Dot(name) = self.lexer.next { Type::named(name) } else { None };
+        let kind = kind.ok_or_else(|| self.lexer.unexpected("a register's type"))?;
+        self.lexer.take()?;
+        loop {
+            let (name, mut count) = (self.lexer.word()?.to_owned(), 1);
+            if self.lexer.accept(Token::Mark('<'))? {
+                count = self.lexer.integer()?;
+                self.lexer.expect('>')?;
+                scope.numbered.push(NumberedRegisters { prefix: name, count, first_id: *declared, kind });
+            } else {
+                scope.names.insert(name, Declared::Register { id: *declared, kind });
+            }
+            *declared = declared.saturating_add(count);
+            if *declared > MOST_REGISTERS {
+                return Err(malformed(self.lexer.line, format!("more than {MOST_REGISTERS} registers are declared")));
+            }
+            if !self.lexer.accept(Token::Mark(','))? {
+                return self.lexer.expect(';');
+            }
+        }
+    }
+
+    /// None for line 0, which the compiler gives to code that it made up.
+    fn location(&mut self) -> Result<Option<Location>, Fault> {
+        let (position, mut inlined_at) = (self.position()?, None);
+        while self.lexer.accept(Token::Mark(','))? {
+            if self.lexer.word()? == "inlined_at" {
+                inlined_at = Some(self.position()?);
+            } else if self.lexer.take().and_then(|_function_name| self.lexer.accept(Token::Mark('+')))? {
+                self.lexer.take()?;
+            }
+        }
+        let location = self.unit.source_map.add(position, inlined_at);
+        Ok((position.line != 0).then_some(location))
+    }
+
+    fn position(&mut self) -> Result<Position, Fault> {
+        Ok(Position { file: self.lexer.integer()?, line: self.lexer.integer()?, column: self.lexer.integer()? })
+    }
+
+    fn statement(&mut self, function: &mut Function, cursor: &Cursor) -> Result<(), Fault> {
+        let ptx_line = self.lexer.line;
+        let guard = self.lexer.accept(Token::Mark('@'))?.then(|| self.term(0)).transpose()?;
+        let word = self.lexer.word()?;
+        if guard.is_none() && self.lexer.accept(Token::Mark(':'))? {
+            let declared = if self.lexer.accept(Token::Dot("branchtargets"))? {
+                Declared::BranchTargets(self.operands(';', 0)?)
+            } else if let Token::Dot("callprototype" | "calltargets") = self.lexer.next {
+                return self.lexer.skip_past(';');
+            } else {
+                Declared::Label(function.instructions.len())
+            };
+            function.scopes[cursor.scope].names.insert(word.into(), declared);
+            return Ok(());
+        }
+        let (name, operands) = (self.with_modifiers(word)?, self.operands(';', 0)?);
+        let Cursor { scope, location, .. } = *cursor;
+        function.instructions.push(Instruction { guard, name, operands, scope, location, ptx_line });
+        Ok(())
+    }
+}

@@ -1,0 +1,19 @@
+//! Reads PTX text into a syntax tree. What the instructions mean is the executor's business.
+
+mod body;
+mod lexer;
+mod parser;
+mod source_map;
+mod syntax;
+mod types;
+
+pub use parser::parse;
+pub use source_map::{Location, SourceMap};
+pub use syntax::{Declared, Function, Instruction, Operand, Space, Unit, Variable};
+pub use types::Type;
+
+use lltm_protocol::{Fault, FaultKind};
+
+pub fn malformed(line: u32, cause: impl std::fmt::Display) -> Fault {
+    Fault::new(FaultKind::Malformed, format!("malformed PTX, at its line {line}: {cause}"))
+}
