@@ -34,39 +34,23 @@
 //! The crate also builds `liblltm.so`, which `torch.ops.load_library` turns into `torch.ops.lltm.cell`.
 //! `docs/library.md` in the package covers that, and what a build needs.
 
-#[cfg(feature = "cli")]
-mod bench;
 mod cell;
 #[cfg(feature = "cli")]
-mod check;
-#[cfg(feature = "cli")]
 mod cli;
-mod error;
-mod files;
-mod gpu;
-#[cfg(feature = "cli")]
-mod host;
-mod interrupt;
 mod layer;
 #[cfg(feature = "cli")]
-mod memory;
-#[cfg(feature = "cli")]
 mod models;
-mod op;
 #[cfg(feature = "cli")]
-mod report;
-#[cfg(feature = "cli")]
-mod tensors;
-#[cfg(feature = "cli")]
-mod timing;
-mod torch;
-#[cfg(feature = "cli")]
-mod tune;
-#[cfg(feature = "cli")]
-mod worker;
+mod run;
 
-pub use error::{Error, Result};
 pub use layer::Lltm;
+pub use lltm_harness::{Error, Result};
+#[cfg(feature = "cli")]
+use lltm_harness::{bench, check, host, interrupt, memory, runner, tensors, timing, tune, worker};
+use lltm_harness::{expression, gpu, op, torch};
+#[cfg(feature = "cli")]
+use lltm_results as report;
+use lltm_system::files;
 
 /// The insides of the `lltm-bench` program, for its own tests and benchmarks. Any release may change them.
 #[doc(hidden)]
@@ -74,7 +58,7 @@ pub mod unstable {
     macro_rules! expose {
         ($($name:ident),*) => { $(pub mod $name { pub use crate::$name::*; })* };
     }
-    expose!(cell, files, gpu, interrupt, op, torch);
+    expose!(cell, files, gpu, op, torch);
     #[cfg(feature = "cli")]
-    expose!(bench, check, cli, memory, models, report, tensors, timing, tune, worker);
+    expose!(bench, check, cli, interrupt, memory, models, report, tensors, timing, tune, worker);
 }

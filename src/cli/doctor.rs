@@ -5,17 +5,13 @@ use tch::Device;
 use super::output;
 use crate::{
     Result,
-    cell::{
-        Cell, Dtype, Settings, Shape, cpu,
-        cuda::{self, Source},
-        op::Recipe,
-    },
-    check::{Passes, Rigour},
+    cell::{cpu, cuda},
     files,
     gpu::{
         self, Target,
         compile::{Compiler, Toolchain},
     },
+    run::try_kernels,
     torch,
 };
 
@@ -32,7 +28,8 @@ pub fn run() -> Result<()> {
         }
         (Err(cause), Err(_)) => format!("missing: {cause}. It is needed for --kernel, `inspect` and `tune cuda`"),
     };
-    let kernels = try_kernels(target);
+    let place = if gpus.is_empty() { "the emulator" } else { "GPU 0" };
+    let kernels = try_kernels(target).map(|()| format!("right at one shape on {place}"));
     let rows = [
         ("lltm-bench", env!("CARGO_PKG_VERSION").into()),
         ("libtorch", format!("{}, {cuda_half}", torch::libtorch_version())),
@@ -57,10 +54,4 @@ pub fn run() -> Result<()> {
     ];
     rows.into_iter().try_for_each(|(name, state)| output::line(format!("{name:<11} {state}")))?;
     kernels.map(drop)
-}
-
-fn try_kernels(target: Target) -> Result<String> {
-    let cell = Cell::cuda(target, &Source::built_in(), &Settings::default())?;
-    Recipe::new(Shape::new(3, 17, 5), Dtype::F32, Rigour::Once).trial(0, Passes::Both)?.run(&cell)?;
-    Ok(format!("right at one shape on {}", if target.device().is_cuda() { "GPU 0" } else { "the emulator" }))
 }

@@ -5,15 +5,16 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 
 use super::{
-    cells::{BuiltIn, CellArgs, DtypeArgs},
+    cells::{CellArgs, DtypeArgs},
     eval_model, output,
-    save::is_same_file,
+    paths::OutputPath,
 };
 use crate::{
     Error, Result,
     cell::{Shape, op},
     memory,
     op::{Call, Implementation},
+    run::BuiltIn,
     tensors,
 };
 
@@ -27,7 +28,7 @@ pub struct Args {
     inputs: PathBuf,
     /// Where to write the results (.safetensors or .npz)
     #[arg(short, long, value_name = "FILE")]
-    output: PathBuf,
+    output: OutputPath,
     /// A model's torchvision state dict, as safetensors
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
@@ -41,19 +42,18 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    if is_same_file(&args.output, &args.inputs) {
-        return Err(Error::file(&args.output, "--output would overwrite --inputs"));
-    }
-    args.dtype.apply(args.name == "cuda" || args.cells.asks_for_gpu())?;
+    let choice = args.cells.choice();
+    let numbers = args.dtype.numbers();
+    numbers.apply(args.name == "cuda" || choice.asks_for_gpu())?;
     let Ok(implementation) = BuiltIn::from_str(&args.name, false) else {
-        let device = args.cells.machine.apply()?;
+        let device = choice.machine.apply()?;
         return eval_model::run(&args.name, args.weights.as_deref(), &args.inputs, &args.output, device);
     };
     if args.weights.is_some() {
         return Err(Error::Invalid("--weights goes with a model; the cell's weights belong in --inputs".into()));
     }
     tensors::check_writable(&args.output)?;
-    let (case, ignored) = op::read(&args.inputs, args.dtype.chosen(), None)?;
+    let (case, ignored) = op::read(&args.inputs, numbers.chosen, None)?;
     output::note_ignored(&ignored);
     let shape = Shape::from(&case.dimensions);
     if let Some(steps) = args.steps.filter(|&steps| steps != shape.step_count()) {
@@ -61,7 +61,7 @@ pub fn run(args: Args) -> Result<()> {
     }
     // No reference is computed, so this needs much less than a check.
     memory::require(&format!("shape {shape}"), op::memory_needed(shape) / 3.0, memory::available())?;
-    let cell = args.cells.one(implementation)?;
+    let cell = choice.one(implementation)?;
     let case = case.map(|_, tensor| Ok(tensor.f_to_device(cell.device())?))?;
     match op::incoming(&case.incoming) {
         [Some(_), None] => output::note("note: there is no `grad_cell`, so it is taken as zero"),

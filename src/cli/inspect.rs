@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::{
-    cells::{DEFAULT_SHAPE, ShapeArgs},
+    cells::ShapeArgs,
     output::{self, TableArgs},
 };
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
         cuda::{self, Direction, KernelResources, Multiprocessor, Source, USUAL_THREADS, resources},
     },
     report::table::Table,
+    run::DEFAULT_SHAPE,
 };
 
 #[derive(clap::Args)]

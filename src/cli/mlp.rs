@@ -5,15 +5,15 @@ use tch::Device;
 
 use super::{
     options::{MachineArgs, whole},
-    output::{self, TableArgs},
-    processes::{self, ProcessArgs},
-    save::{SaveArgs, Saver},
+    output::{self, TableArgs, Terminal},
+    timed::{ProcessArgs, SaveArgs},
 };
 use crate::{
-    Result, bench, gpu, memory,
-    models::{BACKWARD, FORWARD, MlpWorkload},
+    Result, gpu, memory,
+    models::{BACKWARD, FORWARD, MlpWorkload, timed::time_mlp},
     report::{Record, statistics, table::Table},
-    timing::{self, Runs, Sampling, WallClock},
+    run::Machine,
+    runner::{Saver, processes},
 };
 
 /// Two samples, in memory and as JSON.
@@ -50,18 +50,22 @@ struct Shape {
 pub fn run(args: Args) -> Result<()> {
     let shapes = args.shapes()?;
     // A GPU is used if there is one; --cuda makes its absence an error.
-    let gpu = Some(args.machine.apply()?).filter(|device| device.is_cuda()).or_else(|| gpu::device(0).ok());
+    let gpu =
+        Some(Machine::from(&args.machine).apply()?).filter(|device| device.is_cuda()).or_else(|| gpu::device(0).ok());
     let devices: Vec<Device> = [Device::Cpu].into_iter().chain(gpu).collect();
     let measure = |saver: &mut Saver| {
         let mut grid = devices.iter().flat_map(|&device| shapes.iter().map(move |&shape| (shape, device)));
-        grid.try_for_each(|(shape, device)| saver.add([time(shape, device, &args)?]))
+        grid.try_for_each(|(Shape { width, batch }, device)| {
+            saver.add([time_mlp(width, batch, device, args.runs, args.machine.seed, &Terminal)?])
+        })
     };
     if args.processes.worker {
-        return processes::serve(measure);
+        return processes::serve(&Terminal, measure);
     }
-    let (mut saver, records) = (Saver::new(args.save.clone(), args.machine.seed)?, devices.len() * shapes.len());
+    let mut saver = args.save.saver(args.machine.seed);
+    let records = devices.len() * shapes.len();
     saver.require_room(records, 2.0 * records as f64 * args.runs as f64 * args.processes.processes as f64)?;
-    args.processes.gather(&mut saver, measure)?;
+    processes::gather(args.processes.processes, &mut saver, &Terminal, measure)?;
 
     let (on_cpu, on_gpu) = saver.records().split_at(shapes.len());
     for phase in [FORWARD, BACKWARD] {
@@ -96,31 +100,6 @@ impl Args {
         memory::require(&format!("--runs {}", self.runs), samples, limit)?;
         Ok(shapes)
     }
-}
-
-fn time(Shape { width, batch }: Shape, device: Device, args: &Args) -> Result<Record> {
-    tch::manual_seed(args.machine.seed as i64);
-    let mut workload = MlpWorkload::new(width as i64, batch as i64, device)?;
-    let device_name = gpu::device_name(device);
-    let bar = output::progress_bar(args.runs, format!("width {width}, batch {batch} on {device_name}"));
-    let sampling = Sampling::new(Runs::Exactly(args.runs));
-    let progress = &mut |progress: timing::Progress| bar.set_position(progress.runs_done as u64);
-    let (mut measured, core_wait) =
-        timing::measure_with_core_wait(&mut [&mut workload], &mut WallClock::new(device), &sampling, progress)?;
-    let mut phases = measured.remove(0);
-    for phase in &mut phases {
-        phase.flops = Some(MlpWorkload::flops(&phase.name, width as f64, batch as f64));
-    }
-    Ok(Record {
-        workload: "mlp".into(),
-        name: "mlp".into(),
-        shape: format!("{batch}x{width}"),
-        dtype: "f32".into(),
-        mode: "autograd".into(),
-        phases,
-        core_wait,
-        ..bench::describe_device(device)
-    })
 }
 
 /// `records` holds every shape for one device, then every shape for the next.

@@ -1,12 +1,10 @@
-//! The command line. Only this module prints.
+//! The command line. It parses and prints, and only it prints.
 
-mod activity;
 mod all;
 mod cells;
 mod check;
 mod compare;
 mod doctor;
-mod emulate;
 mod eval;
 mod eval_model;
 mod grad_check;
@@ -17,24 +15,19 @@ mod modules;
 mod new_kernel;
 mod options;
 mod output;
-mod prefixes;
-mod processes;
+mod paths;
 mod profile;
 mod report;
-mod save;
 mod time;
 mod timed;
 mod tune;
-mod tuned;
 mod versus;
-mod watchdog;
 
 use std::{ffi::OsString, process::ExitCode};
 
-use cells::BuiltIn;
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::{Result, gpu, torch};
+use crate::{Result, gpu, run::BuiltIn, torch};
 
 /// Checks implementations of the LLTM cell, then times them.
 #[derive(Parser)]
@@ -72,7 +65,7 @@ enum Command {
     /// Show each kernel's registers, shared memory, spills and occupancy
     Inspect(inspect::Args),
     /// Run any command on a virtual GPU, which executes and checks its kernels
-    Emulate(emulate::Args),
+    Emulate(lltm_emulate::Args),
     /// Count the kernels' instructions and memory traffic, and say which lines waste the most. It needs no GPU
     Profile(profile::Args),
     /// Search for the fastest settings that are right
@@ -88,8 +81,9 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit()).command;
-    match run(command).map_err(gpu::blame_unseen_fault) {
+    let matches = parse(std::env::args_os().collect()).unwrap_or_else(|error| error.exit());
+    let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
+    match paths::protect_inputs(&matches).and_then(|()| run(command)).map_err(gpu::blame_unseen_fault) {
         Ok(code) => code,
         Err(error) => {
             output::note(format!("error: {error}"));
@@ -102,16 +96,16 @@ pub fn main() -> ExitCode {
 }
 
 /// As with argparse, flags may come before the command. A flag's value can look like a command, so each is tried.
-fn parse(words: Vec<OsString>) -> Result<Cli, clap::Error> {
-    let grammar = prefixes::keep_released(Cli::command());
-    let try_parse = |words| Cli::from_arg_matches(&grammar.clone().try_get_matches_from(words)?);
+fn parse(words: Vec<OsString>) -> Result<ArgMatches, clap::Error> {
+    let grammar = Cli::command();
+    let try_parse = |words| grammar.clone().try_get_matches_from(words);
     let may_be_late = words.get(1).is_some_and(|word| word.to_string_lossy().starts_with('-'));
     let mut first_error = None;
     for place in (2..words.len()).filter(|&place| may_be_late && grammar.find_subcommand(&words[place]).is_some()) {
         let mut moved = words.clone();
         moved[1..=place].rotate_right(1);
         match try_parse(moved) {
-            Ok(cli) => return Ok(cli),
+            Ok(matches) => return Ok(matches),
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
@@ -124,7 +118,7 @@ fn run(command: Command) -> Result<ExitCode> {
         torch::set_tf32(false)?;
     }
     let done = match command {
-        Command::Emulate(args) => return emulate::run(args),
+        Command::Emulate(args) => return Ok(lltm_emulate::run(args, gpu::known_tools())?),
         Command::Py(args) => time::run(BuiltIn::Py, args),
         Command::Cpp(args) => time::run(BuiltIn::Cpp, args),
         Command::Cuda(args) => time::run(BuiltIn::Cuda, args),

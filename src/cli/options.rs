@@ -1,10 +1,6 @@
 //! Flags that every command that computes shares.
 
-use tch::Device;
-
-use crate::{Error, Result, gpu};
-
-const MOST_THREADS: usize = 1024;
+use crate::run::Machine;
 
 #[derive(clap::Args, Debug, Clone)]
 pub struct MachineArgs {
@@ -22,29 +18,9 @@ pub struct MachineArgs {
     pub seed: u64,
 }
 
-impl MachineArgs {
-    /// Sets the thread count and returns the device that was asked for.
-    pub fn apply(&self) -> Result<Device> {
-        self.apply_threads()?;
-        if !self.wants_gpu() {
-            return Ok(Device::Cpu);
-        }
-        gpu::device(self.device.unwrap_or(0)).inspect(|_| gpu::preload_nvrtc())
-    }
-
-    pub fn wants_gpu(&self) -> bool {
-        self.cuda || self.device.is_some()
-    }
-
-    pub fn apply_threads(&self) -> Result<()> {
-        match self.threads {
-            Some(threads) if threads > MOST_THREADS => {
-                return Err(Error::Invalid(format!("--threads {threads}: 1 to {MOST_THREADS} are allowed")));
-            }
-            Some(threads) => tch::set_num_threads(threads as i32),
-            None => {}
-        }
-        Ok(())
+impl From<&MachineArgs> for Machine {
+    fn from(&MachineArgs { cuda, device, threads, seed }: &MachineArgs) -> Self {
+        Self { cuda, device, threads, seed }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{io::Write, path::PathBuf};
 
-use super::{output, save::is_same_file, tune::keep_sound};
+use super::{output, paths::OutputPath, tune::keep_sound};
 use crate::{
     Error, Result, files,
     report::{
@@ -23,18 +23,14 @@ pub struct Args {
     files: Vec<PathBuf>,
     /// The page to write
     #[arg(short, long, value_name = "PAGE.html")]
-    output: PathBuf,
+    output: OutputPath,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    files::check_writable(&args.output)?;
     let mut sources = Vec::new();
     let mut records = 0;
     let mut entries: Option<Vec<_>> = None;
     for path in &args.files {
-        if is_same_file(path, &args.output) {
-            return Err(Error::file(path, "--output would overwrite this result file"));
-        }
         if log::is_log(path) {
             entries.get_or_insert_default().extend(keep_sound(path, log::read(path)?));
             continue;

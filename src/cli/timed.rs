@@ -1,51 +1,28 @@
-//! What `IMPL` and `all` share: check, then time.
-
-use std::sync::Once;
+//! The flags of every command that times.
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tch::Device;
 
 use super::{
-    activity::announce,
-    cells::DtypeArgs,
+    cells::{CellArgs, DtypeArgs},
+    modules::ModuleArgs,
     options::{positive, whole},
-    output,
-    processes::ProcessArgs,
-    save::{SaveArgs, Saver},
+    output::Terminal,
+    paths::OutputPath,
 };
 use crate::{
-    Error, Result,
-    bench::{self, Beside},
-    cell::cpu,
-    check::{Trial, Verified},
-    gpu::{self, Target, Throttle},
-    memory,
-    op::{Implementation, Mode},
-    report::{ClockKind, Record, text::printable},
-    timing::{Runs, Sampling, measure_ceiling},
+    Result,
+    op::Mode,
+    report::ClockKind,
+    run::Sweep,
+    runner::{Pacing, ResultFiles, RunCount, Saver, Timing, processes},
 };
 
-/// Samples of two phases for three implementations and the controls, as numbers and as text to save.
-const BYTES_PER_RUN: f64 = 400.0;
-const MOST_ADAPTIVE_RUNS: usize = 100_000;
-const USUAL_RUNS: usize = 100;
-const VERSUS_SECONDS: f64 = 2.0;
-/// Two phases, a control, and a second control or an empty kernel.
-const MOST_SAMPLES_PER_RUN: f64 = 4.0;
-
-/// What the implementations are timed for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Purpose {
-    /// One that was asked for by name, even if it is emulated.
-    Alone,
-    Table,
-    Versus,
-}
+const MOST_PROCESSES: usize = 1000;
 
 #[derive(clap::Args, Debug, Clone)]
-pub struct TimingArgs {
+pub struct SweepArgs {
     #[command(flatten)]
-    pub dtype: DtypeArgs,
+    dtype: DtypeArgs,
     /// Timed runs in each process [default: 100, or with --versus as many as fit in 2 s]
     #[arg(short, long, value_name = "N", value_parser = whole::<1>, allow_negative_numbers = true)]
     runs: Option<usize>,
@@ -55,16 +32,46 @@ pub struct TimingArgs {
     /// With --precision, stop sampling a shape after this long
     #[arg(long, value_name = "SECONDS", default_value_t = 10.0, value_parser = positive, requires = "precision")]
     max_time: f64,
+    /// Make a CPU's runs one after another, or spread them out with rests [default: spread with --json, else burst]
+    #[arg(long, value_parser = pacing(), conflicts_with = "precision")]
+    pacing: Option<Pacing>,
     /// Time the forward and backward calls themselves, with no loss and no autograd engine
     #[arg(long)]
     direct: bool,
     /// What times the runs. All but `wall` read a GPU's events, and leave out the cost of launching
     #[arg(long, default_value = "wall", value_parser = clock_kind())]
-    pub clock: ClockKind,
+    clock: ClockKind,
     #[command(flatten)]
-    pub processes: ProcessArgs,
+    processes: ProcessArgs,
     #[command(flatten)]
     pub save: SaveArgs,
+    #[command(flatten)]
+    cells: CellArgs,
+    #[command(flatten)]
+    modules: ModuleArgs,
+    /// Use the default settings, even where `tune` has stored better ones
+    #[arg(long)]
+    no_tuned: bool,
+}
+
+#[derive(clap::Args, Debug, Clone, Copy)]
+pub struct ProcessArgs {
+    /// Take the samples in this many fresh processes, one after another, so that a verdict knows how much they differ
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = process_count, allow_negative_numbers = true)]
+    pub processes: usize,
+    /// Be one of those, and report to the first.
+    #[arg(long, hide = true)]
+    pub worker: bool,
+}
+
+#[derive(clap::Args, Debug, Clone)]
+pub struct SaveArgs {
+    /// Save the results, with every sample, as JSON
+    #[arg(long, value_name = "FILE")]
+    pub json: Option<OutputPath>,
+    /// Save the results as CSV
+    #[arg(long, value_name = "FILE")]
+    csv: Option<OutputPath>,
 }
 
 pub fn clock_kind() -> impl TypedValueParser<Value = ClockKind> {
@@ -72,132 +79,65 @@ pub fn clock_kind() -> impl TypedValueParser<Value = ClockKind> {
     PossibleValuesParser::new(ClockKind::ALL.map(ClockKind::name)).map(find)
 }
 
-impl TimingArgs {
-    /// Refuses at once a run of up to so many records that could not be kept or saved.
-    pub fn saver(&self, seed: u64, records: usize) -> Result<Saver> {
-        let (saver, runs) = (Saver::new(self.save.clone(), seed)?, self.runs.unwrap_or(USUAL_RUNS));
-        let all_runs = runs as f64 * self.processes.processes as f64;
-        memory::require(&format!("--runs {runs}"), all_runs * BYTES_PER_RUN, memory::available())?;
-        saver.require_room(records, records as f64 * all_runs * MOST_SAMPLES_PER_RUN).map(|()| saver)
+fn pacing() -> impl TypedValueParser<Value = Pacing> {
+    PossibleValuesParser::new(["burst", "spread"])
+        .map(|name| if name == "burst" { Pacing::Burst } else { Pacing::Spread })
+}
+
+pub fn process_count(text: &str) -> Result<usize, String> {
+    let count = whole::<1>(text).ok().filter(|count| *count <= MOST_PROCESSES);
+    count.ok_or_else(|| format!("expected a whole number from 1 to {MOST_PROCESSES}"))
+}
+
+impl SaveArgs {
+    pub fn saver(&self, seed: u64) -> Saver<'static> {
+        let files =
+            ResultFiles { json: self.json.as_deref().map(Into::into), csv: self.csv.as_deref().map(Into::into) };
+        Saver::new(files, seed, &Terminal)
+    }
+}
+
+impl SweepArgs {
+    pub fn sweep(&self) -> Sweep {
+        Sweep {
+            choice: self.cells.choice(),
+            code: self.modules.code(),
+            numbers: self.dtype.numbers(),
+            timing: self.timing(),
+            uses_winners: !self.no_tuned,
+        }
     }
 
-    fn sampling(&self, purpose: Purpose, has_cpu_times: bool) -> Sampling {
-        // Only a saved time is compared with one from another moment. A GPU that rests lowers its clock.
-        let is_spread = self.save.json.is_some() && purpose != Purpose::Versus && has_cpu_times;
-        let until = |precision, seconds| Runs::UntilTight { precision, seconds, most: MOST_ADAPTIVE_RUNS };
-        Sampling::new(match (self.precision, self.runs) {
-            (Some(percent), _) => until(percent / 100.0, self.max_time),
-            (None, None) if purpose == Purpose::Versus => until(0.0, VERSUS_SECONDS),
-            (None, runs) if is_spread => Runs::Spread(runs.unwrap_or(USUAL_RUNS)),
-            (None, runs) => Runs::Exactly(runs.unwrap_or(USUAL_RUNS)),
-        })
-    }
-
-    /// One record for each, in order. One that is wrong has no times.
-    pub fn check_and_time(
-        &self,
-        implementations: &[&dyn Implementation],
-        trial: impl FnOnce() -> Result<Trial>,
-        purpose: Purpose,
-    ) -> Result<Vec<Record>> {
-        let time_emulated = purpose == Purpose::Alone;
-        let beside = if purpose == Purpose::Versus { Beside::Nothing } else { Beside::Control };
-        let mode = if self.direct { Mode::Direct } else { Mode::Autograd };
-        // Each device has its own clock and its own control.
-        let is_timed = |one: &dyn Implementation| {
-            time_emulated || one.identity().is_module || !matches!(one.target(), Some(Target::Emulator { .. }))
+    fn timing(&self) -> Timing<'static> {
+        let runs = match (self.precision, self.runs) {
+            (Some(percent), _) => RunCount::UntilTight { precision: percent / 100.0, seconds: self.max_time },
+            (None, runs) => runs.map_or(RunCount::Usual, RunCount::Exactly),
         };
-        let mut clocks = Vec::new();
-        for &one in implementations.iter().filter(|&&one| is_timed(one)) {
-            if clocks.iter().all(|(device, _)| *device != one.runs_on()) {
-                clocks.push((one.runs_on(), bench::clock_for(one, self.clock)?));
-                note_if_blind_to_throttling(one);
-            }
+        // Only a saved time is compared with one from another moment.
+        let usual_pacing = if self.save.json.is_some() { Pacing::Spread } else { Pacing::Burst };
+        Timing {
+            runs,
+            pacing: self.pacing.unwrap_or(usual_pacing),
+            mode: if self.direct { Mode::Direct } else { Mode::Autograd },
+            clock: self.clock,
+            is_repeat: self.processes.worker,
+            observer: &Terminal,
         }
-        let trial = announce("computing the true answers", trial)??;
-        let describe = |&one| Record { clock: self.clock, ..bench::describe(one, &*trial.op, &trial.first.case, mode) };
-        let mut records: Vec<Record> = implementations.iter().map(describe).collect();
-        let mut passed = Vec::new();
-        for (&one, record) in implementations.iter().zip(&mut records) {
-            // A module that has crashed already is its own cause, and fails its check.
-            if let Some(reason) = one.why_lost().filter(|_| !one.identity().is_module) {
-                record.skipped = Some(reason);
-                continue;
-            }
-            // The first process has checked it.
-            if self.processes.worker && !is_timed(one) {
-                continue;
-            }
-            let what = printable(&format!("checking {} at {}", record.name, trial.first.case));
-            let clock = clocks.iter_mut().find(|(device, _)| is_timed(one) && *device == one.runs_on());
-            let admitted = announce(&what, || Verified::new(one, &trial))?.and_then(|verified| match clock {
-                Some((_, clock)) => Ok((bench::obstacle(&verified, mode, &mut **clock)?, verified)),
-                None => Ok((Some("verified on the emulator, which gives no GPU time".into()), verified)),
-            });
-            match admitted {
-                Ok((None, verified)) => passed.push((verified, record)),
-                Ok((Some(obstacle), verified)) => {
-                    (record.numerical_error, record.skipped) = (Some(verified.error()), Some(obstacle))
-                }
-                Err(Error::Failed(cause)) => record.failed = Some(cause),
-                Err(other) => return Err(other),
-            }
-        }
-        for (device, mut clock) in clocks {
-            let (group, places): (Vec<_>, Vec<_>) =
-                passed.extract_if(.., |(found, _)| found.implementation().runs_on() == device).unzip();
-            if let Some(reason) = group.first().and_then(|first| first.implementation().why_lost()) {
-                places.into_iter().for_each(|record| record.skipped = Some(reason.clone()));
-                continue;
-            }
-            let bar = output::progress_bar(self.runs.unwrap_or(USUAL_RUNS), trial.first.case.dimensions.to_string());
-            let is_emulated = group.iter().all(|one| one.implementation().identity().emulated);
-            let sampling = self.sampling(purpose, device == Device::Cpu && !is_emulated);
-            let timed = bench::time(&group, mode, beside, &mut *clock, &sampling, &mut |progress| {
-                bar.set_length(progress.runs_planned as u64);
-                bar.set_position(progress.runs_done as u64);
-            })?;
-            places.into_iter().zip(timed).for_each(|(place, record)| *place = record);
-        }
-        Ok(records)
     }
 
-    /// Measures and saves the ceilings of their devices, where there are times and no ceiling yet.
-    pub fn add_ceilings(&self, implementations: &[&dyn Implementation], saver: &mut Saver) -> Result<()> {
-        if self.processes.worker {
-            return Ok(());
+    /// Up to so many records, from all processes, and how the run ended. A worker has nothing to show.
+    pub fn measure(
+        &self,
+        records: usize,
+        measure: impl FnOnce(&mut Saver) -> Result<()>,
+    ) -> Result<Option<(Saver<'static>, Result<()>)>> {
+        let ProcessArgs { processes: count, worker } = self.processes;
+        if worker {
+            return processes::serve(&Terminal, measure).map(|()| None);
         }
-        for one in implementations.iter().filter(|one| !one.identity().emulated && one.why_lost().is_none()) {
-            let (results, device) = (saver.results(), gpu::device_name(one.runs_on()));
-            let lacks_ceiling = |record: &Record| {
-                let has_rates = record.timed_phases().any(|phase| phase.flops.is_some());
-                record.device == device && !record.emulated && has_rates && results.ceiling(record).is_none()
-            };
-            if !results.records.iter().any(lacks_ceiling) {
-                continue;
-            }
-            match measure_ceiling(one.runs_on(), self.dtype.dtype(), cpu::saturate_arithmetic) {
-                Ok(ceiling) => saver.set_ceilings([results.ceilings.clone(), vec![ceiling]].concat())?,
-                Err(Error::Interrupted) => return Err(Error::Interrupted),
-                Err(cause) => output::note(format!("warning: the ceilings cannot be measured: {cause}")),
-            }
-        }
-        Ok(())
+        let mut saver = self.save.saver(self.cells.machine.seed);
+        self.timing().require_room(&saver, records, count)?;
+        let outcome = processes::gather(count, &mut saver, &Terminal, measure);
+        Ok(Some((saver, outcome)))
     }
-}
-
-fn note_if_blind_to_throttling(one: &dyn Implementation) {
-    static NOTED: Once = Once::new();
-    if one.target().is_some_and(|target| Throttle::of(target).is_none()) {
-        NOTED.call_once(|| output::note("note: NVML does not answer, so throttling will not be flagged"));
-    }
-}
-
-/// Fails with the cause of each record that did.
-pub fn require_right(records: &[Record]) -> Result<()> {
-    let describe = |record: &Record| {
-        Some(format!("{} at {} {}: {}", record.name, record.size(), record.dtype, record.failed.as_ref()?))
-    };
-    let failures: Vec<String> = records.iter().filter_map(describe).collect();
-    if failures.is_empty() { Ok(()) } else { Err(Error::Failed(failures.join("\n"))) }
 }

@@ -1,9 +1,6 @@
 //! `lltm-bench tune`.
 
-use std::{
-    collections::HashSet,
-    path::{Path, PathBuf},
-};
+use std::{collections::HashSet, ffi::OsString, path::Path};
 
 use indicatif::ProgressBar;
 
@@ -11,11 +8,15 @@ use super::{
     cells::{CellArgs, DtypeArgs, ShapeListArgs},
     options::{positive, whole},
     output::{self, TableArgs},
+    paths::OutputPath,
     timed::clock_kind,
 };
 use crate::{
     Error, Result,
-    cell::{Parameter, Shape},
+    cell::{
+        Parameter,
+        op::{Kernels, Tunable},
+    },
     files, interrupt,
     report::{
         ClockKind,
@@ -32,7 +33,7 @@ use crate::{
 const USUAL_MOST_CANDIDATES: usize = 1000;
 
 #[derive(clap::ValueEnum, Debug, Clone, Copy)]
-enum Tunable {
+enum Implementation {
     #[value(alias = "fused")]
     Cpp,
     Cuda,
@@ -41,12 +42,12 @@ enum Tunable {
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(value_name = "IMPL", required_unless_present = "merge")]
-    implementation: Option<Tunable>,
+    implementation: Option<Implementation>,
     /// Search these values. With any --param, the other parameters keep their defaults
     #[arg(long, value_name = "NAME=V1,V2", value_parser = parameter)]
     param: Vec<Parameter>,
     /// Leave out candidates for which this C expression is false
-    #[arg(long, value_name = "CONDITION", visible_alias = "constraint")]
+    #[arg(long, value_name = "CONDITION")]
     require: Vec<String>,
     /// Finish in about this long, over all shapes
     #[arg(long, value_name = "SECONDS", value_parser = positive, allow_negative_numbers = true)]
@@ -56,7 +57,7 @@ pub struct Args {
     candidates: Option<usize>,
     /// Append each result to this file, and skip what it already holds
     #[arg(long, value_name = "FILE")]
-    log: Option<PathBuf>,
+    log: Option<OutputPath>,
     /// Try again what the log holds as failed
     #[arg(long, requires = "log")]
     retry_failed: bool,
@@ -64,9 +65,10 @@ pub struct Args {
     #[arg(long, value_name = "K/N")]
     shard: Option<Shard>,
     /// Measure nothing: rank these logs together, and add their lines to --log
-    #[arg(long, value_name = "LOG", num_args = 1..)]
+    // These are no `PathBuf`s, since --log may be among them: it is only added to.
+    #[arg(long, value_name = "LOG", num_args = 1.., value_hint = clap::ValueHint::FilePath)]
     #[arg(conflicts_with_all = ["implementation", "param", "require", "budget", "shard", "kernel"])]
-    merge: Vec<PathBuf>,
+    merge: Vec<OsString>,
     /// What times a GPU [default: device-warm for one step, and wall for a sequence]
     #[arg(long, value_parser = clock_kind())]
     clock: Option<ClockKind>,
@@ -93,18 +95,21 @@ fn parameter(text: &str) -> Result<Parameter, &'static str> {
 
 pub fn run(args: Args) -> Result<()> {
     let Some(implementation) = args.implementation else { return merge(&args) };
-    args.dtype.apply(matches!(implementation, Tunable::Cuda))?;
-    let (subject, shapes) = (args.subject(implementation)?, args.shapes.shapes()?);
+    args.dtype.numbers().apply(matches!(implementation, Implementation::Cuda))?;
+    let kernels = args.kernels(implementation)?;
+    let shapes = args.shapes.shapes()?;
+    let at_shape = |&shape| Tunable { kernels: kernels.clone(), shape, dtype: args.dtype.numbers().dtype() };
+    let subjects: Vec<Tunable> = shapes.iter().map(at_shape).collect();
     if args.worker {
-        return tune::serve(&subject, &shapes, args.dtype.dtype(), args.cells.machine.seed);
+        return tune::serve(&subjects, args.cells.machine.seed);
     }
     let options = args.options();
-    require_candidates(&options, &subject, &shapes)?;
-    let stores = !args.no_store && args.shard.is_none() && !subject.is_emulated();
-    for (folder, is_needed) in [("tuned", stores), ("kernels", matches!(subject, Subject::Cuda { .. }))] {
+    require_candidates(&options, &subjects)?;
+    let stores = !args.no_store && args.shard.is_none() && !subjects.iter().any(Subject::is_emulated);
+    for (folder, is_needed) in [("tuned", stores), ("kernels", matches!(kernels, Kernels::Cuda { .. }))] {
         is_needed.then(|| files::check_writable(&files::cache_directory(folder)?.join("probe"))).transpose()?;
     }
-    let mut tuner = Tuner::new(&subject, &shapes, options, worker::this_command("--worker"));
+    let mut tuner = Tuner::new(&subjects, options, worker::this_command("--worker"));
     if let Some(path) = &args.log {
         let (log, contents) = Log::open(path)?;
         tuner.resume(log, keep_sound(path, contents));
@@ -133,20 +138,20 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
-    fn subject(&self, implementation: Tunable) -> Result<Subject> {
-        let cells = &self.cells;
+    fn kernels(&self, implementation: Implementation) -> Result<Kernels> {
+        let cells = self.cells.choice();
         cells.machine.apply_threads()?;
         match implementation {
-            Tunable::Cuda => {
-                Ok(Subject::Cuda { source: Box::new(cells.source()?), target: cells.target(true)?, clock: self.clock })
+            Implementation::Cuda => {
+                Ok(Kernels::Cuda { source: Box::new(cells.source()?), target: cells.target(true)?, clock: self.clock })
             }
-            Tunable::Cpp if cells.emulate || cells.kernel.is_some() || cells.machine.wants_gpu() => {
+            Implementation::Cpp if cells.emulate || cells.kernel.is_some() || cells.machine.wants_gpu() => {
                 Err(Error::Invalid("--cuda, --device, --emulate and --kernel go with `tune cuda`".into()))
             }
-            Tunable::Cpp if self.clock.is_some_and(|clock| clock != ClockKind::Wall) => {
+            Implementation::Cpp if self.clock.is_some_and(|clock| clock != ClockKind::Wall) => {
                 Err(Error::Invalid("`tune cpp` runs on the CPU, which has only --clock wall".into()))
             }
-            Tunable::Cpp => Ok(Subject::Cpu),
+            Implementation::Cpp => Ok(Kernels::Cpu),
         }
     }
 
@@ -156,11 +161,10 @@ impl Args {
         Options {
             request: Request {
                 parameters: self.param.clone(),
-                fixed: self.cells.settings(),
+                fixed: self.cells.choice().settings,
                 conditions: self.require.clone(),
                 shard: self.shard,
             },
-            dtype: self.dtype.dtype(),
             seed: self.cells.machine.seed,
             budget: self.budget,
             most_candidates: self.candidates.unwrap_or(usual_most),
@@ -196,9 +200,9 @@ impl Args {
     }
 }
 
-fn require_candidates(options: &Options, subject: &Subject, shapes: &[Shape]) -> Result<()> {
-    for &shape in shapes {
-        if !options.request.spaces(subject, shape, options.dtype)?.is_empty() {
+fn require_candidates(options: &Options, subjects: &[Tunable]) -> Result<()> {
+    for subject in subjects {
+        if !options.request.spaces(subject)?.is_empty() {
             return Ok(());
         }
     }
@@ -231,7 +235,7 @@ fn show(progress: Progress, bar: &mut ProgressBar) {
             }
         }
     };
-    bar.suspend(|| output::note(printable(&line)));
+    output::note(printable(&line));
 }
 
 /// The entries of a log, with a warning if some of its lines are lost.
@@ -244,7 +248,7 @@ pub fn keep_sound(path: &Path, contents: log::Contents) -> Vec<Entry> {
 
 fn merge(args: &Args) -> Result<()> {
     let mut added = Vec::new();
-    for path in &args.merge {
+    for path in args.merge.iter().map(Path::new) {
         added.extend(keep_sound(path, log::read(path)?));
     }
     let (mut entries, mut target) = (Vec::new(), None);

@@ -16,3 +16,4 @@ pub use mlp::MlpWorkload;
 pub use network::Network;
 pub use script::Script;
 pub use workload::{BACKWARD, FORWARD, INFERENCE, Model, ModelWorkload, TRAIN};
+pub mod timed;

@@ -4,7 +4,7 @@ use std::{
     ffi::OsString,
     io::{self, ErrorKind, Write},
     os::unix::process::ExitStatusExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, ExitCode, ExitStatus},
     time::Duration,
 };
@@ -56,7 +56,8 @@ fn positive(text: &str) -> Result<f64, String> {
 
 /// Runs the command, and gives its exit code unless the virtual GPU found something.
 pub fn run(args: Args, tools: KnownTools) -> Result<ExitCode> {
-    args.profile.as_deref().map(files::check_writable).transpose()?;
+    let inputs: Vec<&Path> = args.command.iter().map(Path::new).collect();
+    files::check_outputs(args.profile.as_deref().as_slice(), &inputs)?;
     let (checked, profiled) = (!args.unchecked, args.profile.is_some());
     let options = Options { checked, profiled, time_limit: args.time_limit, ..Options::default() };
     let settings = Settings { card: args.arch, devices: args.devices.into(), options, tools };

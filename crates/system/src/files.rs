@@ -7,8 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::fs::{Access, access};
 use tempfile::NamedTempFile;
 
+pub use crate::outputs::check_outputs;
 use crate::{Error, Result};
 
 pub fn read_bytes(path: &Path, limit_bytes: u64) -> Result<Vec<u8>> {
@@ -63,6 +65,13 @@ fn stage(path: &Path) -> io::Result<(NamedTempFile, PathBuf)> {
     let existing = fs::metadata(&target).ok();
     if existing.as_ref().is_some_and(|found| !found.is_file()) || target.to_string_lossy().ends_with('/') {
         return Err(io::Error::other("it is not a regular file"));
+    }
+    // Renaming over it would succeed, since that needs only the folder's permission.
+    if existing
+        .as_ref()
+        .is_some_and(|found| found.permissions().readonly() || access(&target, Access::WRITE_OK).is_err())
+    {
+        return Err(io::Error::other("it is read-only"));
     }
     let folder = target.parent().filter(|folder| folder.is_dir());
     let folder = folder.ok_or_else(|| io::Error::other("its folder does not exist"))?;

@@ -1,10 +1,12 @@
 //! What every program here needs of the machine: files, child processes and nvcc.
 
 pub mod files;
-pub mod nvcc;
+mod outputs;
 pub mod process;
 
 use std::{fmt, path::Path};
+
+pub use lltm_nvcc as nvcc;
 
 /// Why a call failed. The message names the cause and, where there is one, the remedy.
 #[derive(Debug, Clone, PartialEq)]

@@ -5,3 +5,10 @@ mod node;
 mod op;
 
 pub(super) use node::apply;
+
+#[allow(clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
+mod ffi {
+    pub use crate::torch::ffi::LltmTensor;
+
+    include!(concat!(env!("OUT_DIR"), "/autograd.rs"));
+}

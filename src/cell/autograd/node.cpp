@@ -1,4 +1,5 @@
 // Makes a fused operation one node of libtorch's autograd graph. There is no maths here.
+#include "autograd.h"
 #include "boundary.h"
 #include "graph.h"
 

@@ -4,10 +4,11 @@ use std::{ffi::c_void, ptr, sync::Arc};
 
 use tch::Tensor;
 
+use super::ffi;
 use crate::{
     Result,
     cell::{Backward, Call, Fused, PerInput, Problem},
-    torch::{borrow, ffi, give, last_error, lend, report, require, take},
+    torch::{borrow, give, last_error, lend, report, require, take},
 };
 
 struct State {

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include "autograd.h"
 #include "boundary.h"
 
 namespace lltm {

@@ -2,10 +2,11 @@
 
 use tch::Tensor;
 
+use super::ffi;
 use crate::{
     Error, Result,
     cell::{Backward, Call, Cell, Fused, Packing, PerInput, Problem},
-    torch::{View, borrow, ffi, give, report},
+    torch::{View, borrow, give, report},
 };
 
 /// `torch.ops.load_library` calls nothing but a library's constructors. This one is in Rust because

@@ -2,11 +2,9 @@
 
 use std::ops::Range;
 
-use super::{
-    expression::{Expression, MOST_TOKENS, tokens},
-    geometry::{Direction, Launch, Scope, VARIABLES, VARIABLES_IN_VERSION_1},
-};
+use super::geometry::{Direction, Launch, Scope, VARIABLES, VARIABLES_IN_VERSION_1};
 use crate::cell::Dtype;
+use crate::expression::{Expression, MOST_TOKENS, tokens};
 
 const CONTRACT_VERSION: i64 = 2;
 /// Each macro, and the version of the contract that brought it.

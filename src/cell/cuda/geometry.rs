@@ -1,6 +1,6 @@
 //! Turns a declared launch into sizes for one shape, within what a GPU accepts.
 
-use super::expression::Expression;
+use crate::expression::Expression;
 use crate::{
     Error, Result,
     cell::{Dtype, PerInput, Shape},

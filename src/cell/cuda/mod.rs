@@ -2,7 +2,6 @@
 
 mod addresses;
 mod declarations;
-mod expression;
 mod file;
 mod geometry;
 mod image;
@@ -17,7 +16,6 @@ mod contract {
     include!(concat!(env!("OUT_DIR"), "/contract.rs"));
 }
 
-pub use expression::Expression;
 use file::KernelFile;
 pub use geometry::{Direction, Launch, Scope};
 pub use ladder::Rung;

@@ -6,6 +6,7 @@ mod implementation;
 mod low_precision;
 mod suite;
 mod tolerance;
+mod tunable;
 mod workload;
 
 use std::{rc::Rc, sync::LazyLock};
@@ -13,6 +14,7 @@ use std::{rc::Rc, sync::LazyLock};
 pub use case::{Values, generate, incoming, inputs, leaves, memory_needed, read};
 pub use counts::Counts;
 pub use suite::{HUGE_SHAPES, Recipe, sequence_suite, suite};
+pub use tunable::{Kernels, Tunable};
 
 use super::{PerInput, Shape};
 use crate::{

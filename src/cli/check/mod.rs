@@ -1,29 +1,22 @@
 //! `lltm-bench check`.
 
-mod entrant;
 mod replay;
-mod stored;
 
-use std::{path::PathBuf, rc::Rc};
-
-use entrant::Entrant;
+use std::path::{Path, PathBuf};
 
 use super::{
-    cells::{CellArgs, DEFAULT_SHAPE, DtypeArgs, ShapeArgs},
-    modules::{ModuleArgs, Request, User},
+    cells::{CellArgs, DtypeArgs, ShapeArgs},
+    modules::ModuleArgs,
     output,
+    paths::OutputPath,
 };
 use crate::{
     Error, Result,
-    cell::{
-        self, Cell,
-        cuda::{Scope, Source},
-        op::{HUGE_SHAPES, LltmOp, Recipe, sequence_suite, suite},
-    },
-    check::{Passes, Rigour, Trial},
-    op::{Case, Dtype, Implementation, Op, Parameter, Settings, Value},
+    check::{Agreement, Passes},
+    report::text::printable,
+    run::{Check, Checked, DEFAULT_SHAPE},
+    runner::{Event, Verdict, require_passed, stored::StoredAnswers},
     tensors,
-    worker::python::{UserOp, Variation},
 };
 
 #[derive(clap::ValueEnum, Debug, Clone, Copy, PartialEq)]
@@ -48,7 +41,7 @@ pub struct Args {
     inputs: Option<PathBuf>,
     /// Where to save the first failing inputs [default: a new file in the cache directory]
     #[arg(long, value_name = "FILE")]
-    save_failure: Option<PathBuf>,
+    save_failure: Option<OutputPath>,
     /// Also check the CUDA kernels with each other value that their parameters declare
     #[arg(long)]
     all_values: bool,
@@ -66,58 +59,32 @@ pub fn run(args: Args) -> Result<()> {
     if args.cells.kernel.is_some() && args.cells.plan.as_deref() == Some("library") {
         return Err(Error::Invalid("--plan library is for the built-in kernels; a --kernel file has one plan".into()));
     }
-    args.dtype.apply(args.cells.asks_for_gpu())?;
-    let lltm_inputs = args.inputs.as_deref().filter(|_| args.modules.reference.is_none());
-    let read = |path| cell::op::read(path, args.dtype.chosen(), Some(args.cells.machine.seed)).map(|(case, _)| case);
-    let own_case = lltm_inputs.map(read).transpose()?;
-    let shape = own_case.as_ref().map_or(args.shape.or(DEFAULT_SHAPE), |case| (&case.dimensions).into());
-    let request = Request { on_gpu: false, shape, is_shape_given: args.shape.is_given(), dtype: args.dtype.chosen() };
-    if let Some(user) = args.modules.start_alone(&args.cells, request)? {
-        let hint = |error: &_| args.modules.hint_at_gpu(user.module.target(), error);
-        return args.check_module(&user, own_case).inspect_err(hint);
+    let check = Check {
+        choice: args.cells.choice(),
+        code: args.modules.code(),
+        numbers: args.dtype.numbers(),
+        shape: args.shape.given(DEFAULT_SHAPE),
+        inputs: args.inputs.clone(),
+        passes: args.passes(),
+        requires_backward: args.direction.contains(&Direction::Backward),
+        all_values: args.all_values,
+        stops_at_first_failure: args.one_failure,
+    };
+    // Only the first failure goes where the user asked.
+    let mut failure_path = args.save_failure.as_deref();
+    let Checked { verdicts, stored, has_untried_values } =
+        check.run(&mut |event| args.print(event, &mut failure_path))?;
+    args.inputs.iter().try_for_each(|path| print_stored(path, &stored))?;
+    verdicts.iter().filter(|verdict| !verdict.has_failed).try_for_each(print_pass)?;
+    require_passed(&verdicts)?;
+    if !stored.faults.is_empty() {
+        return Err(Error::Failed("the answers in --inputs failed the check".into()));
     }
-    let (cells, other_values) = (args.cells.every(true)?, args.other_values()?);
-    let has_kernels = cells.iter().any(|cell| cell.identity().kernel_hash.is_some());
-    let variants = if args.all_values && has_kernels { args.variants(&other_values)? } else { Vec::new() };
-    let mut entrants: Vec<Entrant> = cells.iter().map(|cell| Entrant::new(cell, args.cells.settings())).collect();
-    for Variant { change, cell, settings } in &variants {
-        entrants.push_mut(Entrant::new(cell, settings.clone())).name += &format!(" with {change}");
-    }
-    let kernels = cells.iter().find(|cell| cell.identity().kernel_hash.is_some());
-    if let Some(kernels) = kernels {
-        args.require_backward(kernels)?;
-    }
-    let files = args.cells.source()?.files(&Settings::default()).unwrap_or_default();
-    let has_sequences = files.iter().flat_map(Source::launches).any(|launch| launch.scope == Scope::Sequence);
-    let coverage = Coverage { dtypes: kernels.map_or(Dtype::ALL.into(), Cell::dtypes), has_sequences };
-    args.put_lltm(own_case, &coverage, &mut entrants)?;
-    conclude(&entrants)?;
-    if args.cells.kernel.is_some() && !args.all_values && !other_values.is_empty() {
+    if has_untried_values {
         let which = if args.cells.config.is_some() { "defaults and --config" } else { "defaults" };
         output::line(format!("  Only its parameters' {which} were tried. --all-values tries the rest."))?;
     }
     Ok(())
-}
-
-fn conclude(entrants: &[Entrant]) -> Result<()> {
-    entrants.iter().filter(|entrant| !entrant.has_failed()).try_for_each(Entrant::print_pass)?;
-    let failed: Vec<&str> =
-        entrants.iter().filter(|entrant| entrant.has_failed()).map(|entrant| &*entrant.name).collect();
-    if failed.is_empty() { Ok(()) } else { Err(Error::Failed(format!("{} failed the check", failed.join(" and ")))) }
-}
-
-/// What the suite covers unless the flags say otherwise.
-struct Coverage {
-    dtypes: Vec<Dtype>,
-    /// There are kernels that run a whole sequence.
-    has_sequences: bool,
-}
-
-/// The CUDA kernels with one parameter changed.
-struct Variant {
-    change: String,
-    cell: Cell,
-    settings: Settings,
 }
 
 impl Args {
@@ -129,112 +96,53 @@ impl Args {
         }
     }
 
-    /// Each declared name and value that is not a default, of the parameters that `--config` leaves alone.
-    fn other_values(&self) -> Result<Vec<(String, Value)>> {
-        let (parameters, fixed) = (self.cells.source()?.parameters(), self.cells.settings());
-        let free = parameters.into_iter().filter(|parameter| fixed.get(&parameter.name).is_none());
-        let others = |Parameter { name, values }| values.into_iter().skip(1).map(move |value| (name.clone(), value));
-        Ok(free.flat_map(others).collect())
-    }
-
-    fn variants(&self, values: &[(String, Value)]) -> Result<Vec<Variant>> {
-        let (source, target, mut variants) = (self.cells.source()?, self.cells.target_or_emulator(true)?, Vec::new());
-        for (name, value) in values {
-            let mut settings = self.cells.settings();
-            settings.set(name, value.clone());
-            if let Err(cause) = source.files(&settings) {
-                output::note(format!("note: {name}={value} is left out, and needs --config: {cause}"));
-                continue;
+    fn print(&self, event: Event, failure_path: &mut Option<&Path>) -> Result<()> {
+        match event {
+            Event::Agreed { .. } if !self.verbose => Ok(()),
+            Event::Agreed { name, label, agreement: Agreement { name: tensor, error, tolerance, .. } } => {
+                output::line(format!("{name:<4} {label}: {tensor:<10} error {error:.1e}, tolerance {tolerance:.1e}"))
             }
-            let cell = Cell::cuda(target, &source, &settings.only(&crate::cell::cuda::parameters(&source)))?;
-            variants.push(Variant { change: format!("{name}={value}"), cell, settings });
-        }
-        Ok(variants)
-    }
-
-    fn require_backward(&self, implementation: &dyn Implementation) -> Result<()> {
-        if !implementation.has_backward() && self.direction.contains(&Direction::Backward) {
-            return Err(Error::Failed(format!("{} has no backward to check", implementation.identity().name)));
-        }
-        Ok(())
-    }
-
-    fn check_module(&self, user: &User, own_case: Option<Case>) -> Result<()> {
-        self.require_backward(&user.module)?;
-        let coverage = Coverage { dtypes: vec![Dtype::F32, Dtype::F64], has_sequences: false };
-        let mut entrants = vec![Entrant::new(&user.module, Settings::default())];
-        match &user.own_op {
-            Some(op) => self.put_own_op(op, &mut entrants),
-            None => self.put_lltm(own_case, &coverage, &mut entrants),
-        }?;
-        conclude(&entrants)
-    }
-
-    fn put_own_op(&self, op: &Rc<UserOp>, entrants: &mut Vec<Entrant>) -> Result<()> {
-        if let Some(path) = &self.inputs {
-            return self.put_inputs(op.clone(), op.read(path)?, entrants);
-        }
-        for variation in op.variations() {
-            if entrants.iter().all(Entrant::is_done) {
-                break;
+            Event::NotJudged { name, label, reason } => {
+                output::line(format!("{name}: not judged at {label}: {reason}"))
             }
-            let case = op.case(&variation, self.cells.machine.seed)?;
-            let label = format!("{case}{variation}");
-            let rigour = if variation == Variation::None { Rigour::Full } else { Rigour::Once };
-            self.put(&Trial::new(op.clone(), case, rigour, self.passes())?, &label, entrants)?;
-        }
-        Ok(())
-    }
-
-    fn put_inputs(&self, op: Rc<dyn Op>, case: Case, entrants: &mut Vec<Entrant>) -> Result<()> {
-        let label = case.to_string();
-        let trial = Trial::new(op, case, Rigour::Exhaustive, self.passes())?;
-        let holds_wrong_answers = self.inputs.as_deref().map_or(Ok(false), |path| stored::judge(path, &trial))?;
-        self.put(&trial, &label, entrants)?;
-        if holds_wrong_answers {
-            return conclude(entrants).and(Err(Error::Failed("the answers in --inputs failed the check".into())));
-        }
-        Ok(())
-    }
-
-    fn put_lltm(&self, own_case: Option<Case>, coverage: &Coverage, entrants: &mut Vec<Entrant>) -> Result<()> {
-        let dtypes = self.dtype.chosen().map_or(coverage.dtypes.clone(), |dtype| vec![dtype]);
-        let (recipes, huge_shapes) = match (own_case, self.shape.is_given()) {
-            (Some(case), _) => return self.put_inputs(LltmOp::shared(), case, entrants),
-            (None, true) => (vec![Recipe::new(self.shape.or(DEFAULT_SHAPE), dtypes[0], Rigour::Full)], &[][..]),
-            (None, false) if coverage.has_sequences => {
-                ([suite(&dtypes), sequence_suite(&dtypes)].concat(), &HUGE_SHAPES[..])
+            Event::Failed { name, label, fault, earlier: 0 } => {
+                output::line(format!("{name}: FAILED at {label}: {}", fault.message))
             }
-            (None, false) => (suite(&dtypes), &HUGE_SHAPES[..]),
-        };
-        let bar = output::progress_bar(recipes.len() + huge_shapes.len(), "checking");
-        for recipe in recipes {
-            if entrants.iter().all(Entrant::is_done) {
-                return Ok(());
+            Event::Failed { name, label, fault, earlier } => {
+                if earlier == 1 {
+                    output::line(format!("{name} has more failures, of which some may follow from others:"))?;
+                }
+                output::line(format!("- at {label}: {}", fault.message))
             }
-            let trial = recipe.trial(self.cells.machine.seed, self.passes())?;
-            bar.suspend(|| self.put(&trial, &recipe.to_string(), entrants))?;
-            bar.inc(1);
+            Event::Shrunk { smallest, settings } => {
+                let path = failure_path.take();
+                let replay = smallest.and_then(|case| self.save_replay(&case, settings, path));
+                output::line(replay.unwrap_or_else(|cause| format!("  the failing inputs were not saved: {cause}")))
+            }
         }
-        for &shape in huge_shapes {
-            bar.suspend(|| {
-                entrants.iter_mut().filter(|entrant| !entrant.is_done()).try_for_each(|entrant| entrant.put_huge(shape))
-            })?;
-            bar.inc(1);
-        }
-        Ok(())
     }
+}
 
-    fn put(&self, trial: &Trial, label: &str, entrants: &mut Vec<Entrant>) -> Result<()> {
-        let mut has_failure = entrants.iter().any(Entrant::has_failed);
-        for entrant in entrants.iter_mut().filter(|entrant| !entrant.is_done()) {
-            entrant.put(trial, label, self, !has_failure)?;
-            has_failure |= entrant.has_failed();
-        }
-        // The others are our own, and the user is waiting to hear about theirs.
-        if self.cells.kernel.is_some() && entrants.iter().any(|entrant| entrant.has_kernels() && entrant.has_failed()) {
-            entrants.retain(|entrant| entrant.has_kernels() || entrant.has_failed());
-        }
-        Ok(())
+fn print_pass(verdict: &Verdict) -> Result<()> {
+    let Verdict { name, cases, largest_error, caveats, .. } = verdict;
+    let plural = if *cases == 1 { "" } else { "s" };
+    let place = if verdict.is_emulated { " on the emulator" } else { "" };
+    let scope = if verdict.has_backward { "" } else { ", forward only" };
+    let percent = 100.0 * largest_error;
+    output::line(format!("{name}: Ok{scope} ({cases} case{plural}{place}, at most {percent:.1}% of the tolerance)"))?;
+    if !verdict.has_backward {
+        output::line("  It has no backward, so no gradient was checked.")?;
     }
+    caveats.iter().try_for_each(|caveat| output::line(format!("  {caveat}")))
+}
+
+fn print_stored(path: &Path, StoredAnswers { right, faults, unjudged, ignored }: &StoredAnswers) -> Result<()> {
+    let file = printable(&path.display().to_string());
+    output::note_ignored(ignored);
+    unjudged.iter().try_for_each(|reason| output::line(format!("{file}: {reason}")))?;
+    faults.iter().try_for_each(|fault| output::line(format!("{file}: FAILED: {fault}")))?;
+    if faults.is_empty() && !right.is_empty() {
+        output::line(format!("{file}: Ok (its own {})", tensors::listed(right)))?;
+    }
+    Ok(())
 }

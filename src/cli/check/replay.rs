@@ -1,5 +1,7 @@
 //! Saves the inputs that an implementation failed on, and words the command that replays them.
 
+use std::path::Path;
+
 use super::Args;
 use crate::{
     Error, Result,
@@ -10,9 +12,9 @@ use crate::{
 };
 
 impl Args {
-    pub(super) fn save_replay(&self, case: &Case, settings: &Settings, is_first: bool) -> Result<String> {
-        let path = match self.save_failure.as_ref().filter(|_| is_first) {
-            Some(path) => path.clone(),
+    pub(super) fn save_replay(&self, case: &Case, settings: &Settings, path: Option<&Path>) -> Result<String> {
+        let path = match path {
+            Some(path) => path.to_owned(),
             None => {
                 let folder = files::cache_directory("failures")?;
                 let file = tempfile::Builder::new().prefix("inputs-").suffix(".safetensors").tempfile_in(&folder);
@@ -22,7 +24,7 @@ impl Args {
         case.write(&path)?;
 
         let (cells, modules, emulator) = (&self.cells, &self.modules, &self.cells.emulator);
-        let values: Vec<String> = modules.values().iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let values: Vec<String> = modules.code().values.iter().map(|(name, value)| format!("{name}={value}")).collect();
         let time_limit = emulator.time_limit;
         let options = [
             ("--inputs", Some(path.display().to_string())),
@@ -57,7 +59,5 @@ impl Args {
 /// As one word for a shell, which is not taken for a flag.
 fn quoted(text: &str) -> String {
     let text = if text.starts_with('-') { format!("./{text}") } else { text.into() };
-    // shlex would quote these two, which the released lines do not.
-    let is_plain = |part| shlex::try_quote(part).is_ok_and(|quoted| quoted == part);
-    if text.split(['=', ',']).all(is_plain) { text } else { shlex::try_quote(&text).unwrap_or_default().into() }
+    shlex::try_quote(&text).unwrap_or_default().into()
 }

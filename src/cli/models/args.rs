@@ -4,14 +4,17 @@ use std::path::{Path, PathBuf};
 
 use clap::ArgAction;
 
-use super::{job::Job, subject::Subject};
 use crate::{
     Error, Result,
     cli::{
         options::{MachineArgs, positive, whole},
-        processes::process_count,
+        paths::OutputPath,
+        timed::process_count,
     },
-    models::{ARCHITECTURES, Architecture},
+    models::{
+        ARCHITECTURES, Architecture,
+        timed::{Job, Plan, Subject},
+    },
     timing::Runs,
 };
 
@@ -25,7 +28,7 @@ pub struct Args {
     /// TorchScript files (.pt), files from torch.export (.pt2), or built-in networks: convnext_tiny, densenet121, efficientnet_b0,
     /// efficientnet_v2_s, mobilenet_v3_small, resnet18, wide_resnet50_2
     #[arg(long, value_name = "NAME,...", default_value = "all")]
-    model: String,
+    model: ModelList,
     /// Batch sizes [default: 1,32, or that of the example inputs]
     #[arg(short, long, value_name = "N,...", value_parser = whole::<1>)]
     #[arg(value_delimiter = ',', action = ArgAction::Set, allow_negative_numbers = true)]
@@ -60,16 +63,40 @@ pub struct Args {
     pub(super) machine: MachineArgs,
     /// Save the results, with every sample, as JSON
     #[arg(long, value_name = "FILE")]
-    pub(super) json: Option<PathBuf>,
+    pub(super) json: Option<OutputPath>,
     /// Save mean seconds as CSV, one row a model
     #[arg(long, value_name = "FILE")]
-    pub(super) csv: Option<PathBuf>,
+    pub(super) csv: Option<OutputPath>,
     /// Run only the job with this index, and report to the parent process.
     #[arg(long, hide = true)]
     pub(super) job: Option<usize>,
     /// Wait for an order after each report, so that a benchmark can alternate runs with another program's.
     #[arg(long, hide = true, requires = "job")]
     pub(super) paced: bool,
+}
+
+/// Names and paths, with commas between them.
+#[derive(Clone)]
+pub struct ModelList(String);
+
+impl From<String> for ModelList {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl ModelList {
+    fn words(&self) -> impl Iterator<Item = &str> {
+        self.0.split(',').map(str::trim)
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.words().filter(|word| is_file(word))
+    }
+}
+
+fn is_file(word: &str) -> bool {
+    word.contains('/') || Path::new(word).extension().is_some()
 }
 
 #[derive(Clone)]
@@ -80,14 +107,16 @@ fn sample_shape(text: &str) -> Result<SampleShape, String> {
 }
 
 impl Args {
-    pub(super) fn run_count(&self) -> Runs {
-        self.runs.map_or(Runs::Budget { seconds: self.budget, least: LEAST_RUNS, most: MOST_RUNS }, Runs::Exactly)
-    }
-
-    /// Whether a model gets example inputs, and not one random tensor.
-    pub(super) fn has_examples(&self, subject: &Subject) -> bool {
-        let has_shape = self.image_size.is_some() || self.input_shape.is_some();
-        self.inputs.is_some() || (matches!(subject, Subject::Exported(_)) && !has_shape)
+    pub(super) fn plan(&self) -> Plan {
+        let within_budget = Runs::Budget { seconds: self.budget, least: LEAST_RUNS, most: MOST_RUNS };
+        Plan {
+            runs: self.runs.map_or(within_budget, Runs::Exactly),
+            seed: self.machine.seed,
+            inputs: self.inputs.clone(),
+            has_shape: self.image_size.is_some() || self.input_shape.is_some(),
+            weights: self.weights.clone(),
+            channels_last: self.channels_last,
+        }
     }
 
     /// Each model at each batch size. This reads no files, so a child process gets the same list as its parent.
@@ -98,7 +127,7 @@ impl Args {
         let mut jobs = Vec::new();
         for subject in self.subjects()? {
             let batches = if chosen.is_empty() { &USUAL_BATCHES[..] } else { &chosen };
-            let shapes = match self.has_examples(&subject) {
+            let shapes = match self.plan().has_examples(&subject) {
                 true if chosen.is_empty() => vec![Vec::new()],
                 true => batches.iter().map(|&batch| vec![batch]).collect(),
                 false => batches.iter().map(|&batch| [&[batch], &sample[..]].concat()).collect(),
@@ -115,11 +144,11 @@ impl Args {
     /// The built-in networks in their fixed order, then the files as given.
     pub(super) fn subjects(&self) -> Result<Vec<Subject>> {
         let (mut names, mut files) = (Vec::new(), Vec::new());
-        for word in self.model.split(',').map(str::trim) {
+        for word in self.model.words() {
             match Architecture::find(word) {
                 Some(found) => names.push(found.name),
                 None if word.eq_ignore_ascii_case("all") => names.extend(ARCHITECTURES.iter().map(|known| known.name)),
-                None if word.contains('/') || Path::new(word).extension().is_some() => files.push(word),
+                None if is_file(word) => files.push(word),
                 None => {
                     let allowed = format!("all, {} or a TorchScript FILE.pt, or FILE.pt2", Architecture::names());
                     return Err(Error::Invalid(format!("unknown model `{word}`: expected {allowed}")));

@@ -2,10 +2,10 @@
 
 use std::{io, path::Path};
 
-use super::{args::without_repeats, job::Job};
+use super::args::without_repeats;
 use crate::{
     Result, files,
-    models::{BACKWARD, FORWARD, INFERENCE, TRAIN},
+    models::{BACKWARD, FORWARD, INFERENCE, TRAIN, timed::Job},
     report::{Record, csv::inert, statistics::mean},
 };
 
@@ -30,7 +30,7 @@ fn milliseconds(seconds: f64) -> String {
 
 /// `records` has a place for each job. What failed or has not run yet is an empty cell.
 pub fn write_csv(path: &Path, jobs: &[Job], records: &[Option<Record>]) -> Result<()> {
-    files::write_atomically(path, |file| csv(file, jobs, records))
+    Ok(files::write_atomically(path, |file| csv(file, jobs, records))?)
 }
 
 fn csv(file: impl io::Write, jobs: &[Job], records: &[Option<Record>]) -> io::Result<()> {

@@ -1,27 +1,22 @@
 //! `lltm-bench models`.
 
 mod args;
-mod child;
 mod figures;
-mod job;
 mod progress;
-mod subject;
 
 use std::fs;
 
-pub use args::Args;
-use job::Job;
+pub use args::{Args, ModelList};
 use progress::{Forecast, Status};
-use subject::Subject;
 use tch::Device;
 
-use super::{
-    output,
-    save::{SaveArgs, Saver, is_same_file},
-};
+use super::output::{self, Terminal};
 use crate::{
-    Error, Result, files, interrupt, memory,
+    Error, Result, interrupt, memory,
+    models::timed::{Job, Subject, child},
     report::{Record, statistics::mean},
+    run::Machine,
+    runner::{ResultFiles, Saver},
 };
 
 /// Four samples, in memory and as JSON, in both processes.
@@ -29,20 +24,22 @@ const BYTES_PER_RUN: f64 = 256.0;
 
 pub fn run(args: Args) -> Result<()> {
     let mut jobs = args.jobs()?;
-    let device = args.machine.apply()?;
+    let plan = args.plan();
+    let device = Machine::from(&args.machine).apply()?;
     if let Some(index) = args.job {
         let job = jobs.get(index).ok_or_else(|| Error::Invalid(format!("there is no job {index}")))?;
-        return child::serve(job, &args, device);
+        return child::serve(job, &plan, device, args.paced);
     }
     let runs = args.runs.unwrap_or(args::MOST_RUNS);
     let all_runs = runs as f64 * jobs.len() as f64 * args.processes as f64;
     memory::require(&format!("--runs {runs}"), all_runs * BYTES_PER_RUN, memory::available())?;
-    let saver = saver(&args)?;
+    // The CSV has a layout of its own.
+    let saver = Saver::new(ResultFiles { json: args.json.as_deref().map(Into::into), csv: None }, plan.seed, &Terminal);
     saver.require_room(jobs.len(), 4.0 * all_runs)?;
     check_files(&args)?;
     for own in jobs.chunk_by_mut(|one, other| one.subject.name() == other.subject.name()) {
-        if args.has_examples(&own[0].subject) {
-            let shape = own[0].subject.example_shape(&args, device)?;
+        if plan.has_examples(&own[0].subject) {
+            let shape = own[0].subject.example_shape(&plan, device)?;
             own.iter_mut().for_each(|job| job.shape.extend_from_slice(&shape[job.shape.len()..]));
         }
     }
@@ -58,13 +55,12 @@ pub fn run(args: Args) -> Result<()> {
         }
     }
     let queue: Vec<&Job> = indices.iter().map(|&index| &jobs[index]).collect();
-    let mut forecast = Forecast::new(args.run_count());
+    let mut forecast = Forecast::new(plan.runs);
     for (position, &index) in indices.iter().enumerate() {
         interrupt::check()?;
         let mut status = Status::start(&queue, position, &forecast);
-        let outcome = in_each_process(&jobs[index].record(&args, device), args.processes, || {
-            child::run(index, &mut |runs| status.update(runs))
-        });
+        let untimed = jobs[index].record(&plan, device);
+        let outcome = child::measure(index, &untimed, args.processes, &mut |runs| status.update(runs));
         drop(status);
         match outcome {
             Ok(record) => {
@@ -78,25 +74,6 @@ pub fn run(args: Args) -> Result<()> {
     results.verdict()
 }
 
-fn in_each_process(untimed: &Record, count: usize, mut run: impl FnMut() -> Result<child::Measured>) -> Result<Record> {
-    let mut next = || {
-        let child::Measured { phases, core_wait, peak_memory_bytes } = run()?;
-        Ok(Record { phases, core_wait, peak_memory_bytes, ..untimed.clone() })
-    };
-    let mut record = next()?;
-    (1..count).try_for_each(|_| next().map(|other| record.absorb(other))).map(|()| record)
-}
-
-fn saver(args: &Args) -> Result<Saver> {
-    if let Some(path) = &args.csv {
-        files::check_writable(path)?;
-        if args.json.as_ref().is_some_and(|json| is_same_file(json, path)) {
-            return Err(Error::file(path, "--json and --csv need a file each"));
-        }
-    }
-    Saver::new(SaveArgs { json: args.json.clone(), ..Default::default() }, args.machine.seed)
-}
-
 /// A mistyped path or the wrong weights stop the command before anything is timed.
 fn check_files(args: &Args) -> Result<()> {
     let subjects = args.subjects()?;
@@ -107,7 +84,7 @@ fn check_files(args: &Args) -> Result<()> {
     }
     match (args.weights.as_deref(), &subjects[..]) {
         (None, _) => Ok(()),
-        (_, [only @ Subject::BuiltIn(_)]) => only.load(args, Device::Cpu).map(drop),
+        (_, [only @ Subject::BuiltIn(_)]) => only.load(&args.plan(), Device::Cpu).map(drop),
         _ => Err(Error::Invalid("--weights needs --model to name exactly one built-in model".into())),
     }
 }
@@ -117,7 +94,7 @@ struct Results<'a> {
     args: &'a Args,
     jobs: &'a [Job],
     device: Device,
-    saver: Saver,
+    saver: Saver<'a>,
     /// A place for each job.
     records: Vec<Option<Record>>,
     failures: Vec<(usize, Error)>,
@@ -133,7 +110,8 @@ impl Results<'_> {
 
     fn fail(&mut self, index: usize, cause: Error) -> Result<()> {
         output::note(format!("{} failed: {cause}", self.jobs[index].title()));
-        let record = Record { failed: Some(cause.to_string()), ..self.jobs[index].record(self.args, self.device) };
+        let record =
+            Record { failed: Some(cause.to_string()), ..self.jobs[index].record(&self.args.plan(), self.device) };
         self.failures.push((index, cause));
         self.save(index, record)
     }

@@ -4,8 +4,11 @@ use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{job::Job, subject::Subject};
-use crate::{cli::output, timing::Runs};
+use crate::{
+    cli::output,
+    models::timed::{Job, Subject},
+    timing::Runs,
+};
 
 /// Guesses the time of jobs to come, taking a run's time to follow the size of its activations.
 pub struct Forecast {

@@ -2,5 +2,6 @@
 
 mod eval;
 mod inputs;
+mod outputs;
 mod refusals;
 mod timing;

@@ -95,17 +95,6 @@ fn a_damaged_cache_is_mended() {
     assert!(fs::read(&library).unwrap() == whole);
 }
 
-#[test]
-fn another_release_of_libtorch_is_refused() {
-    let Some(mut compile) = emulate("") else { return };
-    let folder = tempfile::tempdir_in(program().parent().unwrap()).unwrap();
-    let (other, source) = (folder.path().join("other.so"), "long aoti_torch_abi_version() { return 1L << 56; }");
-    expect(compile.args(["cc", "-shared", "-xc", "-", "-o"]).arg(&other).write_stdin(source), 0, &[]);
-    let mut command = emulate("").unwrap();
-    command.env("LD_PRELOAD", other).arg(program()).args(MAIN_JOB);
-    expect(&mut command, 2, &["this program's PyTorch is not"]);
-}
-
 /// `cargo run` puts folders before the driver's, and cudarc asks for `libcuda.so` first. The virtual GPU must not
 /// hide that from a program, or it would not have shown that ours once took a stray library for the driver.
 #[test]
@@ -143,7 +132,6 @@ fn without_libtorchs_cuda_half_only_the_flag_works() {
         ("doctor", 0, "CPU only"),
         ("cuda --emulate -b 2 -f 3 -s 4 -r 2 --clock graph-replay", 0, "(emulated on CPU, not GPU time)"),
         ("check --emulate -b 2 --kernel tests/fixtures/kernels/per-element-v1.cu", 0, "per-element-v1.cu: Ok"),
-        ("emulate -- true", 3, "`emulate` needs a libtorch with its CUDA half"),
     ] {
         expect(bench(arguments).env("LD_LIBRARY_PATH", std::env::join_paths(&folders).unwrap()), code, &[phrase]);
     }

@@ -3,7 +3,11 @@
 use std::{env, fs};
 
 use lltm::unstable::{
-    cell::{Dtype, Shape, cuda::Source},
+    cell::{
+        Dtype, Shape,
+        cuda::Source,
+        op::{Kernels, Tunable},
+    },
     gpu::{Target, compile::Compiler},
     report::ClockKind,
     tune::{Event, Outcome, Subject, log, winners},
@@ -49,8 +53,8 @@ fn a_winner_is_used_only_under_the_clocks_by_which_it_held() {
     unsafe {
         env::set_var("LLTM_CACHE_DIR", home.path())
     };
-    let subject = Subject::Cuda { target: Target::Gpu(0), source: Box::new(Source::built_in()), clock: None };
-    let mut key = subject.key(Shape::new(2, 3, 4), Dtype::F32).unwrap();
+    let kernels = Kernels::Cuda { target: Target::Gpu(0), source: Box::new(Source::built_in()), clock: None };
+    let mut key = Tunable { kernels, shape: Shape::new(2, 3, 4), dtype: Dtype::F32 }.key().unwrap();
     key.clock = Some(ClockKind::DeviceWarm.name().into());
     winners::store(&key, &"FORWARD_PLAN=library".parse().unwrap(), &[ClockKind::GraphReplay]).unwrap();
     for (clock, is_used) in [("device-warm", true), ("graph-replay", true), ("wall", false)] {

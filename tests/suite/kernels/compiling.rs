@@ -136,7 +136,7 @@ fn without_nvcc_libtorchs_own_compiler_serves() {
 #[test]
 fn with_no_compiler_cuda_is_skipped_and_a_file_is_refused() {
     let without_any = |mut command: assert_cmd::Command, code, phrase| {
-        command.env("NVCC", "/nonexistent").env("LLTM_NVRTC", "/nonexistent").env("LLTM_CXX", "/nonexistent");
+        command.env("NVCC", "/nonexistent").env("LLTM_NVRTC", "/nonexistent");
         expect(&mut command, code, &[phrase, "no nvcc was found", "pip install"]).stdout
     };
     for command in ["check", "all -r 2"] {

@@ -77,14 +77,6 @@ fn flags_that_do_not_go_together_are_refused() {
 }
 
 #[test]
-fn released_prefixes_keep_their_meaning() {
-    let Some(project) = Project::new() else { return };
-    project.expect("py -b 1 -f 1 -s 1 --r 2 --se 3", 0, &["Forward:"]);
-    project.expect("py -b 1 -f 1 -s 1 --pre 50 --m 0.1", 0, &["Forward:"]);
-    project.expect("check -b 1 -f 1 -s 1 --se 3 --p fused", 0, &["cpp: Ok"]);
-}
-
-#[test]
 fn files_are_read_as_editors_save_them() {
     let Some(project) = Project::new() else { return };
     let from_windows = format!("\u{feff}{}", super::PLAIN_CELL.replace('\n', "\r\n"));

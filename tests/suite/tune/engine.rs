@@ -1,19 +1,23 @@
 //! Spaces, the strategy and the final's verdict, without a clock.
 
 use lltm::unstable::{
-    cell::{Dtype, Parameter, Settings, Shape, cuda::Source},
+    cell::{
+        Dtype, Parameter, Settings, Shape,
+        cuda::Source,
+        op::{Kernels, Tunable},
+    },
     gpu::Target,
-    tune::{Pass, Request, Space, Strategy, Subject, judge},
+    tune::{Pass, Request, Space, Strategy, judge},
 };
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-fn built_in() -> Subject {
-    Subject::Cuda { target: Target::emulator(false), source: Box::new(Source::built_in()), clock: None }
+fn built_in() -> Kernels {
+    Kernels::Cuda { target: Target::emulator(false), source: Box::new(Source::built_in()), clock: None }
 }
 
-fn spaces(subject: &Subject, request: &Request) -> Vec<Space> {
-    request.spaces(subject, Shape::new(16, 32, 128), Dtype::F32).unwrap()
+fn spaces(kernels: &Kernels, request: &Request) -> Vec<Space> {
+    request.spaces(&Tunable { kernels: kernels.clone(), shape: Shape::new(16, 32, 128), dtype: Dtype::F32 }).unwrap()
 }
 
 fn members(spaces: &[Space]) -> Vec<String> {
@@ -24,7 +28,7 @@ fn members(spaces: &[Space]) -> Vec<String> {
 
 #[test]
 fn any_number_of_shards_covers_a_space_exactly_once() {
-    for subject in [Subject::Cpu, built_in()] {
+    for subject in [Kernels::Cpu, built_in()] {
         let whole = members(&spaces(&subject, &Request::default()));
         assert!(whole.len() > 20 && whole.windows(2).all(|pair| pair[0] != pair[1]));
         for count in [1, 2, 7] {
@@ -38,10 +42,10 @@ fn any_number_of_shards_covers_a_space_exactly_once() {
 #[test]
 fn passes_are_searched_apart_unless_a_parameter_belongs_to_both() {
     let mut parameters = vec![Parameter::new("FORWARD_PLAN", ["dot"]), Parameter::new("BACKWARD_PLAN", ["library"])];
-    let apart = spaces(&Subject::Cpu, &Request { parameters: parameters.clone(), ..Request::default() });
+    let apart = spaces(&Kernels::Cpu, &Request { parameters: parameters.clone(), ..Request::default() });
     assert_eq!(members(&apart), ["BACKWARD_PLAN=library", "FORWARD_PLAN=dot"]);
     parameters.push(Parameter::new("ISA", ["scalar"]));
-    let joint = spaces(&Subject::Cpu, &Request { parameters, ..Request::default() });
+    let joint = spaces(&Kernels::Cpu, &Request { parameters, ..Request::default() });
     assert_eq!(
         (joint[0].pass, members(&joint)),
         (Pass::Both, vec!["BACKWARD_PLAN=library,FORWARD_PLAN=dot,ISA=scalar".into()])
@@ -63,7 +67,7 @@ fn kernel_parameters_are_tried_only_with_the_plan_that_uses_them() {
 fn the_strategy_is_seeded_complete_and_climbs_quickly() {
     let names = ["BACKWARD_DEPTH_BLOCK", "BACKWARD_COLUMN_BLOCK", "BACKWARD_THREADS"];
     let request = Request { parameters: names.map(|name| Parameter::new(name, 1..=10)).into(), ..Request::default() };
-    let space = &spaces(&Subject::Cpu, &request)[0];
+    let space = &spaces(&Kernels::Cpu, &request)[0];
     let cost = |settings: &str| -> i64 {
         let settings = settings.parse::<Settings>().unwrap();
         settings.iter().zip([3, 8, 5]).map(|((_, value), best)| (value.number().unwrap() - best).abs()).sum()
@@ -117,7 +121,9 @@ fn the_default_stays_unless_it_is_beaten_and_ties_are_ties() {
 fn a_condition_short_circuits_and_names_a_division_by_zero() {
     let at_no_features = |condition: &str| {
         let request = Request { conditions: vec![condition.into()], ..Request::default() };
-        request.spaces(&Subject::Cpu, Shape::new(2, 0, 4), Dtype::F32).map(|spaces| members(&spaces))
+        request
+            .spaces(&Tunable { kernels: Kernels::Cpu, shape: Shape::new(2, 0, 4), dtype: Dtype::F32 })
+            .map(|spaces| members(&spaces))
     };
     assert_eq!(at_no_features("features==0 || state%features==0").unwrap(), at_no_features("1").unwrap());
     assert!(

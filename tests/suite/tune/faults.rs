@@ -7,7 +7,10 @@ use std::{
 };
 
 use lltm::unstable::{
-    cell::{Dtype, Parameter, Shape},
+    cell::{
+        Dtype, Parameter, Shape,
+        op::{Kernels, Tunable},
+    },
     tune::{Fault, Options, Outcome, Request, Subject, Tuner, summary},
 };
 
@@ -71,15 +74,13 @@ fn a_worker_that_dies_or_sleeps_is_replaced() {
         *BLOCK*:7}*) echo '"Alive"'; exec sleep 600 ;;
         *) echo '{"Done": {"Ok": {"samples": [], "stopped_early": false}}}' ;;
     esac >&0; done"#;
-    let (shapes, dtype) = ([Shape::new(2, 3, 5)], Dtype::F32);
-    let opened = serde_json::json!({"Done": {"key": Subject::Cpu.key(shapes[0], dtype).unwrap()}});
+    let subjects = [Tunable { kernels: Kernels::Cpu, shape: Shape::new(2, 3, 5), dtype: Dtype::F32 }];
+    let opened = serde_json::json!({"Done": {"key": subjects[0].key().unwrap()}});
     let mut worker = Command::new("sh");
     worker.args(["-c", script, &opened.to_string()]);
     let request = Request { parameters: vec![Parameter::new("BACKWARD_DEPTH_BLOCK", [6, 7, 1])], ..Request::default() };
-    let options =
-        Options { request, dtype, seed: 0, budget: None, most_candidates: 9, time_limit: 1.0, retry_failed: false };
-    let (standing, _) =
-        Tuner::new(&Subject::Cpu, &shapes, options, worker).tune(0, &mut |_| {}).unwrap().standings.remove(0);
+    let options = Options { request, seed: 0, budget: None, most_candidates: 9, time_limit: 1.0, retry_failed: false };
+    let (standing, _) = Tuner::new(&subjects, options, worker).tune(0, &mut |_| {}).unwrap().standings.remove(0);
     assert_eq!(summary::counts(&standing, None), "3 candidates: 1 timed, 1 crashed, 1 hung");
     let crash = standing.find("BACKWARD_DEPTH_BLOCK=6").unwrap().fault().unwrap();
     assert_eq!(crash, (Fault::Crash, "the worker died (exit status: 9)"));

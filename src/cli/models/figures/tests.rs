@@ -4,9 +4,9 @@ use std::{cell::Cell, rc::Rc};
 
 use tch::{Device, Kind, Tensor};
 
-use super::{super::subject::Subject, *};
+use super::*;
 use crate::{
-    models::{Architecture, Model, ModelWorkload},
+    models::{Architecture, Model, ModelWorkload, timed::Subject},
     report::Phase,
     timing::{self, Clock, Runs, Sampling},
 };

@@ -1,0 +1,90 @@
+//! What a search needs to know of the thing that it tunes.
+
+use tch::Device;
+
+use super::{Key, Outcome, Pass, Resources};
+use crate::{
+    Result,
+    check::Trial,
+    gpu::{self, Target, virtual_gpu::Profile},
+    op::{Case, Implementation, Parameter, Settings, Value},
+    report::ClockKind,
+    timing::{Clock, WallClock, clock_of},
+};
+
+/// A candidate that is ready to run, or the outcome that it has without running.
+pub type Prepared = Result<Option<Resources>, Outcome>;
+
+/// An implementation with parameters, at one size and dtype.
+pub trait Subject: Sync {
+    type Candidate: Implementation;
+
+    /// Where candidates run; nowhere if on the CPU itself.
+    fn target(&self) -> Option<Target>;
+
+    /// As messages name it.
+    fn size(&self) -> String;
+
+    /// The sizes that a condition may name.
+    fn variables(&self) -> Vec<(&'static str, i64)>;
+
+    /// The multiply-adds of one call.
+    fn products(&self) -> f64;
+
+    fn clock_kind(&self) -> ClockKind;
+
+    fn key(&self) -> Result<Key>;
+
+    fn source_hash(&self) -> String;
+
+    /// Each with its default first.
+    fn settable(&self) -> Vec<Parameter>;
+
+    /// What is searched unless the user says otherwise.
+    fn tunable(&self) -> Vec<Parameter>;
+
+    /// What must be set for the searched parameters to have an effect.
+    fn implied_by(&self, searched: &[Parameter]) -> Vec<Parameter>;
+
+    /// Removes what has no effect, so that one candidate is not measured under many names.
+    fn remove_idle(&self, settings: &mut Settings);
+
+    fn validate(&self, name: &str, value: &Value) -> Result<()>;
+
+    /// Drops a candidate that cannot launch, and compiles any other into the cache. It runs none of its code.
+    fn prepare(&self, settings: &Settings, pass: Pass, architecture: Option<u32>) -> Result<Prepared>;
+
+    /// What every candidate must pass before it is timed. Libraries that load on first use have loaded.
+    fn trial(&self, seed: u64) -> Result<Trial>;
+
+    fn build(&self, settings: &Settings) -> Result<Self::Candidate>;
+
+    /// The emulator's counts.
+    fn count(&self, candidate: &Self::Candidate, case: &Case, pass: Pass) -> Result<Profile>;
+
+    fn device(&self) -> Device {
+        self.target().map_or(Device::Cpu, Target::device)
+    }
+
+    /// Whether candidates are only checked.
+    fn is_on_emulator(&self) -> bool {
+        matches!(self.target(), Some(Target::Emulator { .. }))
+    }
+
+    /// Whether its times say nothing about a GPU, and so must not be ranked, shown or stored.
+    fn is_emulated(&self) -> bool {
+        self.is_on_emulator() || gpu::is_emulated(self.device())
+    }
+
+    /// Seconds that a call may take beside the time limit.
+    fn allowance(&self) -> f64 {
+        self.products() * self.target().map_or(gpu::SECONDS_PER_PRODUCT_ON_HARDWARE, Target::seconds_per_product)
+    }
+
+    fn clock(&self, kind: ClockKind) -> Result<Box<dyn Clock>> {
+        match self.target() {
+            Some(target) => clock_of(kind, target),
+            None => Ok(Box::new(WallClock::new(Device::Cpu))),
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! One Python worker with the user's files loaded, and the account of how it ended, if it has.
+
+use std::{
+    cell::RefCell,
+    fs::{self, File},
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
+    process::ExitStatus,
+    thread,
+    time::Duration,
+};
+
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+
+use super::{
+    Entry,
+    exchange::Exchange,
+    orders::{Loaded, Order},
+    standby::Standby,
+};
+use crate::{
+    Error, Result,
+    gpu::{
+        Target,
+        virtual_gpu::{Journal, Options},
+    },
+    op::{Attempt, Defect, Fault, Stop},
+    worker::{Patience, Worker},
+};
+
+/// Beside the time limit. Starting, and a first call, load libraries and make a GPU's context.
+const SECONDS_TO_GET_READY: f64 = 25.0;
+/// What each element of a case adds to the time limit.
+const SECONDS_PER_ELEMENT: f64 = 1e-5;
+const SECONDS_PER_ELEMENT_WHEN_EMULATED: f64 = 1e-3;
+/// For a hung worker to write where it is.
+const TRACING: Duration = Duration::from_millis(300);
+const SMALLER_SIZES: &str = "make the sizes smaller, with --set or the shape's flags";
+
+/// What all workers of one command share.
+#[derive(Clone)]
+pub struct Setup {
+    pub interpreter: Option<PathBuf>,
+    pub reference: Option<Entry>,
+    /// Module-level names, and the Python literals that replace their values.
+    pub values: Vec<(String, String)>,
+    /// Absent for the CPU. For the emulator, the worker gets a virtual GPU.
+    pub target: Option<Target>,
+    pub time_limit: f64,
+    pub seed: u64,
+    /// The virtual GPU keeps counts.
+    pub is_profiled: bool,
+    /// An LLTM takes `[T, B, F]` itself, and is not called once for each step.
+    pub takes_sequences: bool,
+    /// The module is a file from `torch.export`.
+    pub is_exported: bool,
+    /// It is to be timed against another worker, so the two should differ in nothing but their files.
+    pub is_rival: bool,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            interpreter: None,
+            reference: None,
+            values: Vec::new(),
+            target: None,
+            time_limit: Target::DEFAULT_TIME_LIMIT,
+            seed: 0,
+            is_profiled: false,
+            takes_sequences: false,
+            is_exported: false,
+            is_rival: false,
+        }
+    }
+}
+
+pub struct Session {
+    /// Or why it is gone.
+    worker: RefCell<Result<Worker, Fault>>,
+    pub id: u32,
+    pub setup: Setup,
+    pub exchange: Exchange,
+    pub loaded: Loaded,
+    /// The user's files, of which the last is the one under test.
+    paths: Vec<String>,
+    /// After the worker, which writes to it.
+    folder: TempDir,
+}
+
+impl Session {
+    /// With no module, the reference is what runs.
+    pub fn start(setup: &Setup, module: Option<&Entry>, standby: Option<Standby>) -> Result<Self> {
+        let paths: Vec<String> = setup.reference.iter().chain(module).map(|entry| entry.path.clone()).collect();
+        paths.iter().map(Path::new).try_for_each(require_python_file)?;
+        let Standby { worker, folder, fallback_packages } = standby.map_or_else(|| Standby::start(setup), Ok)?;
+        let (id, exchange, loaded) = (worker.id(), Exchange::create(folder.path())?, Loaded::default());
+        let mut session =
+            Self { worker: RefCell::new(Ok(worker)), id, setup: setup.clone(), exchange, loaded, paths, folder };
+        let order = Order::Load {
+            reference: setup.reference.as_ref().map(|entry| entry.or_named("Model")),
+            module: module.map(|entry| entry.or_named(if setup.reference.is_some() { "ModelNew" } else { "LLTM" })),
+            values: &setup.values,
+            takes_sequences: setup.takes_sequences,
+            is_exported: setup.is_exported,
+            tf32: crate::torch::tf32_is_chosen(),
+            threads: tch::get_num_threads(),
+            seed: setup.seed,
+            exchange: &session.exchange.path,
+            trace: &session.trace_path(),
+            fallback_packages: fallback_packages.as_deref(),
+        };
+        session.loaded = session.ask_within(&order, setup.time_limit + SECONDS_TO_GET_READY)?;
+        Ok(session)
+    }
+
+    pub fn construct(&self) -> Result<()> {
+        let elements = self.loaded.elements;
+        Ok(self.ask_within(&Order::Construct {}, self.limit(elements) + SECONDS_TO_GET_READY)?)
+    }
+
+    /// `elements` is the size of the tensors that it is about.
+    pub fn ask<Answer: DeserializeOwned>(&self, order: &Order, elements: f64) -> Attempt<Answer> {
+        self.ask_within(order, self.limit(elements))
+    }
+
+    fn limit(&self, elements: f64) -> f64 {
+        match self.setup.target {
+            // The emulator names a hung kernel and its line, so it should get there first.
+            Some(Target::Emulator { .. }) => {
+                2.0 * self.setup.launch_limit() + elements * SECONDS_PER_ELEMENT_WHEN_EMULATED
+            }
+            Some(target) if crate::gpu::is_emulated(target.device()) => {
+                2.0 * Options::default().time_limit + elements * SECONDS_PER_ELEMENT_WHEN_EMULATED
+            }
+            Some(Target::Gpu(_)) => self.setup.time_limit + SECONDS_TO_GET_READY + elements * SECONDS_PER_ELEMENT,
+            None => self.setup.time_limit + elements * SECONDS_PER_ELEMENT,
+        }
+    }
+
+    fn ask_within<Answer: DeserializeOwned>(&self, order: &Order, seconds: f64) -> Attempt<Answer> {
+        let mut state = self.worker.borrow_mut();
+        let worker = state.as_mut().map_err(|fault| fault.clone())?;
+        let outcome = worker.ask(order, Patience::of(seconds));
+        // The user's code may have hidden a kernel's fault, or have made an exception of it.
+        let mut faults = self.journal()?.faults.into_iter();
+        let fatal = match (faults.next(), outcome) {
+            (Some(lack), _) if lack.is_limitation() => {
+                return Err(Error::Invalid(format!("not supported by the emulator: {lack}")).into());
+            }
+            (Some(fault), _) => fault.into(),
+            (None, Err(Stop::Fault(fault))) => match fault.defect {
+                Defect::Hang => {
+                    worker.signal(libc::SIGUSR1);
+                    thread::sleep(TRACING);
+                    Fault { message: format!("{}: {}", self.last_place(), fault.message), ..fault }
+                }
+                Defect::Death { status } => self.account_for_death(ExitStatus::from_raw(status))?,
+                Defect::Launch => fault,
+                _ => return Err(fault.into()),
+            },
+            (None, other) => return other,
+        };
+        *state = Err(fatal.clone());
+        Err(fatal.into())
+    }
+
+    fn account_for_death(&self, status: ExitStatus) -> Result<Fault> {
+        let place = self.last_place();
+        if status.signal() == Some(libc::SIGKILL) {
+            let cause = "killed by SIGKILL, most likely for lack of memory";
+            return Err(Error::Invalid(format!("{place}: {cause}; {SMALLER_SIZES}")));
+        }
+        if !self.trace_path().exists() {
+            let remedy = "choose Python 3.10 or newer with --python";
+            return Err(Error::Unavailable(format!("the Python worker did not start ({status}); {remedy}")));
+        }
+        Ok(Fault::new(Defect::Death { status: status.into_raw() }, format!("{place}: its process crashed ({status})")))
+    }
+
+    pub fn suspend(&self) {
+        self.worker.borrow_mut().iter_mut().for_each(Worker::suspend);
+    }
+
+    /// The fault that ended the worker, if one has.
+    pub fn fatal_fault(&self) -> Option<Fault> {
+        self.worker.borrow().as_ref().err().cloned()
+    }
+
+    /// Empty unless there is a virtual GPU.
+    pub fn journal(&self) -> Result<Journal> {
+        Ok(Journal::read(self.folder.path())?)
+    }
+
+    fn trace_path(&self) -> PathBuf {
+        self.folder.path().join("trace")
+    }
+
+    /// The innermost line of the user's files in the stacks that Python's `faulthandler` has written.
+    fn last_place(&self) -> String {
+        let trace = fs::read_to_string(self.trace_path()).unwrap_or_default();
+        let place = |frame: &str| {
+            let (file, rest) = frame.trim_start().strip_prefix("File \"")?.split_once("\", line ")?;
+            let path = self.paths.iter().find(|path| as_traced(path) == file)?;
+            Some(format!("{path}:{}", rest.split(' ').next()?))
+        };
+        trace.lines().find_map(place).or(self.paths.last().cloned()).unwrap_or_default()
+    }
+}
+
+impl Setup {
+    /// A module's kernels get no allowance for their shape, so by default they get the limit of `emulate`.
+    pub(super) fn launch_limit(&self) -> f64 {
+        if self.time_limit == Target::DEFAULT_TIME_LIMIT { Options::default().time_limit } else { self.time_limit }
+    }
+}
+
+/// `faulthandler` writes ASCII.
+fn as_traced(path: &str) -> String {
+    let escape = |letter: char| match u32::from(letter) {
+        0x20..0x7f => letter.to_string(),
+        code @ ..0x100 => format!("\\x{code:02x}"),
+        code @ ..0x1_0000 => format!("\\u{code:04x}"),
+        code => format!("\\U{code:08x}"),
+    };
+    path.chars().map(escape).collect()
+}
+
+fn require_python_file(path: &Path) -> Result<()> {
+    if !fs::metadata(path).map_err(|cause| Error::file(path, cause))?.is_file() {
+        return Err(Error::file(path, "not a regular file; expected FILE.py[:NAME]"));
+    }
+    if path.extension().is_some_and(|extension| ["cu", "cpp", "so"].iter().any(|other| extension == *other)) {
+        return Err(Error::file(path, "expected the Python file that loads it; a kernel file goes with --kernel"));
+    }
+    File::open(path).map(drop).map_err(|cause| Error::file(path, cause))
+}

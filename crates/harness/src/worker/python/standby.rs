@@ -1,0 +1,60 @@
+//! A Python worker that has started, and has run none of the user's code.
+
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+
+use super::{Setup, interpreter::Interpreter, orders::Order};
+use crate::{
+    Error, Result,
+    gpu::{
+        Target, known_tools,
+        virtual_gpu::{self, Card, Journal, Options},
+    },
+    interrupt,
+    worker::{Prints, Worker, placement},
+};
+
+pub struct Standby {
+    pub(super) worker: Worker,
+    pub(super) folder: TempDir,
+    pub(super) fallback_packages: Option<PathBuf>,
+}
+
+impl Standby {
+    /// It imports PyTorch while this process goes on.
+    pub fn importing(setup: &Setup) -> Result<Self> {
+        let standby = Self::start(setup)?;
+        standby.worker.tell(&Order::Import { fallback_packages: standby.fallback_packages.as_deref() });
+        Ok(standby)
+    }
+
+    pub(super) fn start(setup: &Setup) -> Result<Self> {
+        let folder = tempfile::Builder::new().prefix("lltm-python-").tempdir();
+        let folder = folder.map_err(|cause| Error::file(&std::env::temp_dir(), cause))?;
+        let Interpreter { mut command, fallback_packages } =
+            Interpreter::new(setup.interpreter.as_deref(), folder.path())?;
+        if let Some(Target::Emulator { checked, architecture, .. }) = setup.target {
+            let options = Options {
+                checked,
+                profiled: setup.is_profiled,
+                time_limit: setup.launch_limit(),
+                ..Options::default()
+            };
+            let card =
+                Card::of(architecture).ok_or_else(|| Error::Invalid(format!("there is no sm_{architecture}")))?;
+            let settings = virtual_gpu::Settings { card, devices: 1, options, tools: known_tools() };
+            virtual_gpu::prepare(&mut command, &settings, folder.path())?;
+        }
+        if setup.is_rival {
+            placement::fix_layout(&mut command);
+        }
+        // Ctrl-C must unwind, so that the worker is ended in good order.
+        interrupt::watch();
+        let mut worker = Worker::start(&mut command, Prints::Shown)
+            .map_err(|cause| Error::Unavailable(format!("{cause}; choose a Python with --python")))?;
+        let journal = folder.path().to_owned();
+        worker.excuse_while(move || Journal::is_setting_up(&journal));
+        Ok(Self { worker, folder, fallback_packages })
+    }
+}
