@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::{
     Counters, Kernel, KernelProfile, LineProfile,
-    execute::{Access, Site, each_lane},
+    checks::{Access, Site},
+    lanes::each_lane,
 };
 
 const SECTOR_BYTES: u64 = 32;

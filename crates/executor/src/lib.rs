@@ -4,6 +4,7 @@ mod checks;
 mod counters;
 mod execute;
 mod kernel;
+mod lanes;
 mod memory;
 mod module;
 #[cfg(test)]

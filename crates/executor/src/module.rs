@@ -1,6 +1,7 @@
 //! A loaded PTX module: its variables, and its kernels, which are decoded when they are first asked for.
 
 use std::{
+    alloc::{Layout, alloc_zeroed, dealloc},
     collections::HashMap,
     ops::Range,
     sync::{Arc, OnceLock},
@@ -132,20 +133,22 @@ pub(crate) fn plain_name(symbol: &str) -> String {
 /// Zeroed memory that kernels write to by address.
 struct Storage {
     start: u64,
+    layout: Layout,
 }
 
 impl Storage {
     fn zeroed(bytes: u64) -> Result<Self, Fault> {
-        // SAFETY: calloc has no preconditions.
-        let start = unsafe { libc::calloc(bytes.max(1) as usize, 1) } as u64;
         let refusal = || Fault::new(FaultKind::Unsupported, format!("no memory for {bytes} bytes of variables"));
-        (start != 0).then(|| Self { start }).ok_or_else(refusal)
+        let layout = Layout::array::<u8>(bytes.max(1) as usize).map_err(|_| refusal())?;
+        // SAFETY: the size is not zero.
+        let start = unsafe { alloc_zeroed(layout) } as u64;
+        (start != 0).then(|| Self { start, layout }).ok_or_else(refusal)
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        // SAFETY: it came from calloc, and no kernel is left to use it.
-        unsafe { libc::free(self.start as *mut _) }
+        // SAFETY: it was allocated with this layout, and no kernel is left to use it.
+        unsafe { dealloc(self.start as *mut u8, self.layout) }
     }
 }

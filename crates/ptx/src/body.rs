@@ -1,7 +1,7 @@
 //! A function's statements.
 
 use super::{
-    Function, Instruction, Location, Space, Type,
+    Function, Instruction, Location, Opcode, Space, Type,
     lexer::Token,
     malformed,
     parser::{Parser, declare},
@@ -115,7 +115,15 @@ impl Parser<'_> {
         }
         let (name, operands) = (self.with_modifiers(word)?, self.operands(';', 0)?);
         let Cursor { scope, location, .. } = *cursor;
-        function.instructions.push(Instruction { guard, name, operands, scope, location, ptx_line });
+        function.instructions.push(Instruction {
+            guard,
+            opcode: Opcode::named(word),
+            name,
+            operands,
+            scope,
+            location,
+            ptx_line,
+        });
         Ok(())
     }
 }

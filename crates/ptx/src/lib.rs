@@ -1,15 +1,19 @@
-//! Reads PTX text into a syntax tree. What the instructions mean is the executor's business.
+//! Reads PTX text into a syntax tree of typed instructions. What they compute is the executor's business.
 
 mod body;
+mod instruction;
 mod lexer;
+mod opcode;
 mod parser;
 mod source_map;
 mod syntax;
 mod types;
 
+pub use instruction::Instruction;
+pub use opcode::{Class, Opcode, Writes};
 pub use parser::parse;
 pub use source_map::{Location, SourceMap};
-pub use syntax::{Declared, Function, Instruction, Operand, Space, Unit, Variable};
+pub use syntax::{Declared, Function, NumberedRegisters, Operand, Scope, Space, Unit, Variable};
 pub use types::Type;
 
 use lltm_protocol::{Fault, FaultKind};

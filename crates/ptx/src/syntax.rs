@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Location, SourceMap, Type};
+use super::{Instruction, SourceMap, Type};
 
 #[derive(Debug, Default)]
 pub struct Unit {
@@ -107,38 +107,6 @@ impl Function {
             });
             numbered.or_else(|| scope.names.get(name).cloned())
         })
-    }
-}
-
-#[derive(Debug)]
-pub struct Instruction {
-    /// The predicate that it runs under.
-    pub guard: Option<Operand>,
-    /// With its modifiers, as in `ld.global.f32`.
-    pub name: String,
-    pub operands: Vec<Operand>,
-    pub scope: usize,
-    pub location: Option<Location>,
-    pub ptx_line: u32,
-}
-
-impl Instruction {
-    pub fn opcode(&self) -> &str {
-        self.name.split('.').next().unwrap_or_default()
-    }
-
-    /// The operand that it writes.
-    pub fn destination(&self) -> Option<&Operand> {
-        let writes = match self.opcode() {
-            "bar" | "barrier" => self.name.contains(".red"),
-            "bra" | "brx" | "call" | "nanosleep" | "pmevent" => false,
-            _ => true,
-        };
-        self.operands.first().filter(|first| writes && !matches!(first, Operand::Address(_)))
-    }
-
-    pub fn sources(&self) -> &[Operand] {
-        &self.operands[usize::from(self.destination().is_some())..]
     }
 }
 

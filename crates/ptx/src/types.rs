@@ -19,6 +19,8 @@ pub enum Type {
 impl Type {
     pub const U32: Self = Self::Unsigned(32);
     pub const U64: Self = Self::Unsigned(64);
+    pub const S32: Self = Self::Signed(32);
+    pub const S64: Self = Self::Signed(64);
 
     pub fn named(name: &str) -> Option<Self> {
         Some(match name {

@@ -3,7 +3,9 @@
 mod order;
 mod provenance;
 mod races;
+mod site;
 
 pub use order::{Clock, Knowledge, WarpOrder};
 pub use provenance::{Provenance, Provenances};
-pub use races::{Finding, Races, Shadow};
+pub use races::{Finding, Races, Shadow, WarpAccess};
+pub use site::{Access, Scope, Site};

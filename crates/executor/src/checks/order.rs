@@ -6,7 +6,8 @@
 
 use std::{cell::OnceCell, rc::Rc};
 
-use crate::execute::{Scope, each_lane};
+use super::Scope;
+use crate::lanes::each_lane;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Who {

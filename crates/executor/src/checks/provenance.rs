@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use crate::ptx::{Declared, Function, Instruction, Operand, Type};
+use crate::ptx::{Declared, Function, Instruction, Opcode, Operand, Type};
 
 /// A set of 8-byte words of the parameters, by their places in a list of offsets.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -54,15 +54,30 @@ impl Provenances {
                     }
                     other => matches!(other, Operand::Integer(_)),
                 };
-                let (own, inherited) = match instruction.opcode() {
-                    "mov" | "cvta" | "add" | "sub" | "selp" | "and" | "or" | "min" | "max"
+                let (own, inherited) = match instruction.opcode {
+                    Opcode::Mov
+                    | Opcode::Cvta
+                    | Opcode::Add
+                    | Opcode::Sub
+                    | Opcode::Selp
+                    | Opcode::And
+                    | Opcode::Or
+                    | Opcode::Min
+                    | Opcode::Max
                         if sources.iter().all(is_register_or_number) =>
                     {
                         (Provenance::default(), sources)
                     }
-                    "mad" => (Provenance::default(), sources.get(2..).unwrap_or_default()),
-                    "mul" | "shl" | "shr" | "div" | "rem" | "neg" | "not" | "cvt" => (Provenance::default(), &[][..]),
-                    "ld" if let Some(offset) = parameter_offset(function, instruction, places) => {
+                    Opcode::Mad => (Provenance::default(), sources.get(2..).unwrap_or_default()),
+                    Opcode::Mul
+                    | Opcode::Shl
+                    | Opcode::Shr
+                    | Opcode::Div
+                    | Opcode::Rem
+                    | Opcode::Neg
+                    | Opcode::Not
+                    | Opcode::Cvt => (Provenance::default(), &[][..]),
+                    Opcode::Ld if let Some(offset) = parameter_offset(function, instruction, places) => {
                         (word_at(offset + 8 * position, offsets), &[][..])
                     }
                     _ => (Provenance::UNKNOWN, &[][..]),
@@ -93,7 +108,7 @@ fn parameter_offset(function: &Function, load: &Instruction, places: &[Range<u32
     let [Operand::Address(address)] = load.sources() else { return None };
     let (Operand::Name(name), offset) = address.first()?.split_offset() else { return None };
     let Declared::Variable(index) = function.find(load.scope, name)? else { return None };
-    let is_word = function.parameters.contains(&index) && load.name.ends_with("64");
+    let is_word = function.parameters.contains(&index) && load.types().any(|kind| kind.bits() == 64);
     is_word.then_some(places[index].start as usize + usize::from(u16::try_from(offset).ok()?))
 }
 

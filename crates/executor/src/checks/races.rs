@@ -1,13 +1,19 @@
 //! Finds races from the history of each piece of memory. Lanes run in step here, so it goes by what orders two
 //! accesses and not by which came first.
+//!
+//! This is happens-before detection after FastTrack (Flanagan and Freund, PLDI 2009). A history holds an access as
+//! an epoch, which is one thread and one time, and the accessing warp's clock says whether that epoch is ordered
+//! before it. Scopes and barriers follow BARRACUDA (Eizenberg et al., PLDI 2017). Where FastTrack grows a vector clock
+//! for concurrent reads, this keeps two of them. That can miss a race with a third reader, and never makes one up.
+//!
+//! As in PTX's memory model, an access is *strong* if it is atomic, volatile or has a scope, and otherwise *plain*.
+//! Two accesses to the same bytes race if one writes, neither is ordered before the other, and they are not both
+//! strong with scopes that include each other's thread.
 
 use std::collections::HashMap;
 
-use super::{Clock, WarpOrder};
-use crate::{
-    execute::{Access, Program, Scope, Site, each_lane},
-    ptx::Space,
-};
+use super::{Access, Clock, Scope, Site, WarpOrder};
+use crate::{lanes::each_lane, ptx::Space};
 
 const PAGE_HISTORIES: usize = 512;
 /// Past this, more of global memory gets no history.
@@ -15,37 +21,70 @@ const MOST_HISTORY_BYTES: usize = 768 << 20;
 /// The time of an asynchronous copy that has not been waited for.
 const PENDING: u32 = u32::MAX;
 
+/// One earlier access: its epoch, and where in the program it was made.
 #[derive(Clone, Copy, Default)]
 struct Record {
     /// 0 for no access.
     block: u32,
     time: u32,
-    /// The thread in 10 bits, then whether it is an atomic or volatile write, then the site.
-    packed: u32,
+    accessor: Accessor,
+}
+
+/// A thread, whether its access was a strong write, and a site. They share a word, as each history holds three.
+#[derive(Clone, Copy, Default)]
+struct Accessor(u32);
+
+impl Accessor {
+    /// A block has at most 1,024 threads.
+    const THREAD_BITS: u32 = 10;
+    const STRONG_WRITE: u32 = 1 << Self::THREAD_BITS;
+    const SITE_SHIFT: u32 = Self::THREAD_BITS + 1;
+
+    /// For thread 0.
+    fn new(site: usize, is_strong_write: bool) -> Self {
+        Self((site as u32) << Self::SITE_SHIFT | if is_strong_write { Self::STRONG_WRITE } else { 0 })
+    }
+
+    fn with_thread(self, thread: u16) -> Self {
+        Self(self.0 | u32::from(thread))
+    }
 }
 
 impl Record {
-    const STRONG_WRITE: u32 = 1 << 10;
-
     fn thread(self) -> u16 {
-        (self.packed % Self::STRONG_WRITE) as u16
+        (self.accessor.0 % (1 << Accessor::THREAD_BITS)) as u16
     }
 
     fn is_strong_write(self) -> bool {
-        self.packed & Self::STRONG_WRITE != 0
+        self.accessor.0 & Accessor::STRONG_WRITE != 0
     }
 
     fn site(self) -> usize {
-        (self.packed >> 11) as usize
+        (self.accessor.0 >> Accessor::SITE_SHIFT) as usize
     }
 }
 
+/// The accesses to one piece of memory since its last plain write, and that write.
 #[derive(Clone, Copy, Default)]
 struct History {
     plain_write: Record,
     /// Two are kept, so that a thread's own read cannot hide another's.
     read: Record,
     read_or_strong_write: Record,
+}
+
+/// What some lanes of one warp do at one site, within one [`Shadow`].
+pub struct WarpAccess<'a> {
+    /// Its index among the program's.
+    pub site: usize,
+    pub is_strong: bool,
+    /// For each lane, in bytes from the start of the shadow.
+    pub offsets: &'a [u64; 32],
+    /// The mask of those that take part.
+    pub lanes: u32,
+    pub order: &'a WarpOrder,
+    /// Records of earlier blocks do not count. They are those of shared memory's earlier owners.
+    pub first_block: u32,
 }
 
 /// The histories of one range of memory, a page at a time.
@@ -80,11 +119,11 @@ pub struct Races {
 }
 
 impl Races {
-    pub fn new(program: &Program) -> Self {
+    pub fn new(sites: &[Site], replicates_work: bool) -> Self {
         Self {
             now: 0,
-            sites: program.sites.clone(),
-            replicates_work: program.replicates_work,
+            sites: sites.to_vec(),
+            replicates_work,
             released: HashMap::new(),
             history_bytes: 0,
             ran_out_of_memory: false,
@@ -97,20 +136,15 @@ impl Races {
         self.now
     }
 
-    /// Judges and records the lanes' accesses at these offsets. Histories from blocks before `first_block` are those
-    /// of shared memory's earlier owners. Gives the first lane that is at fault.
+    /// Judges and records the lanes' accesses. Gives the first lane that is at fault.
     #[inline(always)]
-    pub fn check(
-        &mut self,
-        shadow: &mut Shadow,
-        (site_index, is_strong): (usize, bool),
-        (offsets, lanes): (&[u64; 32], u32),
-        (order, first_block): (&WarpOrder, u32),
-    ) -> Option<(usize, Finding)> {
+    pub fn check(&mut self, shadow: &mut Shadow, access: WarpAccess) -> Option<(usize, Finding)> {
+        let WarpAccess { site: site_index, is_strong, offsets, lanes, order, first_block } = access;
         let site = self.sites[site_index];
         let is_strong_write = is_strong && site.access != Access::Read;
-        let packed = (site_index as u32) << 11 | if is_strong_write { Record::STRONG_WRITE } else { 0 };
-        let (count, is_shared) = ((site.bytes >> shadow.shift).max(1) as usize, shadow.is_shared);
+        let accessor = Accessor::new(site_index, is_strong_write);
+        let count = (site.bytes >> shadow.shift).max(1) as usize;
+        let is_shared = shadow.is_shared;
         let mut first_finding = None;
         for lane in each_lane(lanes) {
             let first = (offsets[lane] >> shadow.shift) as usize;
@@ -119,7 +153,8 @@ impl Races {
                 *page = self.new_page(is_shared);
             }
             let Some(page) = page else { continue };
-            let record = Record { block: order.block, time: self.now, packed: packed | u32::from(order.thread(lane)) };
+            let record =
+                Record { block: order.block, time: self.now, accessor: accessor.with_thread(order.thread(lane)) };
             let is_ordered = |earlier: Record| {
                 earlier.block < first_block || order.follows(lane, earlier.block, earlier.thread(), earlier.time)
             };
@@ -168,8 +203,8 @@ impl Races {
 
     /// Two accesses with nothing between them are no race if each is atomic or volatile for the other's thread.
     fn judge_unordered(&self, earlier: Record, later: Record, later_is_strong: bool) -> Option<Finding> {
-        let (sites, same_block) =
-            ([earlier, later].map(|record| self.sites[record.site()]), earlier.block == later.block);
+        let sites = [earlier, later].map(|record| self.sites[record.site()]);
+        let same_block = earlier.block == later.block;
         let reaches = |site: Site| site.scope.is_some_and(|scope| same_block || scope == Scope::Device);
         // Triton gives spare threads copies of other threads' elements, and drops what they make of them.
         let are_writes = sites.iter().all(|site| site.access == Access::Write);
@@ -182,7 +217,8 @@ impl Races {
 
     /// Marks a write that has been checked as still under way, or as done now.
     pub fn set_pending(&self, shadow: &mut Shadow, offset: u64, bytes: u32, is_pending: bool) {
-        let (first, count) = ((offset >> shadow.shift) as usize, (bytes >> shadow.shift).max(1) as usize);
+        let first = (offset >> shadow.shift) as usize;
+        let count = (bytes >> shadow.shift).max(1) as usize;
         if let Some(page) = &mut shadow.pages[first / PAGE_HISTORIES] {
             for history in &mut page[first % PAGE_HISTORIES..][..count] {
                 history.plain_write.time = if is_pending { PENDING } else { self.now };

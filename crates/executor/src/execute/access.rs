@@ -6,10 +6,14 @@ use super::{
     address_space::{Class, LOCAL, SHARED, WIDEST_ACCESS},
     context::{Context, Step, Stop},
     decoder::Sum,
-    program::{Access, Site},
-    registers::{ALL_LANES, Width, blend, each_lane, for_all_lanes, mask_where},
+    registers::{ALL_LANES, Width, blend, for_all_lanes, mask_where},
 };
-use crate::{Contents, FaultKind, checks::Finding, ptx::Space};
+use crate::{
+    Contents, FaultKind,
+    checks::{Access, Finding, Site, WarpAccess},
+    lanes::each_lane,
+    ptx::Space,
+};
 
 /// For each lane, a host address at which the site's access is valid. Lanes that take no part get a harmless one.
 pub type Pointers = [u64; 32];
@@ -215,7 +219,9 @@ impl Context<'_, '_> {
             _ => return Ok(()),
         };
         let places = for_all_lanes(|lane| offsets[lane].wrapping_add(origin));
-        let found = races.check(shadow, (site_index, is_strong), (&places, lanes), (&self.warp.order, first_block));
+        let order = &self.warp.order;
+        let found = races
+            .check(shadow, WarpAccess { site: site_index, is_strong, offsets: &places, lanes, order, first_block });
         found.map_or(Ok(()), |(lane, finding)| self.report(site, index, offsets[lane], lane, finding))
     }
 

@@ -2,10 +2,10 @@
 
 use std::{cell::Cell, ops::Range, sync::Arc};
 
-use super::program::{Access, SharedExtent, Site};
+use super::program::SharedExtent;
 use crate::{
     Allocation, Contents, Kernel, Launch, Memory,
-    checks::{Provenance, Shadow},
+    checks::{Access, Provenance, Shadow, Site},
     ptx::Space,
 };
 

@@ -2,11 +2,12 @@
 
 use super::{
     context::{Context, Step, Stop},
-    registers::{Slot, each_lane},
+    registers::Slot,
 };
 use crate::{
     FaultKind,
     checks::{Clock, Knowledge},
+    lanes::each_lane,
 };
 
 const BARRIERS: usize = 16;

@@ -6,9 +6,9 @@ use super::{
     address_space::function_address,
     context::{Context, Step},
     program::Action,
-    registers::{Slot, each_lane},
+    registers::Slot,
 };
-use crate::FaultKind;
+use crate::{FaultKind, lanes::each_lane};
 
 pub struct Call {
     pub callee: Callee,

@@ -4,12 +4,13 @@ use super::{
     address_space::{ARGUMENTS, RESERVED_SHARED_BYTES, function_address},
     instructions,
     link::{Layout, Linker},
-    program::{Access, Operation, SharedExtent, Site, effect},
+    program::{Operation, SharedExtent, effect},
     registers::{Slot, Width},
     special::Special,
 };
 use crate::{
     Fault, FaultKind,
+    checks::{Access, Site},
     ptx::{Declared, Instruction, Operand, Space, Type, Variable, malformed},
 };
 
@@ -37,8 +38,7 @@ impl<'d, 'a> Decoder<'d, 'a> {
         layout: &'d Layout<'a>,
         instruction: &'a Instruction,
     ) -> Decoded<Operation> {
-        let mut decoder =
-            Self { linker, layout, instruction, modifiers: instruction.name.split('.').skip(1).collect() };
+        let mut decoder = Self { linker, layout, instruction, modifiers: instruction.modifiers().collect() };
         let guard = instruction.guard.as_ref().map(|guard| decoder.value(guard, Type::Pred)).transpose()?;
         let action = instructions::decode(&mut decoder)
             .and_then(|action| if decoder.modifiers.is_empty() { Ok(action) } else { Err(decoder.unsupported()) });

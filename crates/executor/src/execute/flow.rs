@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::ptx::{Declared, Function, Instruction, Operand};
+use crate::ptx::{Declared, Function, Instruction, Opcode, Operand};
 
 pub struct BasicBlock {
     pub instructions: Range<usize>,
@@ -20,9 +20,9 @@ pub fn targets(function: &Function, instruction: &Instruction) -> Vec<usize> {
     };
     let label =
         |operand: &Operand| if let Some(Declared::Label(index)) = declared(operand) { Some(index) } else { None };
-    match (instruction.opcode(), &instruction.operands[..]) {
-        ("bra", [target]) => label(target).into_iter().collect(),
-        ("brx", [_, table]) => match declared(table) {
+    match (instruction.opcode, &instruction.operands[..]) {
+        (Opcode::Bra, [target]) => label(target).into_iter().collect(),
+        (Opcode::Brx, [_, table]) => match declared(table) {
             Some(Declared::BranchTargets(labels)) => {
                 labels.iter().map(label).collect::<Option<_>>().unwrap_or_default()
             }
@@ -33,7 +33,7 @@ pub fn targets(function: &Function, instruction: &Instruction) -> Vec<usize> {
 }
 
 fn leaves(instruction: &Instruction) -> bool {
-    matches!(instruction.opcode(), "bra" | "brx" | "ret" | "exit" | "trap")
+    matches!(instruction.opcode, Opcode::Bra | Opcode::Brx | Opcode::Ret | Opcode::Exit | Opcode::Trap)
 }
 
 /// The blocks that can be reached, the entry first. An empty one stands for the function's end.

@@ -27,7 +27,7 @@ pub fn run(kernel: &Kernel, launch: &Launch, memory: &Memory) -> Outcome {
         kernel,
         launch,
         space: AddressSpace::new(kernel, launch, memory),
-        races: options.checked.then(|| Races::new(program)),
+        races: options.checked.then(|| Races::new(&program.sites, program.replicates_work)),
         tally: options.profiled.then(|| Tally(vec![Counters::default(); program.operations.len()])),
         printed: Vec::new(),
         survived: BTreeMap::new(),

@@ -14,7 +14,7 @@ use crate::{
     Fault, FaultKind,
     checks::Provenances,
     module::{Image, plain_name},
-    ptx::{Declared, Function, Operand, Space, Variable},
+    ptx::{Declared, Function, Opcode, Operand, Space, Variable},
 };
 
 /// A card's own limits.
@@ -59,7 +59,7 @@ fn callees_first(image: &Image, kernel: usize) -> Vec<usize> {
     let functions = &image.unit.functions;
     let callees = |function: &Function| {
         let mut found = Vec::new();
-        for call in function.instructions.iter().filter(|instruction| instruction.opcode() == "call") {
+        for call in function.instructions.iter().filter(|instruction| instruction.opcode == Opcode::Call) {
             let Some(Operand::Name(name)) = call.operands.iter().find(|operand| matches!(operand, Operand::Name(_)))
             else {
                 continue;

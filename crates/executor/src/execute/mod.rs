@@ -23,7 +23,6 @@ pub use address_space::function_address;
 pub use context::abandon_launches;
 pub use grid::run;
 pub use link::link;
-pub use program::{Access, Program, Scope, Site};
-pub use registers::each_lane;
+pub use program::Program;
 #[cfg(test)]
 pub use rounding::{Format, Rounding};

@@ -9,10 +9,7 @@ use super::{
     special::Special,
     warp::Collective,
 };
-use crate::{
-    checks::Provenance,
-    ptx::{Location, Space},
-};
+use crate::{checks::Site, ptx::Location};
 
 #[derive(Default)]
 pub struct Program {
@@ -29,7 +26,7 @@ pub struct Program {
     pub constants: Vec<(Slot, u64)>,
     pub specials: Vec<(Slot, Special)>,
     pub parameters: Vec<Range<usize>>,
-    /// The offsets of the parameters' words that [`Provenance`] counts.
+    /// The offsets of the parameters' words that [`Provenance`](crate::checks::Provenance) counts.
     pub pointer_offsets: Vec<usize>,
     pub shared_arrays: Vec<SharedArray>,
     pub static_shared_bytes: u32,
@@ -81,45 +78,6 @@ pub struct Routine {
     pub results: Vec<Range<u32>>,
     /// What a recursive call must save.
     pub slots: Vec<Slot>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Access {
-    Read,
-    Write,
-    Atomic,
-}
-
-impl Access {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Write => "write",
-            Self::Atomic => "atomic update",
-        }
-    }
-}
-
-/// The threads that an atomic or a fence is meant for. A cluster counts as the device.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Scope {
-    Block,
-    Device,
-}
-
-/// One operation's access to memory.
-#[derive(Debug, Clone, Copy)]
-pub struct Site {
-    pub pc: usize,
-    pub space: Space,
-    pub access: Access,
-    /// For each lane, and the alignment that this needs.
-    pub bytes: u32,
-    /// Absent for a plain access, which is not meant for other threads to see unordered.
-    pub scope: Option<Scope>,
-    pub is_volatile: bool,
-    pub releases: bool,
-    pub provenance: Provenance,
 }
 
 pub struct ApproximateSite {

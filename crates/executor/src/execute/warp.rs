@@ -6,9 +6,9 @@ use super::{
     context::{Context, Grid, Step},
     instructions::AsyncCopies,
     program::{Action, Compute, Effect},
-    registers::{ALL_LANES, Registers, Slot, Width, each_lane, for_all_lanes, mask_where},
+    registers::{ALL_LANES, Registers, Slot, Width, for_all_lanes, mask_where},
 };
-use crate::{FaultKind, checks::WarpOrder};
+use crate::{FaultKind, checks::WarpOrder, lanes::each_lane};
 
 /// Passes through a loop that polls memory, after which others get a turn.
 const POLLS_IN_A_TURN: u32 = 16;

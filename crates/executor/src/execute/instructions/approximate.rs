@@ -1,11 +1,14 @@
 //! Approximate instructions. Each errs by as much as the PTX manual allows, in a direction that its operands decide.
 
 use super::float::Floats;
-use crate::execute::{
-    decoder::{Decoded, Decoder},
-    program::{Action, ApproximateSite, effect},
-    registers::each_lane,
-    rounding::{Format, Rounding, power_of_two},
+use crate::{
+    execute::{
+        decoder::{Decoded, Decoder},
+        program::{Action, ApproximateSite, effect},
+        rounding::{Format, Rounding, power_of_two},
+    },
+    lanes::each_lane,
+    ptx::Opcode,
 };
 
 #[derive(Clone, Copy)]
@@ -38,31 +41,31 @@ fn fast_divide(a: f64, b: f64) -> f64 {
 }
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
-    let (opcode, is_full) = (decoder.instruction.opcode(), decoder.one_of(&["approx", "full"]) == Some("full"));
+    let (opcode, is_full) = (decoder.instruction.opcode, decoder.one_of(&["approx", "full"]) == Some("full"));
     let floats = Floats::take(decoder)?;
     let format = floats.format;
     // The fast forms for f64 read and write only the upper 32 bits.
     let is_coarse = format == Format::F64 && floats.flushes;
     let (function, bound): (fn(f64, f64) -> f64, Bound) = match (opcode, format) {
-        ("div", Format::F32) => (if is_full { |a, b| a / b } else { fast_divide }, Bound::Ulps(2.0)),
-        ("rcp", Format::F32 | Format::F64) => (|a, _| a.recip(), Bound::Ulps(1.0)),
-        ("sqrt", Format::F32) => (|a, _| a.sqrt(), Bound::Relative(-23.0)),
-        ("rsqrt", Format::F32) => (|a, _| a.sqrt().recip(), Bound::Relative(-22.9)),
-        ("rsqrt", Format::F64) => (|a, _| a.sqrt().recip(), Bound::Ulps(1.0)),
-        ("sin", Format::F32) => (|a, _| a.sin(), Bound::Absolute(-20.5)),
-        ("cos", Format::F32) => (|a, _| a.cos(), Bound::Absolute(-20.5)),
-        ("lg2", Format::F32) => (|a, _| a.log2(), Bound::Mixed(-22.0)),
-        ("ex2", Format::F32) => (|a, _| a.exp2(), Bound::Ulps(2.0)),
-        ("ex2", Format::F16) => (|a, _| a.exp2(), Bound::Relative(-9.9)),
-        ("ex2", Format::Bf16) => (|a, _| a.exp2(), Bound::Relative(-7.0)),
-        ("tanh", Format::F32) => (|a, _| a.tanh(), Bound::Relative(-11.0)),
-        ("tanh", Format::F16) => (|a, _| a.tanh(), Bound::Absolute(-10.987)),
-        ("tanh", Format::Bf16) => (|a, _| a.tanh(), Bound::Absolute(-8.0)),
+        (Opcode::Div, Format::F32) => (if is_full { |a, b| a / b } else { fast_divide }, Bound::Ulps(2.0)),
+        (Opcode::Rcp, Format::F32 | Format::F64) => (|a, _| a.recip(), Bound::Ulps(1.0)),
+        (Opcode::Sqrt, Format::F32) => (|a, _| a.sqrt(), Bound::Relative(-23.0)),
+        (Opcode::Rsqrt, Format::F32) => (|a, _| a.sqrt().recip(), Bound::Relative(-22.9)),
+        (Opcode::Rsqrt, Format::F64) => (|a, _| a.sqrt().recip(), Bound::Ulps(1.0)),
+        (Opcode::Sin, Format::F32) => (|a, _| a.sin(), Bound::Absolute(-20.5)),
+        (Opcode::Cos, Format::F32) => (|a, _| a.cos(), Bound::Absolute(-20.5)),
+        (Opcode::Lg2, Format::F32) => (|a, _| a.log2(), Bound::Mixed(-22.0)),
+        (Opcode::Ex2, Format::F32) => (|a, _| a.exp2(), Bound::Ulps(2.0)),
+        (Opcode::Ex2, Format::F16) => (|a, _| a.exp2(), Bound::Relative(-9.9)),
+        (Opcode::Ex2, Format::Bf16) => (|a, _| a.exp2(), Bound::Relative(-7.0)),
+        (Opcode::Tanh, Format::F32) => (|a, _| a.tanh(), Bound::Relative(-11.0)),
+        (Opcode::Tanh, Format::F16) => (|a, _| a.tanh(), Bound::Absolute(-10.987)),
+        (Opcode::Tanh, Format::Bf16) => (|a, _| a.tanh(), Bound::Absolute(-8.0)),
         _ => return Err(decoder.unsupported()),
     };
-    let most = if matches!(opcode, "sin" | "cos" | "tanh") { 1.0 } else { f64::INFINITY };
+    let most = if matches!(opcode, Opcode::Sin | Opcode::Cos | Opcode::Tanh) { 1.0 } else { f64::INFINITY };
     let (target, first) = (decoder.destination(floats.kind)?, decoder.source(1, floats.kind)?);
-    let (divides, kept_bits) = (opcode == "div", if is_coarse { u64::MAX << 32 } else { u64::MAX });
+    let (divides, kept_bits) = (opcode == Opcode::Div, if is_coarse { u64::MAX << 32 } else { u64::MAX });
     let sources = [first, if divides { decoder.source(2, floats.kind)? } else { first }];
     let relative_bound = if is_coarse { power_of_two(-20) } else { bound.error_at(1.0, format) };
     let site =

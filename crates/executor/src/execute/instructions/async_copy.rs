@@ -2,13 +2,15 @@
 
 use super::{load_store::ignore_cache_hints, mbarrier};
 use crate::{
+    checks::{Access, Site},
     execute::{
         access::read,
         context::{Context, Step},
         decoder::{Decoded, Decoder},
-        program::{Access, Action, Site, effect},
-        registers::{Width, each_lane, mask_where},
+        program::{Action, effect},
+        registers::{Width, mask_where},
     },
+    lanes::each_lane,
     ptx::{Operand, Space, Type},
 };
 

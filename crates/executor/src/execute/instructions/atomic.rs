@@ -5,15 +5,16 @@ use super::{
     load_store::{ignore_cache_hints, take_ordering, take_scope, take_vector_length},
 };
 use crate::{
+    checks::{Access, Scope, Site},
     execute::{
         access::{read, write},
         address_space::SHARED,
         decoder::{Decoded, Decoder},
-        program::{Access, Action, Scope, Site, compute, effect},
-        registers::each_lane,
+        program::{Action, compute, effect},
         rounding::{Format, Rounding},
     },
-    ptx::{Space, Type},
+    lanes::each_lane,
+    ptx::{Opcode, Space, Type},
 };
 
 /// The new value, from the old one and the two operands.
@@ -55,10 +56,10 @@ pub fn update(decoder: &mut Decoder) -> Decoded<Action> {
     if count as u32 * bytes > 16 {
         return Err(decoder.unsupported());
     }
-    let returns = decoder.instruction.opcode() == "atom";
+    let returns = decoder.instruction.opcode == Opcode::Atom;
     let (first, targets) = if returns { (1, decoder.destination_vector(count, kind)?) } else { (0, Vec::new()) };
     let operands = decoder.source_vector(first + 1, count, kind)?;
-    let last = if decoder.instruction.name.contains(".cas") { decoder.source(first + 2, kind)? } else { operands[0] };
+    let last = if decoder.instruction.has("cas") { decoder.source(first + 2, kind)? } else { operands[0] };
     let (address, site) = decoder.site(first, space, Access::Atomic, count as u32 * bytes)?;
     let (space, site) = (site.space, decoder.add_site(Site { scope, releases, ..site }));
     Ok(effect(move |context, lanes| {

@@ -6,7 +6,7 @@ use crate::{
         decoder::{Decoded, Decoder},
         program::Action,
     },
-    ptx::Type,
+    ptx::{Opcode, Type},
 };
 
 const U32: Type = Type::U32;
@@ -18,74 +18,79 @@ fn low_bits(count: u64) -> u64 {
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     let kind = decoder.kind()?;
     let width = u64::from(kind.bits());
-    match decoder.instruction.opcode() {
-        "and" => lanewise(decoder, kind, [kind; 2], |[a, b]| a & b),
-        "or" => lanewise(decoder, kind, [kind; 2], |[a, b]| a | b),
-        "xor" => lanewise(decoder, kind, [kind; 2], |[a, b]| a ^ b),
-        "not" => lanewise(decoder, kind, [kind], |[a]| !a),
-        "cnot" => lanewise(decoder, kind, [kind], |[a]| (a == 0).into()),
-        "shl" => lanewise(decoder, kind, [kind, U32], |[a, count]| a.unbounded_shl(count as u32)),
-        "shr" => lanewise(decoder, kind, [kind, U32], move |[a, count]| (kind.integer(a) >> count.min(64)) as u64),
-        "shf" => {
+    match decoder.instruction.opcode {
+        Opcode::And => lanewise(decoder, kind, [kind; 2], |[a, b]| a & b),
+        Opcode::Or => lanewise(decoder, kind, [kind; 2], |[a, b]| a | b),
+        Opcode::Xor => lanewise(decoder, kind, [kind; 2], |[a, b]| a ^ b),
+        Opcode::Not => lanewise(decoder, kind, [kind], |[a]| !a),
+        Opcode::Cnot => lanewise(decoder, kind, [kind], |[a]| (a == 0).into()),
+        Opcode::Shl => lanewise(decoder, kind, [kind, U32], |[a, count]| a.unbounded_shl(count as u32)),
+        Opcode::Shr => {
+            lanewise(decoder, kind, [kind, U32], move |[a, count]| (kind.integer(a) >> count.min(64)) as u64)
+        }
+        Opcode::Shf => {
             let (is_left, clamps) = (decoder.one_of(&["l", "r"]) == Some("l"), clamps(decoder));
             lanewise(decoder, U32, [U32; 3], move |[low, high, count]| {
                 let (both, count) = (high << 32 | low, limited(count, clamps));
                 if is_left { both << count >> 32 } else { both >> count }
             })
         }
-        "lop3" => lanewise(decoder, U32, [U32; 4], |[a, b, c, table]| {
+        Opcode::Lop3 => lanewise(decoder, U32, [U32; 4], |[a, b, c, table]| {
             let pick = |word: u64, row: u64, bit: u64| if row & bit != 0 { word } else { !word };
             let rows = (0..8).filter(|row| table >> row & 1 != 0);
             rows.fold(0, |result, row| result | pick(a, row, 4) & pick(b, row, 2) & pick(c, row, 1))
         }),
-        "popc" => lanewise(decoder, U32, [kind], |[a]| a.count_ones().into()),
-        "clz" => lanewise(decoder, U32, [kind], move |[a]| u64::from((a << (64 - width)).leading_zeros()).min(width)),
-        "brev" => lanewise(decoder, kind, [kind], move |[a]| a.reverse_bits() >> (64 - width)),
-        "bfind" => {
+        Opcode::Popc => lanewise(decoder, U32, [kind], |[a]| a.count_ones().into()),
+        Opcode::Clz => {
+            lanewise(decoder, U32, [kind], move |[a]| u64::from((a << (64 - width)).leading_zeros()).min(width))
+        }
+        Opcode::Brev => lanewise(decoder, kind, [kind], move |[a]| a.reverse_bits() >> (64 - width)),
+        Opcode::Bfind => {
             let gives_shift = decoder.flag("shiftamt");
             lanewise(decoder, U32, [kind], move |[a]| {
                 let highest = if kind.integer(a) < 0 { !a } else { a }.checked_ilog2().map(u64::from);
                 highest.map_or(u64::MAX, |bit| if gives_shift { width - 1 - bit } else { bit })
             })
         }
-        "bfe" => lanewise(decoder, kind, [kind, U32, U32], move |[a, start, length]| {
+        Opcode::Bfe => lanewise(decoder, kind, [kind, U32, U32], move |[a, start, length]| {
             let (field, length) = ((kind.integer(a) >> (start & 0xff).min(64)) as u64, (length & 0xff).min(64) as u32);
             match length {
                 0 => 0,
                 _ => if kind.is_signed() { Type::Signed(length) } else { Type::Unsigned(length) }.extend(field),
             }
         }),
-        "bfi" => lanewise(decoder, kind, [kind, kind, U32, U32], |[field, word, start, length]| {
+        Opcode::Bfi => lanewise(decoder, kind, [kind, kind, U32, U32], |[field, word, start, length]| {
             let place = |bits: u64| bits.unbounded_shl(start as u32 & 0xff);
             word & !place(low_bits(length & 0xff)) | place(field & low_bits(length & 0xff))
         }),
-        "prmt" => lanewise(decoder, U32, [U32; 3], |[low, high, selectors]| {
+        Opcode::Prmt => lanewise(decoder, U32, [U32; 3], |[low, high, selectors]| {
             let byte = |selector: u64| {
                 let byte = ((high << 32 | low) >> (8 * (selector & 7))) as u8;
                 if selector & 8 == 0 { byte } else { (byte as i8 >> 7) as u8 }
             };
             u32::from_le_bytes([0, 4, 8, 12].map(|shift| byte(selectors >> shift))).into()
         }),
-        "bmsk" => {
+        Opcode::Bmsk => {
             let clamps = clamps(decoder);
             lanewise(decoder, U32, [U32; 2], move |[start, length]| {
                 low_bits(limited(length, clamps)) << limited(start, clamps)
             })
         }
-        "szext" => {
+        Opcode::Szext => {
             let clamps = clamps(decoder);
             lanewise(decoder, kind, [kind, U32], move |[a, length]| match limited(length, clamps) as u32 {
                 0 => 0,
                 length => if kind.is_signed() { Type::Signed(length) } else { Type::Unsigned(length) }.extend(a),
             })
         }
-        _fns => lanewise(decoder, U32, [U32, U32, Type::Signed(32)], |[mask, base, offset]| {
+        Opcode::Fns => lanewise(decoder, U32, [U32, U32, Type::Signed(32)], |[mask, base, offset]| {
             let (offset, base) = (offset as i64, base as i64 % 32);
             let (step, reach) = if offset == 0 { (0, 1) } else { (offset.signum(), 32) };
             let positions = (0..reach).map(|distance| base + step * distance).filter(|bit| (0..32).contains(bit));
             let mut set = positions.filter(|bit| mask >> bit & 1 != 0);
             set.nth(offset.unsigned_abs().saturating_sub(1) as usize).unwrap_or(-1) as u64
         }),
+        _ => Err(decoder.unsupported()),
     }
 }
 

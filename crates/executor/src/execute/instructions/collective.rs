@@ -7,10 +7,11 @@ use crate::{
         context::{Context, Step},
         decoder::{Decoded, Decoder},
         program::{Action, Effect, effect, vector_compute},
-        registers::{ALL_LANES, Registers, Slot, each_lane, for_all_lanes, mask_where},
+        registers::{ALL_LANES, Registers, Slot, for_all_lanes, mask_where},
         warp::{Collective, Exchange},
     },
-    ptx::Type,
+    lanes::each_lane,
+    ptx::{Opcode, Type},
 };
 
 /// Makes an effect wait for the lanes that take part.
@@ -22,7 +23,7 @@ fn together(key: String, members: Option<Slot>, value: Option<Slot>, finish: Act
 /// For an instruction that all 32 lanes must run at once.
 pub fn whole_warp(decoder: &mut Decoder, run: impl Fn(&mut Context) -> Step + Send + Sync + 'static) -> Action {
     decoder.ignore(&["sync", "aligned"]);
-    let cause = format!("divergent warp operation: `{}` needs all 32 lanes", decoder.instruction.opcode());
+    let cause = format!("divergent warp operation: `{}` needs all 32 lanes", decoder.instruction.opcode.mnemonic());
     let finish = effect(move |context, lanes| match lanes {
         u32::MAX => run(context),
         _ => Err(context.fault(lanes.trailing_zeros() as usize, crate::FaultKind::Divergence, &cause)),
@@ -128,46 +129,50 @@ type Summary = Box<dyn Fn(usize, u32, &[u64; 32]) -> (u64, bool) + Send + Sync>;
 
 /// Votes, matches, reductions and elections.
 pub fn gather(decoder: &mut Decoder) -> Decoded<Action> {
-    let (opcode, members) = (decoder.instruction.opcode(), take_members(decoder)?);
+    let (opcode, members) = (decoder.instruction.opcode, take_members(decoder)?);
     let mode = decoder.one_of(&["all", "any", "uni", "ballot", "add", "min", "max", "and", "or", "xor"]);
-    let kind = if opcode == "elect" { Type::U32 } else { decoder.kind()? };
+    let kind = if opcode == Opcode::Elect { Type::U32 } else { decoder.kind()? };
     let equal = |members: u32, values: &[u64; 32], value: u64| members & mask_where(|lane| values[lane] == value);
     let fold = |combine: fn(i128, i128) -> i128| -> Summary {
         Box::new(move |_, members, values| {
             (each_lane(members).map(|lane| kind.integer(values[lane])).reduce(combine).unwrap_or(0) as u64, false)
         })
     };
-    let summary: Summary = match (opcode, mode.unwrap_or_default()) {
-        ("vote", "ballot") => Box::new(move |_, members, values| (equal(members, values, 1).into(), false)),
-        ("vote", "all") => Box::new(move |_, members, values| ((equal(members, values, 1) == members).into(), false)),
-        ("vote", "any") => Box::new(move |_, members, values| ((equal(members, values, 1) != 0).into(), false)),
-        ("vote", "uni") => {
-            Box::new(move |lane, members, values| ((equal(members, values, values[lane]) == members).into(), false))
-        }
-        ("match", "any") => Box::new(move |lane, members, values| (equal(members, values, values[lane]).into(), false)),
-        ("match", "all") => {
-            Box::new(
-                move |lane, members, values| {
-                    if equal(members, values, values[lane]) == members { (members.into(), true) } else { (0, false) }
-                },
-            )
-        }
-        ("elect", "") => {
-            Box::new(|lane, members, _| (members.trailing_zeros().into(), lane == members.trailing_zeros() as usize))
-        }
-        _ if opcode != "redux" || kind.is_float() => return Err(decoder.unsupported()),
-        (_, "add") => fold(|a, b| a + b),
-        (_, "min") => fold(i128::min),
-        (_, "max") => fold(i128::max),
-        (_, "and") => fold(|a, b| a & b),
-        (_, "or") => fold(|a, b| a | b),
-        (_, "xor") => fold(|a, b| a ^ b),
-        _ => return Err(decoder.unsupported()),
-    };
+    let summary: Summary =
+        match (opcode, mode.unwrap_or_default()) {
+            (Opcode::Vote, "ballot") => Box::new(move |_, members, values| (equal(members, values, 1).into(), false)),
+            (Opcode::Vote, "all") => {
+                Box::new(move |_, members, values| ((equal(members, values, 1) == members).into(), false))
+            }
+            (Opcode::Vote, "any") => {
+                Box::new(move |_, members, values| ((equal(members, values, 1) != 0).into(), false))
+            }
+            (Opcode::Vote, "uni") => {
+                Box::new(move |lane, members, values| ((equal(members, values, values[lane]) == members).into(), false))
+            }
+            (Opcode::Match, "any") => {
+                Box::new(move |lane, members, values| (equal(members, values, values[lane]).into(), false))
+            }
+            (Opcode::Match, "all") => Box::new(move |lane, members, values| {
+                if equal(members, values, values[lane]) == members { (members.into(), true) } else { (0, false) }
+            }),
+            (Opcode::Elect, "") => Box::new(|lane, members, _| {
+                (members.trailing_zeros().into(), lane == members.trailing_zeros() as usize)
+            }),
+            _ if opcode != Opcode::Redux || kind.is_float() => return Err(decoder.unsupported()),
+            (_, "add") => fold(|a, b| a + b),
+            (_, "min") => fold(i128::min),
+            (_, "max") => fold(i128::max),
+            (_, "and") => fold(|a, b| a & b),
+            (_, "or") => fold(|a, b| a | b),
+            (_, "xor") => fold(|a, b| a ^ b),
+            _ => return Err(decoder.unsupported()),
+        };
     let (target, second) = decoder.destination_pair(if kind == Type::Pred { kind } else { Type::U32 })?;
-    let value =
-        (opcode != "elect").then(|| decoder.source(1, if opcode == "vote" { Type::Pred } else { kind })).transpose()?;
-    let depends_on_lane = matches!(opcode, "match" | "elect");
+    let value = (opcode != Opcode::Elect)
+        .then(|| decoder.source(1, if opcode == Opcode::Vote { Type::Pred } else { kind }))
+        .transpose()?;
+    let depends_on_lane = matches!(opcode, Opcode::Match | Opcode::Elect);
     let finish = effect(move |context, lanes| {
         let (registers, exchange, mut last) = (&mut context.warp.registers, &context.warp.exchange, None);
         for lane in each_lane(lanes) {
@@ -196,7 +201,7 @@ pub fn barrier(decoder: &mut Decoder) -> Decoded<Action> {
         });
         return Ok(together(decoder.instruction.name.clone(), Some(take_members(decoder)?), None, finish));
     }
-    let is_aligned = decoder.flag("aligned") || decoder.instruction.opcode() == "bar";
+    let is_aligned = decoder.flag("aligned") || decoder.instruction.opcode == Opcode::Bar;
     let mode = decoder.one_of(&["sync", "arrive", "wait", "red"]).ok_or_else(|| decoder.unsupported())?;
     if decoder.flag("cluster") {
         let (orders_memory, waits) = (!decoder.flag("relaxed"), mode == "wait");

@@ -7,10 +7,10 @@ use crate::{
     execute::{
         decoder::{Decoded, Decoder},
         program::{Action, compute},
-        registers::each_lane,
         rounding::power_of_two,
     },
-    ptx::Type,
+    lanes::each_lane,
+    ptx::{Opcode, Type},
 };
 
 /// The outcomes for which a comparison holds.
@@ -54,7 +54,7 @@ impl Comparison {
 
 pub fn compare(decoder: &mut Decoder) -> Decoded<Action> {
     let comparison = decoder.required(Comparison::named)?;
-    let result = if decoder.instruction.opcode() == "set" { decoder.kind()? } else { Type::Pred };
+    let result = if decoder.instruction.opcode == Opcode::Set { decoder.kind()? } else { Type::Pred };
     let (kind, logic) = (decoder.kind()?, decoder.one_of(&["and", "or", "xor"]));
     let floats = Floats::plain(kind).map(|floats| floats.with_modifiers(decoder));
     let [a, b] = decoder.sources([kind; 2])?;
@@ -86,7 +86,7 @@ pub fn compare(decoder: &mut Decoder) -> Decoded<Action> {
 
 pub fn select(decoder: &mut Decoder) -> Decoded<Action> {
     let kind = decoder.kind()?;
-    if decoder.instruction.opcode() == "selp" {
+    if decoder.instruction.opcode == Opcode::Selp {
         return lanewise(
             decoder,
             kind,

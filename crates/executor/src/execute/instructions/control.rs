@@ -10,31 +10,32 @@ use crate::{
         flow,
         printf::built_in,
         program::{Action, compute, effect},
-        registers::each_lane,
     },
+    lanes::each_lane,
     module::demangled,
-    ptx::{Operand, Type},
+    ptx::{Opcode, Operand, Type},
 };
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     decoder.ignore(&["uni"]);
     let targets = flow::targets(decoder.layout.function, decoder.instruction);
-    Ok(match decoder.instruction.opcode() {
-        "bra" | "brx" if targets.is_empty() => return Err(decoder.malformed("needs a declared label")),
-        "bra" => Action::Branch(targets[0]),
-        "brx" if decoder.flag("idx") => Action::BranchTable(decoder.source(0, Type::U32)?, targets),
-        "call" => call(decoder)?,
-        "ret" if !decoder.layout.function.is_kernel => Action::Return,
-        "ret" | "exit" => Action::Exit,
-        "trap" => effect(|context, lanes| {
+    let opcode = decoder.instruction.opcode;
+    Ok(match opcode {
+        Opcode::Bra | Opcode::Brx if targets.is_empty() => return Err(decoder.malformed("needs a declared label")),
+        Opcode::Bra => Action::Branch(targets[0]),
+        Opcode::Brx if decoder.flag("idx") => Action::BranchTable(decoder.source(0, Type::U32)?, targets),
+        Opcode::Call => call(decoder)?,
+        Opcode::Ret if !decoder.layout.function.is_kernel => Action::Return,
+        Opcode::Ret | Opcode::Exit => Action::Exit,
+        Opcode::Trap => effect(|context, lanes| {
             Err(context.fault(lanes.trailing_zeros() as usize, FaultKind::Crash, "crash: a trap, as from __trap()"))
         }),
-        "activemask" => {
+        Opcode::Activemask => {
             let kind = decoder.kind()?;
             let target = decoder.destination(kind)?;
             compute(move |registers, lanes| registers.fill(target, lanes, lanes.into()))
         }
-        "nanosleep" => {
+        Opcode::Nanosleep => {
             decoder.kind()?;
             effect(|context, _| {
                 context.warp.has_polled = true;
@@ -42,7 +43,12 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
             })
         }
         // These advise the caches, a profiler or the scheduler of grids.
-        "prefetch" | "prefetchu" | "createpolicy" | "applypriority" | "pmevent" | "griddepcontrol" => {
+        Opcode::Prefetch
+        | Opcode::Prefetchu
+        | Opcode::Createpolicy
+        | Opcode::Applypriority
+        | Opcode::Pmevent
+        | Opcode::Griddepcontrol => {
             decoder.ignore_all();
             compute(|_, _| {})
         }

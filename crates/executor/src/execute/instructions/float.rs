@@ -7,7 +7,7 @@ use crate::{
         program::Action,
         rounding::{Format, Rounding},
     },
-    ptx::Type,
+    ptx::{Opcode, Type},
 };
 
 /// An instruction's floating-point type, with what its modifiers do to values on the way in and out.
@@ -79,19 +79,19 @@ pub fn extreme(a: f64, b: f64, wants_least: bool) -> f64 {
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     let (floats, mode) = (Floats::take(decoder)?, decoder.take(Rounding::named).unwrap_or(Rounding::Nearest));
     let format = floats.format;
-    match decoder.instruction.opcode() {
-        "add" => floats.action(decoder, move |[a, b]| format.add(a, b, mode)),
-        "sub" => floats.action(decoder, move |[a, b]| format.add(a, -b, mode)),
-        "mul" => floats.action(decoder, move |[a, b]| format.multiply(a, b, mode)),
-        "fma" | "mad" => floats.action(decoder, move |[a, b, c]| format.multiply_add(a, b, c, mode)),
-        "div" => floats.action(decoder, move |[a, b]| format.divide(a, b, mode)),
-        "rcp" => floats.action(decoder, move |[a]| format.divide(1.0, a, mode)),
-        "sqrt" => floats.action(decoder, move |[a]| format.square_root(a, mode)),
-        "abs" => floats.action(decoder, |[a]| a.abs()),
-        "neg" => floats.action(decoder, |[a]| -a),
-        "copysign" => floats.action(decoder, |[sign, magnitude]| magnitude.copysign(sign)),
+    match decoder.instruction.opcode {
+        Opcode::Add => floats.action(decoder, move |[a, b]| format.add(a, b, mode)),
+        Opcode::Sub => floats.action(decoder, move |[a, b]| format.add(a, -b, mode)),
+        Opcode::Mul => floats.action(decoder, move |[a, b]| format.multiply(a, b, mode)),
+        Opcode::Fma | Opcode::Mad => floats.action(decoder, move |[a, b, c]| format.multiply_add(a, b, c, mode)),
+        Opcode::Div => floats.action(decoder, move |[a, b]| format.divide(a, b, mode)),
+        Opcode::Rcp => floats.action(decoder, move |[a]| format.divide(1.0, a, mode)),
+        Opcode::Sqrt => floats.action(decoder, move |[a]| format.square_root(a, mode)),
+        Opcode::Abs => floats.action(decoder, |[a]| a.abs()),
+        Opcode::Neg => floats.action(decoder, |[a]| -a),
+        Opcode::Copysign => floats.action(decoder, |[sign, magnitude]| magnitude.copysign(sign)),
         opcode => {
-            let (wants_least, keeps_nan) = (opcode == "min", decoder.flag("NaN"));
+            let (wants_least, keeps_nan) = (opcode == Opcode::Min, decoder.flag("NaN"));
             let by_magnitude = decoder.flag("xorsign") && decoder.flag("abs");
             floats.action(decoder, move |[a, b]| match () {
                 () if keeps_nan && (a.is_nan() || b.is_nan()) => f64::NAN,

@@ -6,9 +6,9 @@ use crate::{
     execute::{
         decoder::{Decoded, Decoder},
         program::{Action, compute, effect},
-        registers::each_lane,
     },
-    ptx::Type,
+    lanes::each_lane,
+    ptx::{Opcode, Type},
 };
 
 fn integer_kind(decoder: &mut Decoder) -> Decoded<Type> {
@@ -17,10 +17,10 @@ fn integer_kind(decoder: &mut Decoder) -> Decoded<Type> {
 
 /// A sum or difference, of which the first term may be a part of a product.
 pub fn sum(decoder: &mut Decoder) -> Decoded<Action> {
-    let (opcode, kind) = (decoder.instruction.opcode(), integer_kind(decoder)?);
-    let multiplies = opcode.starts_with('m');
+    let (opcode, kind) = (decoder.instruction.opcode, integer_kind(decoder)?);
+    let multiplies = matches!(opcode, Opcode::Mul | Opcode::Mul24 | Opcode::Mad | Opcode::Mad24 | Opcode::Madc);
     let part = if multiplies { decoder.one_of(&["lo", "hi", "wide"]) } else { Some("lo") };
-    let (factor, shift, result) = match (part, opcode.ends_with("24"), kind) {
+    let (factor, shift, result) = match (part, matches!(opcode, Opcode::Mul24 | Opcode::Mad24), kind) {
         (Some("lo"), false, _) => (kind, 0, kind),
         (Some("hi"), false, _) => (kind, kind.bits(), kind),
         (Some("wide"), false, Type::Signed(bits @ ..=32)) => (kind, 0, Type::Signed(2 * bits)),
@@ -32,15 +32,18 @@ pub fn sum(decoder: &mut Decoder) -> Decoded<Action> {
         ),
         _ => return Err(decoder.unsupported()),
     };
-    let (saturates, sets_carry, takes_carry) = (decoder.flag("sat"), decoder.flag("cc"), opcode.ends_with('c'));
+    let saturates = decoder.flag("sat");
+    let sets_carry = decoder.flag("cc");
+    let takes_carry = matches!(opcode, Opcode::Addc | Opcode::Subc | Opcode::Madc);
     let (zero, one) = (decoder.number(result, 0), decoder.number(kind, 1));
     let [left, right, addend] = match opcode {
-        "mul" | "mul24" => [decoder.source(1, kind)?, decoder.source(2, kind)?, zero],
+        Opcode::Mul | Opcode::Mul24 => [decoder.source(1, kind)?, decoder.source(2, kind)?, zero],
         _ if multiplies => decoder.sources([kind, kind, result])?,
         _ => [decoder.source(1, kind)?, one, decoder.source(2, kind)?],
     };
-    let (target, carry, sign) =
-        (decoder.destination(result)?, decoder.linker.carry, if opcode.starts_with("sub") { -1 } else { 1 });
+    let target = decoder.destination(result)?;
+    let carry = decoder.linker.carry;
+    let sign = if matches!(opcode, Opcode::Sub | Opcode::Subc) { -1 } else { 1 };
     // A carry is that of the sum of unsigned numbers.
     let terms = if saturates { result } else { Type::Unsigned(result.bits()) };
     Ok(compute(move |registers, lanes| {
@@ -58,7 +61,7 @@ pub fn sum(decoder: &mut Decoder) -> Decoded<Action> {
 
 /// A card gives some value for a division by zero, so only a checked launch stops there.
 pub fn divide(decoder: &mut Decoder) -> Decoded<Action> {
-    let (kind, wants_remainder) = (integer_kind(decoder)?, decoder.instruction.opcode() == "rem");
+    let (kind, wants_remainder) = (integer_kind(decoder)?, decoder.instruction.opcode == Opcode::Rem);
     let (target, sources) = (decoder.destination(kind)?, decoder.sources([kind; 2])?);
     let may_divide_by_zero = decoder.linker.program.replicates_work;
     Ok(effect(move |context, lanes| {
@@ -88,15 +91,17 @@ pub fn divide(decoder: &mut Decoder) -> Decoded<Action> {
 pub fn choose(decoder: &mut Decoder) -> Decoded<Action> {
     let kind = integer_kind(decoder)?;
     let integer = move |bits| kind.integer(bits);
-    match decoder.instruction.opcode() {
-        "abs" => lanewise(decoder, kind, [kind], move |[a]| integer(a).unsigned_abs() as u64),
-        "neg" => lanewise(decoder, kind, [kind], |[a]| a.wrapping_neg()),
-        "sad" => {
+    match decoder.instruction.opcode {
+        Opcode::Abs => lanewise(decoder, kind, [kind], move |[a]| integer(a).unsigned_abs() as u64),
+        Opcode::Neg => lanewise(decoder, kind, [kind], |[a]| a.wrapping_neg()),
+        Opcode::Sad => {
             lanewise(decoder, kind, [kind; 3], move |[a, b, c]| ((integer(a) - integer(b)).abs() + integer(c)) as u64)
         }
         opcode => {
-            let (pick, floor) =
-                (if opcode == "min" { i128::min } else { i128::max }, if decoder.flag("relu") { 0 } else { i128::MIN });
+            let (pick, floor) = (
+                if opcode == Opcode::Min { i128::min } else { i128::max },
+                if decoder.flag("relu") { 0 } else { i128::MIN },
+            );
             lanewise(decoder, kind, [kind; 2], move |[a, b]| pick(integer(a), integer(b)).max(floor) as u64)
         }
     }
@@ -104,7 +109,7 @@ pub fn choose(decoder: &mut Decoder) -> Decoded<Action> {
 
 pub fn dot(decoder: &mut Decoder) -> Decoded<Action> {
     let (left, right) = (integer_kind(decoder)?, integer_kind(decoder)?);
-    let count = if decoder.instruction.opcode() == "dp4a" { 4 } else { 2 };
+    let count = if decoder.instruction.opcode == Opcode::Dp4a { 4 } else { 2 };
     let first_byte = if decoder.one_of(&["lo", "hi"]) == Some("hi") { 2 } else { 0 };
     let part = |kind: Type, bits: u32, index: u32, word: u64| {
         if kind.is_signed() { Type::Signed(bits) } else { Type::Unsigned(bits) }.integer(word >> (bits * index))

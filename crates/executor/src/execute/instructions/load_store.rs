@@ -3,14 +3,16 @@
 use bytemuck::Pod;
 
 use crate::{
+    checks::{Access, Scope, Site},
     execute::{
         access::{read, write},
         address_space::{ARGUMENTS, WIDEST_ACCESS},
         decoder::{Decoded, Decoder, Sum},
-        program::{Access, Action, Scope, Site, effect, vector_effect},
-        registers::{Slot, Width, each_lane, for_all_lanes},
+        program::{Action, effect, vector_effect},
+        registers::{Slot, Width, for_all_lanes},
     },
-    ptx::{Space, Type},
+    lanes::each_lane,
+    ptx::{Opcode, Space, Type},
 };
 
 /// Drops what only advises the caches. A policy for them is an operand after the others, which is never read.
@@ -43,8 +45,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     if u64::from(bytes) > WIDEST_ACCESS {
         return Err(decoder.unsupported());
     }
-    let (access, address_index, slots) = match decoder.instruction.opcode() {
-        "st" => (Access::Write, 0, decoder.source_vector(1, count, kind)?),
+    let (access, address_index, slots) = match decoder.instruction.opcode {
+        Opcode::St => (Access::Write, 0, decoder.source_vector(1, count, kind)?),
         _ => (Access::Read, 1, decoder.destination_vector(count, kind)?),
     };
     let (address, site) = decoder.site(address_index, space, access, bytes)?;

@@ -6,13 +6,15 @@ use super::{
 };
 use crate::{
     FaultKind,
+    checks::{Access, Scope, Site},
     execute::{
         access::{read, write},
         context::{Context, Step},
         decoder::{Decoded, Decoder},
-        program::{Access, Action, Scope, Site, effect},
-        registers::{Slot, each_lane},
+        program::{Action, effect},
+        registers::Slot,
     },
+    lanes::each_lane,
     ptx::Type,
 };
 

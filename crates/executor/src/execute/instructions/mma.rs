@@ -2,15 +2,16 @@
 
 use super::collective::{order_memory, whole_warp};
 use crate::{
+    checks::Access,
     execute::{
         access::{read, write},
         decoder::{Decoded, Decoder},
-        program::{Access, Action},
+        program::Action,
         registers::{ALL_LANES, Registers, Slot},
         rounding::Format,
         tensor_core::TensorCore,
     },
-    ptx::Type,
+    ptx::{Opcode, Type},
 };
 
 /// D = A·B + C, where A is `m` by `k` and B is `k` by `n`.
@@ -109,7 +110,11 @@ pub fn multiply(decoder: &mut Decoder) -> Decoded<Action> {
             | (Format::Tf32, Format::F32, (16, 8, 4 | 8))
             | (Format::F64, Format::F64, (8, 8, 4) | (16, 8, 4 | 8 | 16))
     );
-    if !(is_known && a == b && c == d && decoder.instruction.name.contains(".row.col")) {
+    if !(is_known
+        && a == b
+        && c == d
+        && decoder.instruction.modifiers().filter(|&name| name == "row" || name == "col").eq(["row", "col"]))
+    {
         return Err(decoder.unsupported());
     }
     decoder.ignore(&["row", "col", "rn"]);
@@ -151,7 +156,7 @@ pub fn transfer(decoder: &mut Decoder) -> Decoded<Action> {
     let count: usize =
         decoder.required(|name| name.strip_prefix('x')?.parse().ok().filter(|count| [1, 2, 4].contains(count)))?;
     let (space, place, loads) =
-        (decoder.space(), place_in_tiles(decoder.flag("trans")), decoder.instruction.opcode() == "ldmatrix");
+        (decoder.space(), place_in_tiles(decoder.flag("trans")), decoder.instruction.opcode == Opcode::Ldmatrix);
     let fragment = Fragment::decode(decoder, (1, loads), (Format::F16, 2 * count), place)?;
     let (address, site) = decoder.site(loads.into(), space, if loads { Access::Read } else { Access::Write }, 16)?;
     let (space, site) = (site.space, decoder.add_site(site));

@@ -22,48 +22,66 @@ pub use async_copy::AsyncCopies;
 use super::{
     decoder::{Decoded, Decoder},
     program::{Action, compute},
-    registers::{Slot, each_lane},
+    registers::Slot,
 };
-use crate::ptx::Type;
+use crate::{
+    lanes::each_lane,
+    ptx::{Class, Opcode, Type},
+};
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     vector::decode(decoder).map_or_else(|| decode_any_form(decoder), Ok)
 }
 
 fn decode_any_form(decoder: &mut Decoder) -> Decoded<Action> {
-    let name = &decoder.instruction.name;
-    let is_float = name.split('.').filter_map(Type::named).any(Type::is_float);
-    match decoder.instruction.opcode() {
-        _ if name.contains(".approx") || name.starts_with("div.full") => approximate::decode(decoder),
-        "add" | "sub" | "mul" | "mad" | "fma" | "div" | "rcp" | "sqrt" | "abs" | "neg" | "min" | "max" | "copysign"
+    let instruction = decoder.instruction;
+    let is_float = instruction.types().any(Type::is_float);
+    match instruction.opcode {
+        _ if instruction.has("approx") || instruction.has("full") => approximate::decode(decoder),
+        Opcode::Add
+        | Opcode::Sub
+        | Opcode::Mul
+        | Opcode::Mad
+        | Opcode::Fma
+        | Opcode::Div
+        | Opcode::Rcp
+        | Opcode::Sqrt
             if is_float =>
         {
             float::decode(decoder)
         }
-        "add" | "addc" | "sub" | "subc" | "mul" | "mad" | "madc" | "mul24" | "mad24" => integer::sum(decoder),
-        "div" | "rem" => integer::divide(decoder),
-        "abs" | "neg" | "min" | "max" | "sad" => integer::choose(decoder),
-        "dp4a" | "dp2a" => integer::dot(decoder),
-        "and" | "or" | "xor" | "not" | "cnot" | "shl" | "shr" | "shf" | "lop3" | "popc" | "clz" | "brev" | "bfind"
-        | "bfe" | "bfi" | "prmt" | "bmsk" | "szext" | "fns" => bits::decode(decoder),
-        "setp" | "set" => compare::compare(decoder),
-        "selp" | "slct" => compare::select(decoder),
-        "testp" => compare::classify(decoder),
-        "cvt" => convert::decode(decoder),
-        "mov" => moves::copy(decoder),
-        "cvta" | "isspacep" | "mapa" | "getctarank" => moves::address(decoder),
-        "ld" | "ldu" | "st" => load_store::decode(decoder),
-        "atom" | "red" => atomic::update(decoder),
-        "membar" | "fence" => atomic::fence(decoder),
-        "cp" => async_copy::decode(decoder),
-        "mbarrier" => mbarrier::decode(decoder),
-        "shfl" => collective::shuffle(decoder),
-        "vote" | "match" | "redux" | "elect" => collective::gather(decoder),
-        "bar" | "barrier" => collective::barrier(decoder),
-        "mma" => mma::multiply(decoder),
-        "ldmatrix" | "stmatrix" => mma::transfer(decoder),
-        "movmatrix" => mma::transpose(decoder),
-        "wmma" => wmma::decode(decoder),
+        Opcode::Abs | Opcode::Neg | Opcode::Min | Opcode::Max | Opcode::Copysign if is_float => float::decode(decoder),
+        Opcode::Add
+        | Opcode::Addc
+        | Opcode::Sub
+        | Opcode::Subc
+        | Opcode::Mul
+        | Opcode::Mad
+        | Opcode::Madc
+        | Opcode::Mul24
+        | Opcode::Mad24 => integer::sum(decoder),
+        Opcode::Div | Opcode::Rem => integer::divide(decoder),
+        Opcode::Abs | Opcode::Neg | Opcode::Min | Opcode::Max | Opcode::Sad => integer::choose(decoder),
+        Opcode::Dp4a | Opcode::Dp2a => integer::dot(decoder),
+        opcode if opcode.class() == Class::Bitwise => bits::decode(decoder),
+        Opcode::Setp | Opcode::Set => compare::compare(decoder),
+        Opcode::Selp | Opcode::Slct => compare::select(decoder),
+        Opcode::Testp => compare::classify(decoder),
+        Opcode::Cvt => convert::decode(decoder),
+        Opcode::Mov => moves::copy(decoder),
+        Opcode::Cvta | Opcode::Isspacep | Opcode::Mapa | Opcode::Getctarank => moves::address(decoder),
+        Opcode::Ld | Opcode::Ldu | Opcode::St => load_store::decode(decoder),
+        Opcode::Atom | Opcode::Red => atomic::update(decoder),
+        Opcode::Membar | Opcode::Fence => atomic::fence(decoder),
+        Opcode::Cp => async_copy::decode(decoder),
+        Opcode::Mbarrier => mbarrier::decode(decoder),
+        Opcode::Shfl => collective::shuffle(decoder),
+        Opcode::Vote | Opcode::Match | Opcode::Redux | Opcode::Elect => collective::gather(decoder),
+        Opcode::Bar | Opcode::Barrier => collective::barrier(decoder),
+        Opcode::Mma => mma::multiply(decoder),
+        Opcode::Ldmatrix | Opcode::Stmatrix => mma::transfer(decoder),
+        Opcode::Movmatrix => mma::transpose(decoder),
+        Opcode::Wmma => wmma::decode(decoder),
         _ => control::decode(decoder),
     }
 }

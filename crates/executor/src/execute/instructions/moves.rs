@@ -7,9 +7,10 @@ use crate::{
         address_space::{ARGUMENTS, LOCAL, RANK_SHIFT, SHARED, WINDOW_BYTES},
         decoder::{Decoded, Decoder, Sum},
         program::{Action, compute, effect, vector_compute},
-        registers::{Slot, Width, each_lane, for_all_lanes},
+        registers::{Slot, Width, for_all_lanes},
     },
-    ptx::{Operand, Space, Type},
+    lanes::each_lane,
+    ptx::{Opcode, Operand, Space, Type},
 };
 
 pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
@@ -107,8 +108,8 @@ fn add_offset(decoder: &mut Decoder, kind: Type, Sum { base, offset }: Sum) -> D
 pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
     let (to_space, space) = (decoder.flag("to"), decoder.space());
     let rank_bits = (WINDOW_BYTES - 1) >> RANK_SHIFT << RANK_SHIFT;
-    match decoder.instruction.opcode() {
-        "cvta" => {
+    match decoder.instruction.opcode {
+        Opcode::Cvta => {
             let window = match space {
                 Space::Shared => SHARED,
                 Space::Local => LOCAL,
@@ -118,10 +119,10 @@ pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
             let offset = if to_space { offset.wrapping_sub(window) } else { offset.wrapping_add(window) };
             add_offset(decoder, kind, Sum { base, offset })
         }
-        "isspacep" => {
+        Opcode::Isspacep => {
             let window = match space {
                 Space::Global => 0..SHARED,
-                Space::Shared if decoder.instruction.name.contains("cluster") => SHARED..SHARED + WINDOW_BYTES,
+                Space::Shared if decoder.instruction.has("shared::cluster") => SHARED..SHARED + WINDOW_BYTES,
                 Space::Shared => SHARED..SHARED + (1 << RANK_SHIFT),
                 Space::Local => LOCAL..LOCAL + WINDOW_BYTES,
                 Space::Parameter => ARGUMENTS..ARGUMENTS + WINDOW_BYTES,
@@ -129,7 +130,7 @@ pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
             };
             lanewise(decoder, Type::Pred, [Type::U64], move |[address]| window.contains(&address).into())
         }
-        "mapa" => {
+        Opcode::Mapa => {
             let kind = decoder.kind()?;
             let (target, sources) = (decoder.destination(kind)?, decoder.sources([kind, Type::U32])?);
             Ok(effect(move |context, lanes| {
@@ -146,7 +147,7 @@ pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
                 Ok(())
             }))
         }
-        _getctarank => {
+        Opcode::Getctarank => {
             let kind = decoder.kind()?;
             let (target, address) = (decoder.destination(Type::U32)?, decoder.source(1, kind)?);
             Ok(effect(move |context, lanes| {
@@ -158,5 +159,6 @@ pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
                 Ok(())
             }))
         }
+        _ => Err(decoder.unsupported()),
     }
 }

@@ -9,7 +9,7 @@ use crate::{
         program::{Action, vector_compute},
         registers::{Registers, Slot, Width, blend, for_all_lanes, mask_where},
     },
-    ptx::Type,
+    ptx::{Opcode, Type},
 };
 
 /// A type that fills a register exactly.
@@ -20,7 +20,7 @@ trait Lane: Pod + Default + PartialOrd + Send + Sync {
 macro_rules! lanes {
     ($($name:ty => $kind:expr),*) => { $(impl Lane for $name { const KIND: Type = $kind; })* };
 }
-lanes!(u32 => Type::U32, i32 => Type::Signed(32), f32 => Type::F32, u64 => Type::U64, i64 => Type::Signed(64), f64 => Type::F64);
+lanes!(u32 => Type::U32, i32 => Type::S32, f32 => Type::F32, u64 => Type::U64, i64 => Type::S64, f64 => Type::F64);
 
 /// The destination and the sources, if they are all the operands and each is as wide as its type.
 fn operands<const N: usize>(decoder: &mut Decoder, result: Type, kinds: [Type; N]) -> Option<(Slot, [Slot; N])> {
@@ -51,42 +51,50 @@ macro_rules! map {
 /// The forms that read the same in 32 and 64 bits.
 macro_rules! by_width {
     ($function:ident, $unsigned:ty, $signed:ty, $float:ty) => {
-        fn $function(decoder: &mut Decoder, form: &str, class: &str) -> Option<Action> {
+        fn $function(decoder: &mut Decoder, modifiers: &[&str], kind: Type) -> Option<Action> {
             type U = $unsigned;
             type S = $signed;
             type F = $float;
-            Some(match (form, class) {
-                ("mov", "f") => map!(decoder, |a: F| -> F { a }),
-                ("mov", _) => map!(decoder, |a: U| -> U { a }),
-                ("add", "s" | "u") => map!(decoder, |a: U, b: U| -> U { a.wrapping_add(b) }),
-                ("sub", "s" | "u") => map!(decoder, |a: U, b: U| -> U { a.wrapping_sub(b) }),
-                ("neg", "s") => map!(decoder, |a: U| -> U { a.wrapping_neg() }),
-                ("mul.lo", "s" | "u") => map!(decoder, |a: U, b: U| -> U { a.wrapping_mul(b) }),
-                ("mad.lo", "s" | "u") => map!(decoder, |a: U, b: U, c: U| -> U { a.wrapping_mul(b).wrapping_add(c) }),
-                ("min", "s") => map!(decoder, |a: S, b: S| -> S { a.min(b) }),
-                ("max", "s") => map!(decoder, |a: S, b: S| -> S { a.max(b) }),
-                ("and", "b") => map!(decoder, |a: U, b: U| -> U { a & b }),
-                ("or", "b") => map!(decoder, |a: U, b: U| -> U { a | b }),
-                ("xor", "b") => map!(decoder, |a: U, b: U| -> U { a ^ b }),
-                ("not", "b") => map!(decoder, |a: U| -> U { !a }),
-                ("shl", "b") => map!(decoder, |a: U, count: u32| -> U { a.unbounded_shl(count) }),
-                ("shr", "u" | "b") => map!(decoder, |a: U, count: u32| -> U { a.unbounded_shr(count) }),
-                ("shr", "s") => map!(decoder, |a: S, count: u32| -> S { a >> count.min(S::BITS - 1) }),
-                ("add" | "add.rn", "f") => map!(decoder, |a: F, b: F| -> F { a + b }),
-                ("sub" | "sub.rn", "f") => map!(decoder, |a: F, b: F| -> F { a - b }),
-                ("mul" | "mul.rn", "f") => map!(decoder, |a: F, b: F| -> F { a * b }),
-                ("div.rn", "f") => map!(decoder, |a: F, b: F| -> F { a / b }),
-                ("rcp.rn", "f") => map!(decoder, |a: F| -> F { 1.0 / a }),
-                ("fma.rn", "f") => map!(decoder, |a: F, b: F, c: F| -> F { a.mul_add(b, c) }),
-                ("neg", "f") => map!(decoder, |a: F| -> F { -a }),
-                ("abs", "f") => map!(decoder, |a: F| -> F { a.abs() }),
-                ("selp", "f") => select::<F>(decoder)?,
-                ("selp", _) => select::<U>(decoder)?,
-                _ => match (Comparison::named(form.strip_prefix("setp.")?)?, class) {
-                    (comparison, "f") => compare::<F>(decoder, comparison)?,
-                    (comparison, "s") => compare::<S>(decoder, comparison)?,
-                    (comparison, _) => compare::<U>(decoder, comparison)?,
-                },
+            const BITS: Type = Type::Bits(U::BITS);
+            const UNSIGNED: Type = U::KIND;
+            const SIGNED: Type = S::KIND;
+            const FLOAT: Type = F::KIND;
+            if ![BITS, UNSIGNED, SIGNED, FLOAT].contains(&kind) {
+                return None;
+            }
+            Some(match (decoder.instruction.opcode, modifiers, kind) {
+                (Opcode::Mov, [], FLOAT) => map!(decoder, |a: F| -> F { a }),
+                (Opcode::Mov, [], _) => map!(decoder, |a: U| -> U { a }),
+                (Opcode::Add, [], SIGNED | UNSIGNED) => map!(decoder, |a: U, b: U| -> U { a.wrapping_add(b) }),
+                (Opcode::Sub, [], SIGNED | UNSIGNED) => map!(decoder, |a: U, b: U| -> U { a.wrapping_sub(b) }),
+                (Opcode::Neg, [], SIGNED) => map!(decoder, |a: U| -> U { a.wrapping_neg() }),
+                (Opcode::Mul, ["lo"], SIGNED | UNSIGNED) => map!(decoder, |a: U, b: U| -> U { a.wrapping_mul(b) }),
+                (Opcode::Mad, ["lo"], SIGNED | UNSIGNED) => {
+                    map!(decoder, |a: U, b: U, c: U| -> U { a.wrapping_mul(b).wrapping_add(c) })
+                }
+                (Opcode::Min, [], SIGNED) => map!(decoder, |a: S, b: S| -> S { a.min(b) }),
+                (Opcode::Max, [], SIGNED) => map!(decoder, |a: S, b: S| -> S { a.max(b) }),
+                (Opcode::And, [], BITS) => map!(decoder, |a: U, b: U| -> U { a & b }),
+                (Opcode::Or, [], BITS) => map!(decoder, |a: U, b: U| -> U { a | b }),
+                (Opcode::Xor, [], BITS) => map!(decoder, |a: U, b: U| -> U { a ^ b }),
+                (Opcode::Not, [], BITS) => map!(decoder, |a: U| -> U { !a }),
+                (Opcode::Shl, [], BITS) => map!(decoder, |a: U, count: u32| -> U { a.unbounded_shl(count) }),
+                (Opcode::Shr, [], UNSIGNED | BITS) => map!(decoder, |a: U, count: u32| -> U { a.unbounded_shr(count) }),
+                (Opcode::Shr, [], SIGNED) => map!(decoder, |a: S, count: u32| -> S { a >> count.min(S::BITS - 1) }),
+                (Opcode::Add, [] | ["rn"], FLOAT) => map!(decoder, |a: F, b: F| -> F { a + b }),
+                (Opcode::Sub, [] | ["rn"], FLOAT) => map!(decoder, |a: F, b: F| -> F { a - b }),
+                (Opcode::Mul, [] | ["rn"], FLOAT) => map!(decoder, |a: F, b: F| -> F { a * b }),
+                (Opcode::Div, ["rn"], FLOAT) => map!(decoder, |a: F, b: F| -> F { a / b }),
+                (Opcode::Rcp, ["rn"], FLOAT) => map!(decoder, |a: F| -> F { 1.0 / a }),
+                (Opcode::Fma, ["rn"], FLOAT) => map!(decoder, |a: F, b: F, c: F| -> F { a.mul_add(b, c) }),
+                (Opcode::Neg, [], FLOAT) => map!(decoder, |a: F| -> F { -a }),
+                (Opcode::Abs, [], FLOAT) => map!(decoder, |a: F| -> F { a.abs() }),
+                (Opcode::Selp, [], FLOAT) => select::<F>(decoder)?,
+                (Opcode::Selp, [], _) => select::<U>(decoder)?,
+                (Opcode::Setp, [comparison], FLOAT) => compare::<F>(decoder, Comparison::named(comparison)?)?,
+                (Opcode::Setp, [comparison], SIGNED) => compare::<S>(decoder, Comparison::named(comparison)?)?,
+                (Opcode::Setp, [comparison], _) => compare::<U>(decoder, Comparison::named(comparison)?)?,
+                _ => return None,
             })
         }
     };
@@ -100,37 +108,38 @@ pub fn decode(decoder: &mut Decoder) -> Option<Action> {
     if crate::tests::WITHOUT_VECTORS.get() {
         return None;
     }
-    let name = decoder.instruction.name.as_str();
-    let action = match name {
-        "mul.wide.s32" => map!(decoder, |a: i32, b: i32| -> i64 { i64::from(a) * i64::from(b) }),
-        "mul.wide.u32" => map!(decoder, |a: u32, b: u32| -> u64 { u64::from(a) * u64::from(b) }),
-        "mad.wide.s32" => {
+    let instruction = decoder.instruction;
+    let types: Vec<Type> = instruction.types().collect();
+    let modifiers: Vec<&str> = instruction.modifiers().filter(|name| Type::named(name).is_none()).collect();
+    let action = match (instruction.opcode, &modifiers[..], &types[..]) {
+        (Opcode::Mul, ["wide"], [Type::S32]) => map!(decoder, |a: i32, b: i32| -> i64 { i64::from(a) * i64::from(b) }),
+        (Opcode::Mul, ["wide"], [Type::U32]) => map!(decoder, |a: u32, b: u32| -> u64 { u64::from(a) * u64::from(b) }),
+        (Opcode::Mad, ["wide"], [Type::S32]) => {
             map!(decoder, |a: i32, b: i32, c: i64| -> i64 { c.wrapping_add(i64::from(a) * i64::from(b)) })
         }
-        "mad.wide.u32" => {
+        (Opcode::Mad, ["wide"], [Type::U32]) => {
             map!(decoder, |a: u32, b: u32, c: u64| -> u64 { c.wrapping_add(u64::from(a) * u64::from(b)) })
         }
-        "cvt.s64.s32" => map!(decoder, |a: i32| -> i64 { a.into() }),
-        "cvt.u64.u32" => map!(decoder, |a: u32| -> u64 { a.into() }),
-        "cvt.u32.u64" => map!(decoder, |a: u64| -> u32 { a as u32 }),
-        "cvt.f64.f32" => map!(decoder, |a: f32| -> f64 { a.into() }),
-        "cvt.rn.f32.f64" => map!(decoder, |a: f64| -> f32 { a as f32 }),
-        "cvt.rn.f32.s32" => map!(decoder, |a: i32| -> f32 { a as f32 }),
-        "cvt.sat.f32.f32" => map!(decoder, |a: f32| -> f32 { if a > 0.0 { a.min(1.0) } else { 0.0 } }),
-        "fma.rm.f32" => map!(decoder, |a: f32, b: f32, c: f32| -> f32 { multiply_add_down(a, b, c) }),
-        "and.pred" => logic(decoder, |[a, b]| a & b)?,
-        "or.pred" => logic(decoder, |[a, b]| a | b)?,
-        "xor.pred" => logic(decoder, |[a, b]| a ^ b)?,
-        "not.pred" => logic(decoder, |[a]| !a)?,
-        "mov.pred" => logic(decoder, |[a]| a)?,
-        _ => {
-            let (form, kind) = name.rsplit_once('.')?;
-            match kind.split_at_checked(1).filter(|(class, _)| ["b", "u", "s", "f"].contains(class))? {
-                (class, "32") => narrow(decoder, form, class)?,
-                (class, "64") => wide(decoder, form, class)?,
-                _ => return None,
-            }
+        (Opcode::Cvt, [], [Type::S64, Type::S32]) => map!(decoder, |a: i32| -> i64 { a.into() }),
+        (Opcode::Cvt, [], [Type::U64, Type::U32]) => map!(decoder, |a: u32| -> u64 { a.into() }),
+        (Opcode::Cvt, [], [Type::U32, Type::U64]) => map!(decoder, |a: u64| -> u32 { a as u32 }),
+        (Opcode::Cvt, [], [Type::F64, Type::F32]) => map!(decoder, |a: f32| -> f64 { a.into() }),
+        (Opcode::Cvt, ["rn"], [Type::F32, Type::F64]) => map!(decoder, |a: f64| -> f32 { a as f32 }),
+        (Opcode::Cvt, ["rn"], [Type::F32, Type::S32]) => map!(decoder, |a: i32| -> f32 { a as f32 }),
+        (Opcode::Cvt, ["sat"], [Type::F32, Type::F32]) => {
+            map!(decoder, |a: f32| -> f32 { if a > 0.0 { a.min(1.0) } else { 0.0 } })
         }
+        (Opcode::Fma, ["rm"], [Type::F32]) => {
+            map!(decoder, |a: f32, b: f32, c: f32| -> f32 { multiply_add_down(a, b, c) })
+        }
+        (Opcode::And, [], [Type::Pred]) => logic(decoder, |[a, b]| a & b)?,
+        (Opcode::Or, [], [Type::Pred]) => logic(decoder, |[a, b]| a | b)?,
+        (Opcode::Xor, [], [Type::Pred]) => logic(decoder, |[a, b]| a ^ b)?,
+        (Opcode::Not, [], [Type::Pred]) => logic(decoder, |[a]| !a)?,
+        (Opcode::Mov, [], [Type::Pred]) => logic(decoder, |[a]| a)?,
+        (_, _, &[kind]) if kind.bits() == 32 => narrow(decoder, &modifiers, kind)?,
+        (_, _, &[kind]) if kind.bits() == 64 => wide(decoder, &modifiers, kind)?,
+        _ => return None,
     };
     decoder.ignore_all();
     Some(action)

@@ -6,10 +6,11 @@ use super::{
 };
 use crate::{
     FaultKind,
+    checks::Access,
     execute::{
         access::{read, write},
         decoder::{Decoded, Decoder},
-        program::{Access, Action},
+        program::Action,
         registers::{ALL_LANES, for_all_lanes},
         rounding::Format,
     },
