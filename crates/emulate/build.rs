@@ -12,8 +12,6 @@ fn variable(name: &str) -> PathBuf {
 fn main() {
     let out = variable("OUT_DIR");
     let target = variable("TARGET");
-    let package = variable("CARGO_MANIFEST_DIR");
-    let workspace = package.ancestors().nth(2).expect("the package is in the workspace's crates/");
     for name in DRIVER_CRATES {
         println!("cargo::rerun-if-changed=../{name}/src");
         println!("cargo::rerun-if-changed=../{name}/Cargo.toml");
@@ -24,15 +22,11 @@ fn main() {
 
     // Building and linting have an `OUT_DIR` each, and share this folder of their profile.
     let builds = out.ancestors().nth(3).expect("OUT_DIR is in the profile's folder").join("lltm-driver");
-    // No path of this machine may reach a wheel.
-    let remapping = format!("--remap-path-prefix={}=", workspace.display());
-    let flags = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
-    let flags: Vec<&str> = flags.split_terminator('\x1f').chain([remapping.as_str()]).collect();
 
     let mut cargo = Command::new(variable("CARGO"));
     cargo.args(["build", "--release", "--locked", "--package=lltm-driver", "--lib", "--example=in_process"]);
     cargo.arg("--target").arg(&target).arg("--target-dir").arg(&builds);
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")).env("CARGO_BUILD_BUILD_DIR", &builds);
+    cargo.env("CARGO_BUILD_BUILD_DIR", &builds);
     // The wrapper would be clippy.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
     assert!(cargo.status().expect("cargo runs").success(), "the driver did not build");

@@ -84,9 +84,38 @@ fn attribute(device: Device, number: u32) -> Result<u32> {
     })
 }
 
-/// CUDA 13's `cudaDeviceProp`. Each array of `u32` stands for a run of its `int` fields.
+/// The runs of `cudaDeviceProp`'s `int` fields from which CUDA 13 removed some, as numbers of attributes. The
+/// limits of textures are all zero, so only their count is given.
+struct Runs<const SIZES: usize, const ENGINES: usize, const LIMITS: usize, const CACHES: usize, const LAUNCHES: usize> {
+    most_sizes: [u32; SIZES],
+    multiprocessors_to_mapped_memory: [u32; ENGINES],
+    concurrent_kernels_to_local_cache: [u32; CACHES],
+    multiprocessor_registers_to_cooperative_launch: [u32; LAUNCHES],
+}
+
+const CUDA_12: Runs<8, 6, 40, 16, 12> = Runs {
+    most_sizes: [1, 2, 3, 4, 5, 6, 7, 13],
+    multiprocessors_to_mapped_memory: [15, 16, 17, 18, 19, 20],
+    concurrent_kernels_to_local_cache: [31, 32, 33, 34, 50, 35, 40, 41, 36, 37, 38, 108, 39, 78, 79, 80],
+    multiprocessor_registers_to_cooperative_launch: [82, 83, 84, 85, 86, 87, 88, 89, 90, 91, 95, 96],
+};
+
+const CUDA_13: Runs<7, 3, 39, 15, 10> = Runs {
+    most_sizes: [1, 2, 3, 4, 5, 6, 7],
+    multiprocessors_to_mapped_memory: [16, 18, 19],
+    concurrent_kernels_to_local_cache: [31, 32, 33, 34, 50, 35, 40, 41, 37, 38, 108, 39, 78, 79, 80],
+    multiprocessor_registers_to_cooperative_launch: [82, 83, 84, 85, 86, 88, 89, 90, 91, 95],
+};
+
+/// `cudaDeviceProp`. Each array of `u32` stands for a run of its `int` fields.
 #[repr(C)]
-struct Properties {
+struct Properties<
+    const SIZES: usize,
+    const ENGINES: usize,
+    const LIMITS: usize,
+    const CACHES: usize,
+    const LAUNCHES: usize,
+> {
     name: [u8; 256],
     uuid: [u8; 16],
     luid: [u32; 3],
@@ -94,16 +123,16 @@ struct Properties {
     shared_bytes_per_block: usize,
     registers_and_warp_size: [u32; 2],
     most_pitch: usize,
-    most_sizes: [u32; 7],
+    most_sizes: [u32; SIZES],
     constant_bytes: usize,
     capability: [u32; 2],
     texture_alignments: [usize; 2],
-    multiprocessors_to_mapped_memory: [u32; 3],
-    texture_and_surface_limits: [u32; 39],
+    multiprocessors_to_mapped_memory: [u32; ENGINES],
+    texture_and_surface_limits: [u32; LIMITS],
     surface_alignment: usize,
-    concurrent_kernels_to_local_cache: [u32; 15],
+    concurrent_kernels_to_local_cache: [u32; CACHES],
     shared_bytes_per_multiprocessor: usize,
-    multiprocessor_registers_to_cooperative_launch: [u32; 10],
+    multiprocessor_registers_to_cooperative_launch: [u32; LAUNCHES],
     most_shared_bytes_per_block: usize,
     host_page_tables_to_access_window: [u32; 4],
     reserved_shared_bytes: usize,
@@ -111,7 +140,16 @@ struct Properties {
     rest: [u32; 64],
 }
 
-fn properties(device: Device) -> Properties {
+fn properties<
+    const SIZES: usize,
+    const ENGINES: usize,
+    const LIMITS: usize,
+    const CACHES: usize,
+    const LAUNCHES: usize,
+>(
+    device: Device,
+    runs: Runs<SIZES, ENGINES, LIMITS, CACHES, LAUNCHES>,
+) -> Properties<SIZES, ENGINES, LIMITS, CACHES, LAUNCHES> {
     let value = |number| attribute(device, number).unwrap_or_default();
     let size = |number| value(number) as usize;
     let mut padded_name = [0; 256];
@@ -124,16 +162,16 @@ fn properties(device: Device) -> Properties {
         shared_bytes_per_block: size(8),
         registers_and_warp_size: [12, 10].map(value),
         most_pitch: size(11),
-        most_sizes: [1, 2, 3, 4, 5, 6, 7].map(value),
+        most_sizes: runs.most_sizes.map(value),
         constant_bytes: size(9),
         capability: [75, 76].map(value),
         texture_alignments: [14, 51].map(size),
-        multiprocessors_to_mapped_memory: [16, 18, 19].map(value),
-        texture_and_surface_limits: [0; 39],
+        multiprocessors_to_mapped_memory: runs.multiprocessors_to_mapped_memory.map(value),
+        texture_and_surface_limits: [0; LIMITS],
         surface_alignment: size(30),
-        concurrent_kernels_to_local_cache: [31, 32, 33, 34, 50, 35, 40, 41, 37, 38, 108, 39, 78, 79, 80].map(value),
+        concurrent_kernels_to_local_cache: runs.concurrent_kernels_to_local_cache.map(value),
         shared_bytes_per_multiprocessor: size(81),
-        multiprocessor_registers_to_cooperative_launch: [82, 83, 84, 85, 86, 88, 89, 90, 91, 95].map(value),
+        multiprocessor_registers_to_cooperative_launch: runs.multiprocessor_registers_to_cooperative_launch.map(value),
         most_shared_bytes_per_block: size(97),
         host_page_tables_to_access_window: [100, 101, 106, 109].map(value),
         reserved_shared_bytes: size(111),
@@ -147,8 +185,13 @@ export! {
         value.set(attribute(Device::numbered(ordinal)?, number)?)
     }
 
-    fn cudaGetDeviceProperties(found: Out<Properties>, ordinal: i32) {
-        found.set(properties(Device::numbered(ordinal)?))
+    fn cudaGetDeviceProperties(found: Out<Properties<7, 3, 39, 15, 10>>, ordinal: i32) {
+        found.set(properties(Device::numbered(ordinal)?, CUDA_13))
+    }
+
+    // CUDA 12's headers give the call this name.
+    fn cudaGetDeviceProperties_v2(found: Out<Properties<8, 6, 40, 16, 12>>, ordinal: i32) {
+        found.set(properties(Device::numbered(ordinal)?, CUDA_12))
     }
 
     fn cuDeviceGetName(text: Out<c_char>, capacity: i32, ordinal: i32) {

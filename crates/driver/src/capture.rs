@@ -151,6 +151,20 @@ fn describe(stream: Handle, status: &Out<CaptureStatus>) -> Result<Option<Handle
     Ok(capture)
 }
 
+/// A graph's nodes cannot be edited here, so none is given as a dependency.
+fn describe_fully(
+    stream: Handle,
+    status: &Out<CaptureStatus>,
+    names: [Out<Handle>; 2],
+    dependencies: &[Out<usize>],
+) -> Result {
+    if let Some(capture) = describe(stream, status)? {
+        names.iter().for_each(|out| out.set_if_wanted(capture));
+        dependencies.iter().for_each(|out| out.set_if_wanted(0));
+    }
+    Ok(())
+}
+
 export! {
     fn cudaThreadExchangeStreamCaptureMode | cuThreadExchangeStreamCaptureMode(mode: Out<u32>) {
         mode.set(THREAD_MODE.replace(Mode::numbered(mode.get()?)?) as u32)
@@ -180,15 +194,17 @@ export! {
         describe(stream, &status).map(drop)
     }
 
-    // A graph's nodes cannot be edited here, so none is given as a dependency.
-    fn cudaStreamGetCaptureInfo | cuStreamGetCaptureInfo_v3(
+    fn cudaStreamGetCaptureInfo | cudaStreamGetCaptureInfo_v3 | cuStreamGetCaptureInfo_v3(
         stream: Handle, status: Out<CaptureStatus>, id: Out<Handle>, graph: Out<Handle>,
         dependencies: Out<usize>, edges: Out<usize>, count: Out<usize>,
     ) {
-        if let Some(capture) = describe(stream, &status)? {
-            [id, graph].iter().for_each(|out| out.set_if_wanted(capture));
-            [dependencies, edges, count].iter().for_each(|out| out.set_if_wanted(0));
-        }
-        Ok(())
+        describe_fully(stream, &status, [id, graph], &[dependencies, edges, count])
+    }
+
+    fn cudaStreamGetCaptureInfo_v2 | cuStreamGetCaptureInfo_v2(
+        stream: Handle, status: Out<CaptureStatus>, id: Out<Handle>, graph: Out<Handle>,
+        dependencies: Out<usize>, count: Out<usize>,
+    ) {
+        describe_fully(stream, &status, [id, graph], &[dependencies, count])
     }
 }

@@ -10,9 +10,10 @@ use std::{
 
 use super::{
     CUDA_VERSION,
+    entry_points::runtime_version,
     export::is_runtime_call,
     heap, hooks,
-    journal::session,
+    journal::{self, session},
     lock, modules,
     pointers::Out,
     queue,
@@ -59,6 +60,7 @@ fn visible(installed: usize) -> usize {
 }
 
 fn check_initialised() -> Result {
+    journal::check_open()?;
     if is_runtime_call() {
         INITIALISED.store(true, Relaxed);
         hooks::attach()?;
@@ -172,8 +174,12 @@ export! {
         check_initialised()
     }
 
-    fn cuDriverGetVersion | cudaDriverGetVersion | cudaRuntimeGetVersion(version: Out<i32>) {
+    fn cuDriverGetVersion | cudaDriverGetVersion(version: Out<i32>) {
         version.set(CUDA_VERSION)
+    }
+
+    fn cudaRuntimeGetVersion(version: Out<i32>) {
+        version.set(runtime_version())
     }
 
     fn cuDeviceGetCount | cudaGetDeviceCount(count: Out<i32>) {
@@ -223,7 +229,7 @@ export! {
         Device::numbered(ordinal)?.reset()
     }
 
-    fn cudaDeviceReset() {
+    fn cudaDeviceReset | cudaThreadExit() {
         Device::bound()?.reset()
     }
 
@@ -262,15 +268,15 @@ export! {
         ordinal.set(Device::bound()?.0 as i32)
     }
 
-    fn cuCtxSynchronize | cudaDeviceSynchronize() {
+    fn cuCtxSynchronize | cudaDeviceSynchronize | cudaThreadSynchronize() {
         queue::synchronise_device(Device::current()?)
     }
 
-    fn cuCtxGetLimit | cudaDeviceGetLimit(value: Out<usize>, limit: u32) {
+    fn cuCtxGetLimit | cudaDeviceGetLimit | cudaThreadGetLimit(value: Out<usize>, limit: u32) {
         value.set(*lock(&Device::current()?.state().limits).get(limit as usize).ok_or(Status::InvalidValue)?)
     }
 
-    fn cuCtxSetLimit | cudaDeviceSetLimit(limit: u32, value: usize) {
+    fn cuCtxSetLimit | cudaDeviceSetLimit | cudaThreadSetLimit(limit: u32, value: usize) {
         *lock(&Device::current()?.state().limits).get_mut(limit as usize).ok_or(Status::InvalidValue)? = value;
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::{
     ffi::{CStr, CString, c_void},
     mem::MaybeUninit,
-    ptr,
+    ptr::{self, NonNull},
 };
 
 use super::{
@@ -43,6 +43,21 @@ pub fn library_at(address: usize) -> String {
 
 pub fn own_path() -> Option<CString> {
     path_at(own_path as fn() -> _ as usize)
+}
+
+/// The release of the runtime that the program was linked with. That library is loaded, though ours answers for it.
+pub fn runtime_version() -> i32 {
+    let ask = |soname: &CStr| {
+        let mut version = 0;
+        // SAFETY: with RTLD_NOLOAD, nothing is loaded. The function has this signature, and needs no driver.
+        unsafe {
+            let library = NonNull::new(libc::dlopen(soname.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?;
+            let function = NonNull::new(libc::dlsym(library.as_ptr(), c"cudaRuntimeGetVersion".as_ptr()))?;
+            let function: extern "C" fn(&mut i32) -> u32 = std::mem::transmute(function);
+            (function(&mut version) == 0).then_some(version)
+        }
+    };
+    [c"libcudart.so.13", c"libcudart.so.12"].into_iter().find_map(ask).unwrap_or(CUDA_VERSION)
 }
 
 fn look_up(name: &str, version: i32, flags: u64) -> Option<*mut c_void> {
@@ -105,7 +120,7 @@ export! {
     also "_ptsz";
 
     fn cudaGetDriverEntryPoint(name: In<u8>, function: Out<*mut c_void>, flags: u64, outcome: Out<u32>) {
-        answer(name, &function, CUDA_VERSION, flags, &outcome)
+        answer(name, &function, runtime_version(), flags, &outcome)
     }
 
     fn cudaGetDriverEntryPointByVersion(

@@ -147,7 +147,7 @@ export! {
         event.device.healthy().map(drop)
     }
 
-    fn cudaEventElapsedTime | cuEventElapsedTime | cuEventElapsedTime_v2(
+    fn cudaEventElapsedTime | cudaEventElapsedTime_v2 | cuEventElapsedTime | cuEventElapsedTime_v2(
         milliseconds: Out<f32>, start: Handle, end: Handle,
     ) {
         let (start, end) = (get(start)?, get(end)?);

@@ -6,6 +6,7 @@ use std::{
 };
 
 use lltm_executor::{Allocation, Contents, Memory};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
 use super::{
     context::Device,
@@ -60,7 +61,7 @@ impl Block {
     pub fn release(self) {
         if self.kind.is_ours() {
             // SAFETY: `allocate` mapped this range, and it holds nothing else.
-            unsafe { libc::madvise(self.start as _, self.bytes as usize, libc::MADV_DONTNEED) };
+            let _ = unsafe { madvise(self.start as _, self.bytes as usize, Advice::LinuxDontNeed) };
         }
     }
 }
@@ -80,9 +81,8 @@ pub fn heap() -> MutexGuard<'static, Heap> {
 
 /// A device has as much memory as the host.
 pub fn capacity() -> u64 {
-    // SAFETY: sysconf has no preconditions.
-    let [pages, page_bytes] = [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|name| unsafe { libc::sysconf(name) });
-    pages as u64 * page_bytes as u64
+    let machine = rustix::system::sysinfo();
+    machine.totalram * u64::from(machine.mem_unit)
 }
 
 pub fn free_all(device: Device) {
@@ -109,13 +109,11 @@ impl Heap {
             return Err(Status::OutOfMemory);
         }
         let length = (bytes.next_multiple_of(GAP_BYTES) + GAP_BYTES) as usize;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new anonymous mapping touches nothing that exists.
         let start =
-            unsafe { libc::mmap(std::ptr::null_mut(), length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
-        if start == libc::MAP_FAILED {
-            return Err(Status::OutOfMemory);
-        }
+            unsafe { mmap_anonymous(std::ptr::null_mut(), length, access, MapFlags::PRIVATE | MapFlags::NORESERVE) };
+        let start = start.map_err(|_| Status::OutOfMemory)?;
         self.insert(Block { start: start as u64, bytes, kind, device });
         Ok(start as u64)
     }

@@ -3,8 +3,8 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs::{self, File, OpenOptions},
-    io::Write,
+    fs::{self, File},
+    io::{self, Write},
     path::PathBuf,
     sync::{LazyLock, Mutex},
     time::SystemTime,
@@ -12,10 +12,16 @@ use std::{
 
 use lltm_protocol::{
     Fault, FaultKind, KernelProfile, Profile,
-    control::{FAULTS_FILE, PROFILE_EXTENSION, SESSION_VARIABLE, SETUP_FILE, Session, UNAVAILABLE_FILE},
+    control::{SESSION_VARIABLE, Session},
+    journal::{Entry, PROFILE_EXTENSION, SETUP_FILE},
 };
 
-use super::{declared, entry_points, lock, status::Status};
+use super::{
+    declared,
+    entries::Entries,
+    entry_points, lock,
+    status::{Result, Status},
+};
 
 /// None when lltm-bench has loaded the library for itself, even under `emulate`.
 pub fn session() -> Option<&'static Session> {
@@ -27,31 +33,49 @@ pub fn session() -> Option<&'static Session> {
     SESSION.as_ref()
 }
 
-/// One write, so that the lines of several processes do not mix.
-fn say(text: &str) {
-    let _ = std::io::stderr().write_all(format!("lltm-bench emulate: {text}\n").as_bytes());
+/// The session's file of entries, or None without a session.
+fn entries() -> Option<&'static io::Result<&'static Entries>> {
+    static ENTRIES: LazyLock<Option<io::Result<&Entries>>> = LazyLock::new(|| Some(Entries::map(&session()?.journal)));
+    ENTRIES.as_ref()
 }
 
-/// Returns whether it was new.
-pub fn say_once(text: &str) -> bool {
-    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let is_new = lock(&SAID).insert(text.into());
-    if is_new {
+/// A process that could not report a fault gets no GPU.
+pub fn check_open() -> Result {
+    let Some(Err(cause)) = entries() else { return Ok(()) };
+    say_once(&format!("there is no GPU, since this process cannot open the file for its findings: {cause}"));
+    Err(Status::NotSupported)
+}
+
+/// Says the text and makes the entry, unless this process has done so already.
+fn record(text: &str, entry: Entry) {
+    // The entry comes first, since writing to stderr may block or kill the process.
+    if is_new(text) {
+        if let Some(Ok(entries)) = entries() {
+            entries.add(&entry);
+        }
         say(text);
     }
-    is_new
+}
+
+/// One write, so that the lines of several processes do not mix.
+fn say(text: &str) {
+    let _ = io::stderr().write_all(format!("lltm-emulate: {text}\n").as_bytes());
+}
+
+fn is_new(text: &str) -> bool {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    lock(&SAID).insert(text.into())
+}
+
+pub fn say_once(text: &str) {
+    if is_new(text) {
+        say(text);
+    }
 }
 
 pub fn record_fault(fault: &Fault) {
     let heading = if fault.is_limitation() { "not supported" } else { "kernel fault" };
-    if say_once(&format!("{heading}: {fault}"))
-        && let Some(session) = session()
-        && let Ok(line) = serde_json::to_string(fault)
-    {
-        // The folder is gone if this process has outlived `emulate`, and then nobody is left to tell.
-        let file = OpenOptions::new().create(true).append(true).open(session.journal.join(FAULTS_FILE));
-        let _ = file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()));
-    }
+    record(&format!("{heading}: {fault}"), Entry::Fault(fault.clone()));
 }
 
 /// Reports what the calling thread asked for and cannot have.
@@ -70,10 +94,7 @@ pub fn unsupported(what: impl Into<String>) -> Status {
 
 /// Reports that the machine lacks something.
 pub fn unavailable(message: &str) -> Status {
-    say_once(message);
-    if let Some(session) = session() {
-        let _ = fs::write(session.journal.join(UNAVAILABLE_FILE), message);
-    }
+    record(message, Entry::Unavailable(message.into()));
     Status::NotSupported
 }
 
@@ -94,6 +115,7 @@ pub fn record_profile(launch: KernelProfile) {
     sum.add(launch);
     let written = serde_json::to_vec(&sum.kernels[0]).map_err(Into::into).and_then(|text| fs::write(&path, text));
     if let Err(cause) = written.and_then(|()| fs::rename(&path, path.with_extension(PROFILE_EXTENSION))) {
-        say_once(&format!("warning: the profile is incomplete: {cause}"));
+        let cause = format!("cannot write in {}: {cause}", session.journal.display());
+        record(&format!("the profile is incomplete: {cause}"), Entry::ProfileLost(cause));
     }
 }

@@ -10,6 +10,7 @@ mod capture;
 mod context;
 mod copies;
 mod declared;
+mod entries;
 mod entry_points;
 mod events;
 mod functions;

@@ -189,8 +189,8 @@ export! {
     }
 
     // Hints about where managed pages should lie.
-    fn cudaMemAdvise | cudaMemPrefetchAsync | cudaMemPrefetchAsync_ptsz | cuMemAdvise_v2
-        | cuMemPrefetchAsync_v2(address: u64) {
+    fn cudaMemAdvise | cudaMemAdvise_v2 | cudaMemPrefetchAsync | cudaMemPrefetchAsync_ptsz | cudaMemPrefetchAsync_v2
+        | cudaMemPrefetchAsync_v2_ptsz | cuMemAdvise_v2 | cuMemPrefetchAsync_v2(address: u64) {
         Device::current()?;
         heap().containing(address).filter(|block| block.kind == Kind::Managed).map(drop).ok_or(Status::InvalidValue)
     }

@@ -77,8 +77,8 @@ void replace_kernels() {
   }
 }
 
-void follow_allocator(const c10::CachingDeviceAllocator::TraceEntry& entry) {
-  using Action = c10::CachingDeviceAllocator::TraceEntry::Action;
+void follow_allocator(const c10::cuda::CUDACachingAllocator::TraceEntry& entry) {
+  using Action = c10::cuda::CUDACachingAllocator::TraceEntry::Action;
   // A graph's private pool is used through pointers that the allocator does not know of, so its blocks stay whole.
   const bool is_private = entry.mempool_ != c10::MempoolId_t{0, 0};
   if (is_private) {

@@ -1,10 +1,11 @@
 //! `emulate`: runs any command on the virtual GPU.
 
 use std::{
-    ffi::OsString,
+    env,
+    ffi::{OsStr, OsString},
     io::{self, ErrorKind, Write},
-    os::unix::process::ExitStatusExt,
-    path::{Path, PathBuf},
+    os::unix::{ffi::OsStrExt, process::ExitStatusExt},
+    path::PathBuf,
     process::{Command, ExitCode, ExitStatus},
     time::Duration,
 };
@@ -18,16 +19,18 @@ use signal_hook::{
     iterator::{SignalsInfo, exfiltrator::WithRawSiginfo},
 };
 
-use crate::{Card, Error, Journal, KnownTools, Options, Result, Settings, card, prepare};
+use crate::{Card, Error, Journal, KnownTools, Options, Result, Settings, card, journal, prepare};
 
 /// How long a signal may wait to be passed on, if another thread has handled it.
 const SIGNAL_DELAY: Duration = Duration::from_millis(100);
 
+/// How long what the command has started may outlive it. A `tee` must be able to finish its file.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// The flags and the command.
 #[derive(clap::Args)]
-#[command(
-    after_help = "The exit code is the command's; but 1 if a kernel had a fault, and 2 if a kernel or call is not \
-                        supported."
-)]
+#[command(after_help = "The exit code is the command's; but 1 if a kernel had a fault, 2 if a kernel or call is not \
+                  supported, and 3 if this machine lacks something that is needed.")]
 pub struct Args {
     /// The card whose limits apply: sm_75, sm_80, sm_86, sm_87, sm_89 or sm_90
     #[arg(long, default_value = "sm_90", value_parser = card)]
@@ -54,23 +57,34 @@ fn positive(text: &str) -> Result<f64, String> {
     number.ok_or_else(|| "expected a number above 0".into())
 }
 
+fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "note: {text}");
+}
+
+/// The files that a command line may name: each word, the value of each `--flag=value`, and the program on `PATH`.
+fn possible_inputs(command: &[OsString]) -> Vec<PathBuf> {
+    let values = command.iter().filter_map(|word| word.as_bytes().splitn(2, |&byte| byte == b'=').nth(1));
+    let mut inputs: Vec<PathBuf> = command.iter().map(PathBuf::from).collect();
+    inputs.extend(values.map(|value| OsStr::from_bytes(value).into()));
+    inputs.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()).map(|folder| folder.join(&command[0])));
+    inputs
+}
+
 /// Runs the command, and gives its exit code unless the virtual GPU found something.
 pub fn run(args: Args, tools: KnownTools) -> Result<ExitCode> {
-    let inputs: Vec<&Path> = args.command.iter().map(Path::new).collect();
-    files::check_outputs(args.profile.as_deref().as_slice(), &inputs)?;
-    let (checked, profiled) = (!args.unchecked, args.profile.is_some());
+    let inputs = possible_inputs(&args.command);
+    files::check_outputs(args.profile.as_deref().as_slice(), &Vec::from_iter(inputs.iter().map(PathBuf::as_path)))?;
+    let checked = !args.unchecked;
+    let profiled = args.profile.is_some();
     let options = Options { checked, profiled, time_limit: args.time_limit, ..Options::default() };
     let settings = Settings { card: args.arch, devices: args.devices.into(), options, tools };
     let folder = tempfile::Builder::new().prefix("lltm-emulate-").tempdir();
-    let folder = folder.map_err(|cause| Error::file(&std::env::temp_dir(), cause))?;
+    let folder = folder.map_err(|cause| journal::no_room(&env::temp_dir(), cause))?;
     let mut command = Command::new(&args.command[0]);
     prepare(command.args(&args.command[1..]), &settings, folder.path())?;
 
     let Card { model, architecture, .. } = args.arch;
-    let _ = writeln!(
-        io::stderr(),
-        "note: the GPU is an emulated {model} (sm_{architecture}); times measured on it are not a GPU's"
-    );
+    note(&format!("the GPU is an emulated {model} (sm_{architecture}); times measured on it are not a GPU's"));
     let status = run_to_end(command).map_err(|cause| {
         let text = format!("cannot run {}: {cause}", args.command[0].display());
         if cause.kind() == ErrorKind::NotFound { Error::Unavailable(text) } else { Error::Invalid(text) }
@@ -109,6 +123,10 @@ fn run_to_end(command: Command) -> io::Result<ExitStatus> {
     let mut tree = ProcessTree::spawn(command, Group::Shared)?;
     loop {
         if let Some(status) = tree.wait_timeout(SIGNAL_DELAY)? {
+            if !tree.wait_for_descendants(GRACE)? {
+                // Their findings would have nobody to read them.
+                note("the command left processes running, which are now ended");
+            }
             return Ok(status);
         }
         // A terminal has already sent its signal to the whole group, and a second Ctrl-C means more than one.

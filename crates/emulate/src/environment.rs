@@ -18,7 +18,7 @@ use lltm_system::files;
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use sha2::{Digest, Sha256};
 
-use crate::{Error, KnownTools, Result, toolkit};
+use crate::{Error, KnownTools, Result, journal, toolkit};
 
 /// The stand-ins for the runtime, the driver and NVML.
 static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preloaded"));
@@ -37,10 +37,16 @@ const HOOK_SOURCES: [(&str, &str); 6] = [
 const ALIASES: [&str; 2] = ["libcuda.so", "libnvidia-ml.so.1"];
 const CACHE: &str = "virtual-gpu";
 
+/// The virtual GPU that a command gets.
+#[derive(Debug, Clone)]
 pub struct Settings {
+    /// The card whose limits apply.
     pub card: Card,
+    /// How many of them there are.
     pub devices: usize,
+    /// How launches are run.
     pub options: Options,
+    /// Where to look first for tools.
     pub tools: KnownTools,
 }
 
@@ -117,13 +123,14 @@ pub fn prepare(command: &mut Command, settings: &Settings, journal: &Path) -> Re
     ALIASES.iter().try_for_each(|alias| link(Path::new(DRIVER_NAME), &folder.join(alias)))?;
     check_loadable(&library)?;
 
+    journal::create(journal)?;
     let toolkit = toolkit::prepare(command, settings.card, &settings.tools)?;
-    let cuda_headers = toolkit.as_ref().map(|home| home.join("include"));
+    let cuda_headers = toolkit.as_ref().map(|toolkit| toolkit.headers.clone());
     let session = Session {
         architecture: settings.card.architecture,
         devices: settings.devices,
         options: settings.options,
-        journal: journal.into(),
+        journal: std::path::absolute(journal).map_err(|cause| Error::file(journal, cause))?,
         hooks: Hooks { sources: unpack_hook_sources()?, cuda_headers },
     };
     command.env(SESSION_VARIABLE, serde_json::to_string(&session).map_err(|cause| Error::file(&folder, cause))?);
@@ -132,8 +139,7 @@ pub fn prepare(command: &mut Command, settings: &Settings, journal: &Path) -> Re
 
     // Only the name `libcuda.so.1` is settled by preloading. `libcuda.so` is looked up as a system's driver would
     // be, after any folders that cargo adds.
-    let toolkit_libraries =
-        toolkit.map(|home| home.join("lib64")).filter(|folder| folder.join("libcudart.so").exists());
+    let toolkit_libraries = toolkit.and_then(|toolkit| toolkit.libraries);
     let libraries: Vec<&Path> = [&folder].into_iter().chain(&toolkit_libraries).map(PathBuf::as_path).collect();
     prepend(command, "LD_LIBRARY_PATH", &libraries);
     prepend(command, "LIBRARY_PATH", &libraries);

@@ -1,4 +1,4 @@
-//! What the processes of one session report.
+//! Reads what the processes of one session have reported.
 
 use std::{
     fs::{self, File},
@@ -7,42 +7,81 @@ use std::{
 
 use lltm_protocol::{
     Fault, Profile,
-    control::{FAULTS_FILE, PROFILE_EXTENSION, SETUP_FILE, UNAVAILABLE_FILE},
+    journal::{ENTRIES_FILE, ENTRIES_FILE_BYTES, Entry, Header, PROFILE_EXTENSION, SETUP_FILE},
 };
 
 use crate::{Error, Result};
 
 /// What the processes of one session have left in its journal.
+#[derive(Debug)]
 pub struct Journal {
+    /// In the order in which they were found.
     pub faults: Vec<Fault>,
+    /// Summed over the processes.
     pub profile: Profile,
 }
 
+/// Takes the disk space now, while a lack of it can still be refused.
+pub(crate) fn create(folder: &Path) -> Result<()> {
+    fs::write(folder.join(ENTRIES_FILE), vec![0; ENTRIES_FILE_BYTES]).map_err(|cause| no_room(folder, cause))
+}
+
+pub(crate) fn no_room(folder: &Path, cause: std::io::Error) -> Error {
+    let remedy = "free some space there, or set TMPDIR to another folder";
+    Error::Unavailable(format!("cannot keep findings in {}: {cause}; {remedy}", folder.display()))
+}
+
 impl Journal {
+    /// Unless it holds a kernel's fault, a journal that is incomplete or that names a missing tool is an error.
     pub fn read(folder: &Path) -> Result<Self> {
-        let entries = fs::read_dir(folder).map_err(|cause| Error::file(folder, cause))?;
-        let mut paths: Vec<_> = entries.flatten().map(|entry| entry.path()).collect();
-        paths.sort();
-        let mut journal = Self { faults: Vec::new(), profile: Profile::default() };
-        for path in paths {
-            let text = || fs::read_to_string(&path).map_err(|cause| Error::file(&path, cause));
-            let damaged = |cause| Error::file(&path, cause);
-            if path.ends_with(FAULTS_FILE) {
-                for line in text()?.lines() {
-                    journal.faults.push(serde_json::from_str(line).map_err(damaged)?);
-                }
-            } else if path.extension().is_some_and(|extension| extension == PROFILE_EXTENSION) {
-                journal.profile.add(serde_json::from_str(&text()?).map_err(damaged)?);
-            }
+        let unreadable = |cause: &dyn std::fmt::Display| {
+            Error::Invalid(format!("not judged: the findings in {} cannot be read: {cause}", folder.display()))
+        };
+        let file = fs::read(folder.join(ENTRIES_FILE)).map_err(|cause| unreadable(&cause))?;
+        let whole = Header::split(&file).filter(|_| file.len() == ENTRIES_FILE_BYTES);
+        let (header, lines) = whole.ok_or_else(|| unreadable(&"their file has been changed"))?;
+        let entries: Vec<Entry> =
+            lines.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect();
+        if !entries.iter().any(Entry::is_kernel_fault) {
+            check_complete(header, &entries)?;
         }
-        match fs::read_to_string(folder.join(UNAVAILABLE_FILE)) {
-            Ok(message) if journal.faults.iter().all(Fault::is_limitation) => Err(Error::Unavailable(message)),
-            _ => Ok(journal),
-        }
+        let faults =
+            entries.into_iter().filter_map(|entry| if let Entry::Fault(fault) = entry { Some(fault) } else { None });
+        Ok(Self { faults: faults.collect(), profile: read_profile(folder)? })
     }
 
     /// Whether a process is waiting for PyTorch's hooks to be compiled. That time must not count towards a hang.
     pub fn is_setting_up(folder: &Path) -> bool {
         File::open(folder.join(SETUP_FILE)).is_ok_and(|file| file.try_lock().is_err())
     }
+}
+
+fn check_complete(header: Header, entries: &[Entry]) -> Result<()> {
+    if header.kernel_faults.into_inner() > 0 {
+        return Err(Error::Failed("a kernel had a fault, which is described only on its program's stderr".into()));
+    }
+    for entry in entries {
+        match entry {
+            Entry::Fault(_) => {}
+            Entry::Unavailable(message) => return Err(Error::Unavailable(message.clone())),
+            Entry::ProfileLost(cause) => return Err(Error::Invalid(format!("the profile is incomplete: {cause}"))),
+        }
+    }
+    if entries.is_empty() && header.entries.into_inner() > 0 {
+        return Err(Error::Invalid("not judged: a finding is described only on its program's stderr".into()));
+    }
+    Ok(())
+}
+
+fn read_profile(folder: &Path) -> Result<Profile> {
+    let files = fs::read_dir(folder).map_err(|cause| Error::file(folder, cause))?;
+    let mut paths: Vec<_> = files.flatten().map(|file| file.path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == PROFILE_EXTENSION));
+    paths.sort();
+    let mut profile = Profile::default();
+    for path in paths {
+        let text = fs::read(&path).map_err(|cause| Error::file(&path, cause))?;
+        profile.add(serde_json::from_slice(&text).map_err(|cause| Error::file(&path, cause))?);
+    }
+    Ok(profile)
 }

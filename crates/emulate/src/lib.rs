@@ -12,7 +12,10 @@ pub use cli::{Args, run};
 pub use environment::{Settings, prepare};
 pub use error::{Error, Result};
 pub use journal::Journal;
-pub use lltm_protocol::*;
+pub use lltm_protocol::{
+    Approximation, Card, Counters, Fault, FaultKind, KernelProfile, Launch, LineProfile, Options, Outcome, Profile,
+    control,
+};
 pub use toolkit::KnownTools;
 
 /// The driver under the soname `libcuda.so`, for loading into this process. cudarc then finds it, and no driver

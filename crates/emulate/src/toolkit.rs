@@ -27,6 +27,13 @@ pub struct KnownTools {
     pub libtorch: Option<PathBuf>,
 }
 
+/// The folders of nvcc's toolkit.
+pub struct Toolkit {
+    pub headers: PathBuf,
+    /// None if the runtime is among the system's libraries.
+    pub libraries: Option<PathBuf>,
+}
+
 /// Links each entry of `from` into `to`, unless its name is taken.
 fn link_entries(from: &Path, to: &Path) -> Result<()> {
     fs::create_dir_all(to).map_err(|cause| Error::file(to, cause))?;
@@ -62,8 +69,8 @@ fn assemble_home(nvcc: &Path, wheel: &Path, libtorch: Option<&Path>) -> Result<P
     Ok(home)
 }
 
-/// Returns the toolkit's folder. Without nvcc there is none, and built programs still run.
-pub fn prepare(command: &mut Command, card: Card, tools: &KnownTools) -> Result<Option<PathBuf>> {
+/// Without nvcc there is no toolkit, and built programs still run.
+pub fn prepare(command: &mut Command, card: Card, tools: &KnownTools) -> Result<Option<Toolkit>> {
     let (major, minor) = (card.architecture / 10, card.architecture % 10);
     command.env("TORCH_CUDA_ARCH_LIST", format!("{major}.{minor}+PTX"));
     let flags = env::var("NVCC_APPEND_FLAGS").unwrap_or_default();
@@ -81,5 +88,10 @@ pub fn prepare(command: &mut Command, card: Card, tools: &KnownTools) -> Result<
     if !env::var_os("PATH").is_some_and(|path| env::split_paths(&path).any(|folder| folder == home.join("bin"))) {
         prepend(command, "PATH", &[&home.join("bin")]);
     }
-    Ok(Some(home))
+    // conda keeps the toolkit's headers and libraries apart from its other packages'.
+    let target = home.join(format!("targets/{}-linux", env::consts::ARCH));
+    let headers = if target.is_dir() { &target } else { &home }.join("include");
+    let libraries =
+        [home.join("lib64"), target.join("lib")].into_iter().find(|folder| folder.join("libcudart.so").exists());
+    Ok(Some(Toolkit { headers, libraries }))
 }

@@ -9,6 +9,7 @@ use crate::{
     ptx::Function,
 };
 
+/// A kernel and the functions that it calls, decoded.
 pub struct Kernel {
     pub(crate) image: Arc<Image>,
     pub(crate) program: Program,
@@ -36,10 +37,12 @@ impl Kernel {
         &self.program.parameters
     }
 
+    /// The size of [`Launch::parameters`].
     pub fn parameter_bytes(&self) -> usize {
         self.parameters().last().map_or(0, |last| last.end)
     }
 
+    /// The size of its `__shared__` arrays.
     pub fn static_shared_bytes(&self) -> u32 {
         self.program.static_shared_bytes
     }
@@ -49,14 +52,17 @@ impl Kernel {
         self.program.routines.iter().map(|routine| routine.frame_bytes).sum()
     }
 
+    /// The threads in a block that its launch bounds allow.
     pub fn most_threads(&self) -> Option<u32> {
         self.declaration().most_threads.map(|sizes| sizes.into_iter().fold(1, u32::saturating_mul))
     }
 
+    /// The only shape of block that it takes, if it declares one.
     pub fn required_block(&self) -> Option<[u32; 3]> {
         self.declaration().required_block
     }
 
+    /// The only shape of cluster that it takes, if it declares one.
     pub fn required_cluster(&self) -> Option<[u32; 3]> {
         self.declaration().required_cluster
     }

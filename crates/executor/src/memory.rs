@@ -11,22 +11,29 @@ use std::{
 /// So many freed allocations are remembered, to tell a use after free from any other bad address.
 const MOST_FREED: usize = 256;
 
+/// What an allocation holds at first, and what may be done with it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Contents {
     /// Reading a byte before it is written is a fault.
     Uninitialised,
+    /// Every byte counts as written.
     Initialised,
+    /// A write is a fault.
     ReadOnly,
     /// Addresses with no memory behind them: loads give zero, and stores are dropped.
     Sparse,
 }
 
+/// A range of memory that kernels may use.
 #[derive(Debug)]
 pub struct Allocation {
+    /// Its first address.
     pub start: u64,
+    /// Its size.
     pub bytes: u64,
     /// What a report calls it, as in "past the end of a tensor".
     pub name: String,
+    /// What it held at first.
     pub contents: Contents,
     wholly_written: AtomicBool,
     /// A bit for each byte.
@@ -42,6 +49,7 @@ impl Allocation {
         Self { start, bytes, name: name.into(), contents, wholly_written, written: OnceLock::new() }
     }
 
+    /// The address after its last byte.
     pub fn end(&self) -> u64 {
         self.start + self.bytes
     }
@@ -93,6 +101,7 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// Adds an allocation, which must overlap no other.
     pub fn insert(&mut self, allocation: Allocation) {
         let index = self.live.partition_point(|known| known.start < allocation.start);
         Arc::make_mut(&mut self.live).insert(index, Arc::new(allocation));
@@ -123,6 +132,7 @@ impl Memory {
         }
     }
 
+    /// Those that have not been freed, by address.
     pub fn live(&self) -> &[Arc<Allocation>] {
         &self.live
     }

@@ -16,6 +16,7 @@ use crate::{
 /// Between variables, so that an overrun of one does not land in the next.
 const GAP_BYTES: u64 = 4096;
 
+/// A parsed module, with its variables in memory.
 pub struct Module {
     image: Arc<Image>,
     /// One for each function.
@@ -34,6 +35,7 @@ pub(crate) struct Image {
 }
 
 impl Module {
+    /// Reads the PTX, and gives its variables their first values.
     pub fn parse(text: &str) -> Result<Self, Fault> {
         let unit = ptx::parse(text)?;
         let functions = unit.functions.iter().enumerate().map(|(index, found)| (found.name.clone(), index)).collect();
@@ -68,6 +70,7 @@ impl Module {
         self.image.unit.functions.iter().filter(|function| function.is_kernel).map(|function| function.name.as_str())
     }
 
+    /// The kernel of this mangled name, if there is one.
     pub fn kernel(&self, name: &str) -> Option<Result<Arc<Kernel>, Fault>> {
         let index = *self.image.functions.get(name).filter(|&&index| self.image.unit.functions[index].is_kernel)?;
         Some(self.kernels[index].get_or_init(|| Kernel::link(self.image.clone(), index).map(Arc::new)).clone())

@@ -1,21 +1,30 @@
 //! The cards that can be emulated, and their limits.
 
+/// A model of GPU.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Card {
     /// 90 for sm_90.
     pub architecture: u32,
     /// The card whose limits these are.
     pub model: &'static str,
+    /// How many it has.
     pub multiprocessors: u32,
+    /// The most that can be resident on one.
     pub threads_per_multiprocessor: u32,
+    /// The most that can be resident on one.
     pub blocks_per_multiprocessor: u32,
+    /// What the resident blocks share.
     pub shared_bytes_per_multiprocessor: u32,
 }
 
 impl Card {
+    /// Turing.
     pub const T4: Self = Self::new(75, "T4", 40, 1024, 16, 64);
+    /// Ampere.
     pub const A100: Self = Self::new(80, "A100", 108, 2048, 32, 164);
+    /// Hopper, the default.
     pub const H100: Self = Self::new(90, "H100", 132, 2048, 32, 228);
+    /// Oldest first.
     pub const ALL: [Self; 6] = [
         Self::T4,
         Self::A100,
@@ -43,6 +52,7 @@ impl Card {
         }
     }
 
+    /// The card of this architecture, if it can be emulated.
     pub fn of(architecture: u32) -> Option<Self> {
         Self::ALL.into_iter().find(|card| card.architecture == architecture)
     }

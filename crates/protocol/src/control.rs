@@ -12,14 +12,6 @@ use super::{
 
 /// The environment variable through which `emulate` gives every process its [`Session`], as JSON.
 pub const SESSION_VARIABLE: &str = "LLTM_EMULATE";
-/// The file in [`Session::journal`] that gets a line of JSON for each [`Fault`].
-pub const FAULTS_FILE: &str = "faults";
-/// The file in [`Session::journal`] that says what a process needed and did not find on this machine.
-pub const UNAVAILABLE_FILE: &str = "unavailable";
-/// The file in [`Session::journal`] on which a process holds a shared lock while it waits for the hooks.
-pub const SETUP_FILE: &str = "setup";
-/// The extension of the files in [`Session::journal`] that each hold a `KernelProfile`. Their names sort by age.
-pub const PROFILE_EXTENSION: &str = "profile";
 
 /// The name of the library's [`EntryPoint`].
 pub const ENTRY_POINT: &str = "lltm_emulator_control";
@@ -29,11 +21,15 @@ pub type EntryPoint = unsafe extern "C" fn(request: *const c_char) -> *const c_c
 /// One run of `emulate`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Session {
+    /// 90 for sm_90.
     pub architecture: u32,
+    /// How many devices there are.
     pub devices: usize,
+    /// How launches are run.
     pub options: Options,
     /// The folder in which each process leaves its faults and counts.
     pub journal: PathBuf,
+    /// For a process that loads libtorch.
     pub hooks: Hooks,
 }
 
@@ -51,6 +47,7 @@ pub struct Hooks {
 pub enum Request {
     /// Holds for every later launch, module load and device query, until the next `Declare` or `Forget`.
     Declare(Declaration),
+    /// Drops the declaration.
     Forget,
     /// Answered by [`Reply::Findings`], with all that was found since the last time.
     TakeFindings,
@@ -64,16 +61,24 @@ pub enum Request {
     Abandon,
 }
 
+/// The answer to a [`Request`].
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Reply {
+    /// The request has no other answer.
     Done,
+    /// See [`Request::TakeFindings`].
     Findings(Findings),
+    /// See [`Request::TakeFault`].
     Fault(Option<Fault>),
+    /// See [`Request::Supports`].
     Supported(bool),
+    /// See [`Request::Totals`].
     Totals(Totals),
+    /// What was wrong with the request.
     Refused(String),
 }
 
+/// How one thread's launches are run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Declaration {
     /// In place of the session's.
@@ -89,20 +94,29 @@ pub struct Declaration {
     pub host_tensors: bool,
 }
 
+/// A range of host memory that launches may touch.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Extent {
+    /// What a report calls it.
     pub name: String,
+    /// Its first address.
     pub start: u64,
+    /// Its size.
     pub bytes: u64,
+    /// What it holds.
     pub contents: ExtentContents,
 }
 
 /// The executor's `Contents`, as data.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum ExtentContents {
+    /// Reading a byte before it is written is a fault.
     Uninitialised,
+    /// Every byte counts as written.
     Initialised,
+    /// A write is a fault.
     ReadOnly,
+    /// Addresses with no memory behind them: loads give zero, and stores are dropped.
     Sparse,
 }
 
@@ -119,11 +133,15 @@ pub struct Findings {
     pub warnings: Vec<String>,
     /// Counted once a warp.
     pub instructions: u64,
+    /// With [`Options::profiled`].
     pub profile: Profile,
 }
 
+/// What a thread has asked for since it started.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Totals {
+    /// Of kernels.
     pub launches: u64,
+    /// By `memset` calls.
     pub filled_bytes: u64,
 }

@@ -7,18 +7,25 @@ use super::{Card, Fault, KernelProfile};
 /// The sizes must be within the card's limits. Refusing others is the API's job.
 #[derive(Debug, Clone)]
 pub struct Launch {
+    /// The card whose limits and rounding apply.
     pub card: Card,
+    /// Blocks in each dimension.
     pub grid: [u32; 3],
+    /// Threads in each dimension.
     pub block: [u32; 3],
     /// Blocks in a cluster; all ones without clusters.
     pub cluster: [u32; 3],
+    /// For each block, beside the kernel's own arrays.
     pub dynamic_shared_bytes: u32,
+    /// Whether all blocks are resident together, so that they may wait for each other.
     pub cooperative: bool,
     /// Laid out as `Kernel::parameters` says.
     pub parameters: Vec<u8>,
+    /// How it is run.
     pub options: Options,
 }
 
+/// How a launch is run.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     /// Also look for races and reads of uninitialised memory. Bounds and alignment are always checked.
@@ -41,8 +48,10 @@ impl Default for Options {
     }
 }
 
+/// What a launch came to.
 #[derive(Debug, Clone, Default)]
 pub struct Outcome {
+    /// What ended it early.
     pub fault: Option<Fault>,
     /// With [`Options::keeps_going`], each instruction's first fault of each kind.
     pub survived: Vec<Fault>,
@@ -58,8 +67,10 @@ pub struct Outcome {
     pub approximations: Vec<Approximation>,
 }
 
+/// An instruction whose result is not correctly rounded.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Approximation {
+    /// With its modifiers, as in `ex2.approx.f32`.
     pub instruction: String,
     /// `FILE:LINE`.
     pub place: String,

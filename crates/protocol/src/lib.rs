@@ -3,6 +3,7 @@
 mod card;
 pub mod control;
 mod fault;
+pub mod journal;
 mod launch;
 mod profile;
 

@@ -18,6 +18,7 @@ pub use types::Type;
 
 use lltm_protocol::{Fault, FaultKind};
 
+/// The fault for PTX that cannot be read.
 pub fn malformed(line: u32, cause: impl std::fmt::Display) -> Fault {
     Fault::new(FaultKind::Malformed, format!("malformed PTX, at its line {line}: {cause}"))
 }

@@ -18,6 +18,7 @@ const LIBRARY_PATHS: [&str; 12] = [
     "__nv_nvrtc_builtin_header",
 ];
 
+/// A place in the user's source, which a [`SourceMap`] resolves.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Location(usize);
 
@@ -34,6 +35,7 @@ struct Frame {
     caller: Option<Location>,
 }
 
+/// A module's `.file` and `.loc` directives.
 #[derive(Debug, Default)]
 pub struct SourceMap {
     pub(super) files: HashMap<u32, String>,

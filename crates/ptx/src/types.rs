@@ -1,27 +1,43 @@
 //! PTX's fundamental types.
 
+/// The type of a register, a variable or an instruction.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Type {
+    /// A predicate.
     Pred,
-    /// The number is the width in bits.
+    /// So many untyped bits.
     Bits(u32),
+    /// An unsigned integer of so many bits.
     Unsigned(u32),
+    /// A signed integer of so many bits.
     Signed(u32),
+    /// IEEE half precision.
     F16,
+    /// Two of those in 32 bits.
     F16x2,
+    /// bfloat16.
     Bf16,
+    /// Two of those in 32 bits.
     Bf16x2,
+    /// The tensor cores' float with 10 bits of fraction, kept in 32 bits.
     Tf32,
+    /// IEEE single precision.
     F32,
+    /// IEEE double precision.
     F64,
 }
 
 impl Type {
+    /// `.u32`.
     pub const U32: Self = Self::Unsigned(32);
+    /// `.u64`.
     pub const U64: Self = Self::Unsigned(64);
+    /// `.s32`.
     pub const S32: Self = Self::Signed(32);
+    /// `.s64`.
     pub const S64: Self = Self::Signed(64);
 
+    /// The type that this modifier names.
     pub fn named(name: &str) -> Option<Self> {
         Some(match name {
             "pred" => Self::Pred,
@@ -46,6 +62,7 @@ impl Type {
         })
     }
 
+    /// Its width.
     pub fn bits(self) -> u32 {
         match self {
             Self::Pred => 1,
@@ -56,14 +73,17 @@ impl Type {
         }
     }
 
+    /// Its size in memory.
     pub fn bytes(self) -> u32 {
         self.bits().div_ceil(8)
     }
 
+    /// Whether it is a float or a pair of floats.
     pub fn is_float(self) -> bool {
         !matches!(self, Self::Pred | Self::Bits(_) | Self::Unsigned(_) | Self::Signed(_))
     }
 
+    /// Whether it is a signed integer.
     pub fn is_signed(self) -> bool {
         matches!(self, Self::Signed(_))
     }

@@ -18,7 +18,7 @@ use crate::journal;
 const LIBRARY: &str = "hooks.so";
 const LINKED_LIBRARIES: [&str; 4] = ["torch_cuda", "torch_cpu", "c10_cuda", "c10"];
 const COMPILER_REMEDY: &str = "install g++ 10 or newer (Debian: apt install g++), or set CXX to such a compiler";
-const MOST_ERROR_LINES: usize = 10;
+const MOST_ERROR_LINES: usize = 3;
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -44,11 +44,17 @@ pub fn library_for(libraries: &Path, hooks: &Hooks) -> Result<PathBuf> {
         let scratch = folder.join("scratch");
         fs::create_dir_all(&scratch).map_err(trouble_with(&scratch))?;
         let built = build(torch, libraries, hooks, &scratch)
-            .and_then(|built| fs::rename(built, &library).map_err(trouble_with(&library)));
+            .and_then(|built| install(&built, &library).map_err(trouble_with(&library)));
         let _ = fs::remove_dir_all(&scratch);
         built?;
     }
     Ok(library)
+}
+
+/// The library is whole once it has its name, even after a power cut.
+fn install(built: &Path, library: &Path) -> std::io::Result<()> {
+    File::open(built)?.sync_all()?;
+    fs::rename(built, library)
 }
 
 /// An upgrade in place changes no path, so the files' sizes and times count too.

@@ -19,6 +19,7 @@ use crate::{
 
 static IS_ABANDONED: AtomicBool = AtomicBool::new(false);
 
+/// Makes every launch of this process fail from now on, as at its time limit.
 pub fn abandon_launches() {
     IS_ABANDONED.store(true, Ordering::Relaxed);
 }

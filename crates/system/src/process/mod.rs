@@ -65,14 +65,22 @@ impl ProcessTree {
 
     /// As [`wait`](Self::wait), but gives `None` after the time limit, or when a signal is handled.
     pub fn wait_timeout(&mut self, limit: Duration) -> io::Result<Option<ExitStatus>> {
-        let limit = Timespec::try_from(limit).ok();
-        if self.status.is_none() {
-            match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], limit.as_ref()) {
-                Ok(0) | Err(Errno::INTR) => return Ok(None),
-                polled => polled?,
-            };
+        let has_ended = self.status.is_some() || self.is_readable_within(limit)?;
+        has_ended.then(|| self.wait()).transpose()
+    }
+
+    /// Waits for the command, and then at most so long for all that it started. Returns whether they have ended.
+    pub fn wait_for_descendants(&mut self, limit: Duration) -> io::Result<bool> {
+        self.wait()?;
+        // The reaper leaves with the last of them, which closes its end.
+        self.is_readable_within(limit)
+    }
+
+    fn is_readable_within(&self, limit: Duration) -> io::Result<bool> {
+        match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Timespec::try_from(limit).ok().as_ref()) {
+            Err(Errno::INTR) => Ok(false),
+            ready => Ok(ready? > 0),
         }
-        self.wait().map(Some)
     }
 
     /// Signals the command alone, unless it is known to have ended.

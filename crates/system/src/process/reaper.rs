@@ -77,6 +77,8 @@ fn block(signals: &libc::sigset_t) -> libc::sigset_t {
 fn watch(socket: BorrowedFd, command: i32) -> io::Result<()> {
     // A SIGKILL for the program's whole group must miss the reaper.
     setpgid(None, None)?;
+    // So must `killall -9` with the program's name.
+    rustix::thread::set_name(c"reaper")?;
     write(socket, &command.to_ne_bytes())?;
     close_all_but(socket)?;
     // SAFETY: the set is initialised, and the new descriptor is never closed. An ignored SIGCHLD would lose statuses.
