@@ -2,18 +2,11 @@
 
 mod arithmetic;
 mod counters;
-mod faults;
 mod features;
 mod malformed;
 mod tensor_cores;
 
-use std::{
-    cell::Cell,
-    collections::HashMap,
-    path::Path,
-    process::Command,
-    sync::{Arc, LazyLock, Mutex, PoisonError},
-};
+use std::{cell::Cell, path::Path};
 
 use bytemuck::Pod;
 
@@ -25,22 +18,11 @@ thread_local! {
 }
 
 /// The PTX of a file in `fixtures/`, for sm_90.
-fn ptx_of(fixture: &'static str) -> Arc<String> {
-    static COMPILED: LazyLock<Mutex<HashMap<&str, Arc<String>>>> = LazyLock::new(Mutex::default);
-    let mut compiled = COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
-    if !compiled.contains_key(fixture) {
-        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/tests/fixtures").join(fixture);
-        let mut nvcc = Command::new(std::env::var_os("NVCC").unwrap_or("nvcc".into()));
-        let ptx = tempfile::NamedTempFile::new().unwrap();
-        nvcc.args(["-arch=sm_90", "-std=c++17", "-lineinfo", "-w", "-ptx", "-o"]).args([ptx.path(), &source]);
-        let output = nvcc.output().expect("NVCC names nvcc, as scripts/cargo arranges");
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        compiled.insert(fixture, Arc::new(std::fs::read_to_string(ptx).unwrap()));
-    }
-    compiled[fixture].clone()
+fn ptx_of(fixture: &str) -> String {
+    lltm_test_support::ptx_of(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/tests/fixtures").join(fixture))
 }
 
-fn compiled(fixture: &'static str) -> Module {
+fn compiled(fixture: &str) -> Module {
     Module::parse(&ptx_of(fixture)).unwrap()
 }
 

@@ -1,14 +1,11 @@
 //! The runtime and the driver, as CUDA programs meet them. The cases are in `api.cu` and `libraries.cu`.
 
-use super::{api_case, built, emulate};
-use crate::support::expect;
+use crate::{built, emulate, expect};
 
 /// The program's own checks must pass too, whatever `emulate` makes of its kernels.
 #[track_caller]
 fn run(flags: &str, case: &str, code: i32, phrases: &[&str]) {
-    if let Some(mut command) = api_case(flags, case) {
-        expect(&mut command, code, &[phrases, &["passed"]].concat());
-    }
+    expect(emulate(flags).arg(built("api", "-lcuda")).arg(case), code, &[phrases, &["passed"]].concat());
 }
 
 #[test]
@@ -16,6 +13,11 @@ fn the_device_is_the_card_that_was_asked_for() {
     run("", "describes_itself", 0, &["1 of emulated H100 (sm_90): 9.0, 132 SMs, 232448 shared, clusters 1"]);
     let t4 = "3 of emulated T4 (sm_75): 7.5, 40 SMs, 65536 shared, clusters 0";
     run("--arch sm_75 --devices 3", "describes_itself", 0, &[t4]);
+}
+
+#[test]
+fn the_properties_have_the_layout_of_the_programs_own_cuda() {
+    run("", "properties_match_attributes", 0, &[]);
 }
 
 #[test]
@@ -66,12 +68,12 @@ fn kernels_print_and_assert() {
 
 #[test]
 fn a_fault_fails_all_later_calls() {
-    run("", "overruns", 1, &["kernel fault", "add", "api.cu:17", "past the end"]);
+    run("", "overruns", 1, &["kernel fault", "add", "api.cu:19", "past the end"]);
 }
 
 #[test]
 fn unchecked_keeps_only_the_bounds() {
-    for (case, phrase) in [("reads_uninitialised_memory", "api.cu:17"), ("races", "race")] {
+    for (case, phrase) in [("reads_uninitialised_memory", "api.cu:19"), ("races", "race")] {
         run("", case, 1, &[phrase]);
         run("--unchecked", case, 0, &[]);
     }
@@ -90,21 +92,16 @@ fn a_call_that_is_lacking_is_named() {
 
 #[test]
 fn cub_and_cooperative_groups_give_right_answers_with_no_alarm() {
-    let Some(program) =
-        built("libraries", "-gencode=arch=compute_80,code=compute_80 -gencode=arch=compute_90,code=compute_90")
-    else {
-        return;
-    };
+    let program =
+        built("libraries", "-gencode=arch=compute_80,code=compute_80 -gencode=arch=compute_90,code=compute_90");
     for architecture in ["--arch sm_80", "--arch sm_90"] {
         for case in ["block_reduce", "block_scan", "grid_sync", "clusters"] {
-            expect(emulate(architecture).unwrap().arg(&program).arg(case), 0, &["passed"]);
+            expect(emulate(architecture).arg(&program).arg(case), 0, &["passed"]);
         }
     }
 }
 
 #[test]
 fn a_tiled_product_is_right_and_raises_no_alarm() {
-    if let Some(program) = built("tiled", "") {
-        assert_eq!(expect(emulate("").unwrap().arg(program), 0, &[]).stdout, "0 elements are wrong\n");
-    }
+    assert_eq!(expect(emulate("").arg(built("tiled", "")), 0, &[]).stdout, "0 elements are wrong\n");
 }

@@ -1,13 +1,10 @@
 //! Finding the PTX in programs that were built in different ways.
 
-use super::{built, emulate};
-use crate::support::{expect, program};
+use crate::{built, emulate, expect, scratch};
 
 #[track_caller]
 fn run(build_flags: &str, flags: &str, code: i32, phrases: &[&str]) {
-    if let Some(program) = built("small", build_flags) {
-        expect(emulate(flags).unwrap().arg(program), code, phrases);
-    }
+    expect(emulate(flags).arg(built("small", build_flags)), code, phrases);
 }
 
 #[test]
@@ -27,21 +24,16 @@ fn every_compression_is_read() {
 
 #[test]
 fn a_build_that_cannot_be_emulated_is_explained() {
-    if built("small", "-arch=sm_80 --no-compress").is_none() {
-        return;
-    }
-    let folder = tempfile::tempdir_in(program().parent().unwrap()).unwrap();
+    let folder = scratch();
     let program = folder.path().join("small");
     let cases = [
         ("-lineinfo -cudart=static", ["statically linked", "-cudart shared"]),
         ("-cudart=shared -gencode=arch=compute_90,code=sm_90", ["say_architecture() in small", "no PTX"]),
     ];
     for (flags, phrases) in cases {
-        let mut build = emulate("").unwrap();
-        build
-            .args(["env", "-u", "NVCC_APPEND_FLAGS", "nvcc", "tests/fixtures/emulate/small.cu"])
-            .args(flags.split(' '));
+        let mut build = emulate("");
+        build.args(["env", "-u", "NVCC_APPEND_FLAGS", "nvcc", "tests/fixtures/small.cu"]).args(flags.split(' '));
         expect(build.arg("-o").arg(&program), 0, &[]);
-        expect(emulate("").unwrap().arg(&program), 2, &phrases);
+        expect(emulate("").arg(&program), 2, &phrases);
     }
 }

@@ -1,0 +1,9 @@
+#include "case.h"
+
+__device__ unsigned ticket;
+
+KERNEL lacks_a_fence(int* a, int* b) {
+  if (threadIdx.x) return;
+  a[blockIdx.x] = 1;
+  if (atomicAdd(&ticket, 1) == 1) *b = a[0];  // FAULT
+}
