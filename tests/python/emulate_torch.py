@@ -83,6 +83,23 @@ class Operations(unittest.TestCase):
         self.assertGreater(start.elapsed_time(end), 0)
 
 
+class Learning(unittest.TestCase):
+    def test_a_small_network_learns(self) -> None:
+        torch.manual_seed(0)
+        points = torch.randn(64, 2, device="cuda")
+        labels = (points[:, 0] * points[:, 1] > 0).long()
+        network = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 2)).cuda()
+        optimiser = torch.optim.Adam(network.parameters(), lr=0.03)
+        losses = []
+        for _ in range(60):
+            optimiser.zero_grad()
+            loss = functional.cross_entropy(network(points), labels)
+            loss.backward()
+            optimiser.step()
+            losses.append(loss.item())
+        self.assertLess(losses[-1], losses[0] / 4)
+
+
 def captured(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
