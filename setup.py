@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import importlib.metadata
 import importlib.util
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -21,22 +21,36 @@ sys.path.insert(0, str(ROOT / "scripts"))
 import toolchain
 
 # The release of tch that binds each release of PyTorch.
-TCH_VERSIONS = {"2.11": "0.24.0", "2.13": "0.26.0", "2.15": "0.27.0"}
-CRATE = ("Cargo.toml", "Cargo.lock", "build.rs", "benches", "emulator", "kernels", "python", "src", "tests")
+TCH_VERSIONS = {"2.11": "0.24.0", "2.13": "0.26.0", "2.15": "0.27.0", "2.16": "0.28.0"}
+CRATE = ("Cargo.toml", "Cargo.lock", "build.rs", "benches", "crates", "kernels", "python", "src", "tests")
 # setuptools before 70.1, which Python 3.10 and 3.11 put in a new environment, cannot write a wheel without it.
 WHEEL = toolchain.Component("wheel", "0.1 MB, 0.3 MB on disk", ("wheel==0.43.0",))
-
-TORCH = importlib.util.find_spec("torch")
-TORCH_VERSION = importlib.metadata.version("torch").partition("+")[0] if TORCH else toolchain.TORCH_VERSION
 
 
 def release(version: str) -> str:
     return ".".join(version.split(".")[:2])
 
 
+def find_own_torch() -> Path | None:
+    """The package of the environment that is being installed into."""
+    if (module := importlib.util.find_spec("torch")) and module.origin:
+        return Path(module.origin).parent
+    # pip isolates a build by these variables. Building for another PyTorch would then replace the user's.
+    unisolated = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
+    probe = "import importlib.util as u; print(u.find_spec('torch').origin)"
+    found = subprocess.run([sys.executable, "-c", probe], env=unisolated, capture_output=True, text=True, check=False)
+    return Path(found.stdout.strip()).parent if found.returncode == 0 else None
+
+
+TORCH = find_own_torch()
+TORCH_VERSION = toolchain.TORCH_VERSION
+if TORCH:
+    TORCH_VERSION = runpy.run_path(str(TORCH / "version.py"))["__version__"].partition("+")[0]
+
+
 def find_libtorch() -> Path:
     """The folder with lib/ and include/. Conda's package only links to it."""
-    package = Path(TORCH.origin).parent if TORCH and TORCH.origin else toolchain.install(toolchain.TORCH) / "torch"
+    package = TORCH or toolchain.install(toolchain.TORCH) / "torch"
     return (package / "lib/libc10.so").resolve().parents[1]
 
 
@@ -56,11 +70,11 @@ def cargo_environment(libtorch: Path, target: Path) -> dict[str, str]:
     # Compilers would otherwise put these folders in the messages of assertions.
     aliases = {
         Path(os.environ.get("CARGO_HOME") or Path.home() / ".cargo"): "cargo",
-        libtorch: "torch",
         target: "target",
     }
     rust_flags = [f"--remap-path-prefix={folder}={alias}" for folder, alias in aliases.items()]
-    c_flags = shlex.join(f"-ffile-prefix-map={folder}={alias}" for folder, alias in aliases.items())
+    c_aliases = {ROOT: ".", **aliases, libtorch: "torch"}
+    c_flags = shlex.join(f"-ffile-prefix-map={folder}={alias}" for folder, alias in c_aliases.items())
     return {
         **os.environ,
         **{name: f"{os.environ.get(name, '')} {c_flags}" for name in ("CFLAGS", "CXXFLAGS")},
@@ -109,7 +123,10 @@ def wheel_command() -> type:
 
 
 if release(TORCH_VERSION) not in TCH_VERSIONS:
-    sys.exit(f"this is PyTorch {TORCH_VERSION}, and lltm-bench can be built for {', '.join(TCH_VERSIONS)}")
+    sys.exit(
+        f"this is PyTorch {TORCH_VERSION}, and lltm-bench can be built for {', '.join(TCH_VERSIONS)}, which the tch "
+        "crate binds. Install one of those, or only lltm-emulate"
+    )
 
 setup(
     version=re.findall(r'^version = "(.*)"', (ROOT / "Cargo.toml").read_text(encoding="utf-8"), re.MULTILINE)[0],

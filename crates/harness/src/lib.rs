@@ -34,6 +34,6 @@ use lltm_results as report;
 use lltm_system::files;
 
 /// The path of a tool that the build had. A wheel holds no path of the machine that built it.
-fn remembered(path: Option<&str>) -> Option<std::path::PathBuf> {
-    path.filter(|_| option_env!("LLTM_FOR_WHEEL").is_none()).map(Into::into)
+const fn remembered(path: Option<&str>) -> Option<&str> {
+    if option_env!("LLTM_FOR_WHEEL").is_some() { None } else { path }
 }

@@ -63,5 +63,6 @@ impl Compiler {
 
 /// What the virtual GPU cannot find for itself.
 pub fn known_tools() -> KnownTools {
-    KnownTools { nvcc: crate::remembered(option_env!("NVCC")), libtorch: torch::library_folder() }
+    let nvcc = const { crate::remembered(option_env!("NVCC")) };
+    KnownTools { nvcc: nvcc.map(Into::into), libtorch: torch::library_folder() }
 }

@@ -57,7 +57,9 @@ impl Interpreter {
         let start = format!("import sys; sys.path[0] = sys.argv[1]; from {PACKAGE}.serve import main; main()");
         command.args(["-u", "-c", &start]).arg(folder);
         // Extensions are built by ninja. The one that scripts/cargo found serves if the user has none.
-        if let Some(tools) = crate::remembered(option_env!("NINJA")).as_deref().and_then(Path::parent) {
+        if let Some(tools) =
+            const { crate::remembered(option_env!("NINJA")) }.and_then(|ninja| Path::new(ninja).parent())
+        {
             let path = env::var_os("PATH").unwrap_or_default();
             command.env("PATH", env::join_paths(env::split_paths(&path).chain([tools.into()])).unwrap_or(path));
         }
