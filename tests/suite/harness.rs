@@ -1,4 +1,6 @@
 //! Runs the tests. Unlike Rust's own harness, it counts one that finds it cannot run as ignored, and not as passed.
+//!
+//! A slow test runs with `--ignored` or `--include-ignored`, or when a filter chooses it.
 
 use std::{cell::RefCell, panic::resume_unwind, process::ExitCode, thread};
 
@@ -8,6 +10,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 pub struct Test {
     pub path: &'static str,
     pub run: fn(),
+    pub is_slow: bool,
 }
 
 inventory::collect!(Test);
@@ -34,7 +37,9 @@ pub fn main() -> ExitCode {
     filters.extend(arguments.filter.take());
     let matches = |name: &str, filter: &String| if arguments.exact { name == filter } else { name.contains(filter) };
     let is_chosen = |test: &Trial| filters.is_empty() || filters.iter().any(|filter| matches(test.name(), filter));
-    let mut trials: Vec<Trial> = inventory::iter::<Test>().map(trial).filter(is_chosen).collect();
+    let in_its_tier =
+        |test: &'static Test| trial(test).with_ignored_flag(test.is_slow && (filters.is_empty() || arguments.ignored));
+    let mut trials: Vec<Trial> = inventory::iter::<Test>().map(in_its_tier).filter(is_chosen).collect();
     trials.sort_by(|one, other| one.name().cmp(other.name()));
     libtest_mimic::run(&arguments, trials).exit_code()
 }

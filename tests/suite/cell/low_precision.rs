@@ -82,7 +82,7 @@ fn the_command_line_takes_every_dtype() {
     expect(bench("compare").args([&results, &results]), 0, &["cpp"]);
     expect(&mut bench(&format!("{} -b 2 -s 8 -r 3 --dtype f16 --steps 3", cuda_here())), 0, &["Forward: "]);
     expect(&mut bench("all -b 2 -s 8 -r 3 --dtype f16 -d"), 0, &["conditions: f64"]);
-    expect(&mut bench("profile -b 1 -s 8 --d"), 0, &["forward_fused_f64"]);
+    expect(&mut bench("profile -b 1 -s 8 --do"), 0, &["forward_fused_f64"]);
     expect(&mut bench("py --dtype f8"), 2, &["f32, f64, bf16, f16"]);
 }
 

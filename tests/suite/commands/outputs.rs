@@ -46,7 +46,7 @@ fn expect_refusal(folder: &Path, arguments: &str, phrase: &str) {
     assert_eq!(expect(bench(arguments).current_dir(folder), 2, &[phrase]).stdout, "", "{arguments}");
 }
 
-#[test]
+#[test(slow)]
 fn every_output_of_every_command_is_refused_the_path_of_each_input() {
     let folder = tempfile::tempdir().unwrap();
     // It is no source file by its name, so only its being an input protects it.
