@@ -32,7 +32,7 @@
 //! # From PyTorch
 //!
 //! The crate also builds `liblltm.so`, which `torch.ops.load_library` turns into `torch.ops.lltm.cell`.
-//! `docs/library.md` in the package covers that, and what a build needs.
+//! `docs/reference/library.md` in the package covers that, and what a build needs.
 
 mod cell;
 #[cfg(feature = "cli")]

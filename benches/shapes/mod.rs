@@ -34,7 +34,7 @@ pub struct Args {
     dtype: Dtype,
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(i32).range(1..=1024))]
     threads: i32,
-    /// BxFxS, or BxFxSxT for a sequence [default: those of docs/performance.md]
+    /// BxFxS, or BxFxSxT for a sequence [default: those of docs/methods/performance.md]
     #[arg(long, value_delimiter = ',', value_parser = parse_shape)]
     shapes: Vec<Shape>,
     /// This many seeded random shapes instead, of which every second is a sequence

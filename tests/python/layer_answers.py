@@ -14,7 +14,7 @@ from torch.testing import assert_close
 # isort: split
 import lltm
 
-MANUAL = Path("docs/python.md")
+MANUAL = Path("docs/guides/train.md")
 CASES = 60
 
 

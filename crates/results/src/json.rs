@@ -1,4 +1,4 @@
-//! The result file. docs/results.md describes the format.
+//! The result file. docs/reference/results.md describes the format.
 
 use std::{
     io::{self, Write},

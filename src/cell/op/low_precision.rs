@@ -1,4 +1,4 @@
-//! What 16-bit storage and TF32 add to the LLTM's tolerance. See `docs/checking.md`.
+//! What 16-bit storage and TF32 add to the LLTM's tolerance. See `docs/methods/checking.md`.
 
 use tch::{Kind, Tensor};
 

@@ -1,4 +1,4 @@
-//! The LLTM's true answers, and how far from them a right implementation may be. See `docs/checking.md`.
+//! The LLTM's true answers, and how far from them a right implementation may be. See `docs/methods/checking.md`.
 
 use tch::{Device, Kind, Tensor};
 

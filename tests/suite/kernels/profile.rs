@@ -97,13 +97,13 @@ fn a_wrong_file_is_not_counted_and_no_file_is_lost() {
 
 #[test]
 fn the_manuals_tuning_step_removes_the_conflicts() {
-    let (original, manual) = (Kernel::starter(&[]), fs::read_to_string("docs/profiling.md").unwrap());
+    let (original, manual) = (Kernel::starter(&[]), fs::read_to_string("docs/guides/time-the-lltm.md").unwrap());
     let padded = Kernel::named("padded.cu", original.text.replace("[BACKWARD_SLICES][", "[BACKWARD_SLICES + 1]["));
     let findings = |kernel: &Kernel| {
         let printed = expect(&mut kernel.command("profile"), 0, &[]).stdout;
         printed.lines().filter(|line| line.contains("shared wavefronts it needs")).map(String::from).collect::<Vec<_>>()
     };
     let [finding] = &findings(&original)[..] else { panic!("not one finding") };
-    assert!(manual.contains(finding), "{finding}");
+    assert!(manual.contains(&finding.replace("my.cu", "first.cu")), "{finding}");
     assert_eq!(findings(&padded), [""; 0]);
 }

@@ -1,4 +1,4 @@
-//! Tolerances for an op that nobody has analysed, from how its reference behaves. See `docs/modules.md`.
+//! Tolerances for an op that nobody has analysed, from how its reference behaves. See `docs/methods/checking.md`.
 
 use tch::{Kind, Tensor};
 

@@ -1,4 +1,4 @@
-//! What a ratio of times shows, and why it may show nothing. docs/verdicts.md gives the rules.
+//! What a ratio of times shows, and why it may show nothing. docs/methods/timing.md gives the rules.
 
 use crate::{Record, statistics::Estimate};
 
