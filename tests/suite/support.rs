@@ -68,11 +68,17 @@ pub fn expect(command: &mut assert_cmd::Command, code: i32, phrases: &[&str]) ->
 }
 
 pub fn wait_until(what: &str, condition: impl Fn() -> bool) {
-    let is_met = (0..12_000).any(|_| {
-        std::thread::sleep(std::time::Duration::from_millis(10));
+    let is_met = (0..2_400).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(50));
         condition()
     });
     assert!(is_met, "gave up waiting until {what}");
+}
+
+/// The command lines that name this text.
+pub fn processes_naming(text: &str) -> Vec<String> {
+    let lines = std::fs::read_dir("/proc").unwrap().flat_map(|entry| std::fs::read(entry?.path().join("cmdline")));
+    lines.map(|line| String::from_utf8_lossy(&line).into_owned()).filter(|line| line.contains(text)).collect()
 }
 
 /// Python, if it has the comma-separated `modules`. Otherwise the test is reported as skipped.

@@ -78,7 +78,7 @@ pub fn run(args: Args, tools: KnownTools) -> Result<ExitCode> {
     let profiled = args.profile.is_some();
     let options = Options { checked, profiled, time_limit: args.time_limit, ..Options::default() };
     let settings = Settings { card: args.arch, devices: args.devices.into(), options, tools };
-    let folder = tempfile::Builder::new().prefix("lltm-emulate-").tempdir();
+    let folder = lltm_system::scratch::ScratchFolder::new("emulate");
     let folder = folder.map_err(|cause| journal::no_room(&env::temp_dir(), cause))?;
     let mut command = Command::new(&args.command[0]);
     prepare(command.args(&args.command[1..]), &settings, folder.path())?;

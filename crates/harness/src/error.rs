@@ -17,13 +17,16 @@ pub enum Error {
     /// A bad argument, tensor or file.
     #[error("{0}")]
     Invalid(String),
+    /// There is no answer, through no fault of the input: a disk is full, or a check ran out of its budget.
+    #[error("{0}")]
+    NotJudged(String),
     /// Something needed is not on this machine.
     #[error("{0}")]
     Unavailable(String),
     /// libtorch refused an operation, for instance for lack of memory.
     #[error("libtorch: {0}")]
     Torch(String),
-    /// The user pressed Ctrl-C.
+    /// The user pressed Ctrl-C, or the process got SIGTERM.
     #[error("interrupted")]
     Interrupted,
 }
@@ -61,9 +64,9 @@ impl Error {
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Failed(_) => 1,
-            Self::Invalid(_) | Self::Torch(_) => 2,
+            Self::Invalid(_) | Self::NotJudged(_) | Self::Torch(_) => 2,
             Self::Unavailable(_) => 3,
-            Self::Interrupted => 130,
+            Self::Interrupted => crate::interrupt::exit_code(),
         }
     }
 

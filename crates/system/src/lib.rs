@@ -3,6 +3,7 @@
 pub mod files;
 mod outputs;
 pub mod process;
+pub mod scratch;
 
 use std::{fmt, path::Path};
 

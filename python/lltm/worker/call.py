@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .errors import Fault
-from .streams import other_streams_held
-from .subject import Bound, Subject, Tensors
+from .streams import run_with_others_held
+from .subject import Bound, Subject, Tensors, forget_stream
 
 M_PERTURB = -6
 # glibc fills new blocks with the complement of the low byte, and 0xff bytes are a NaN.
@@ -54,25 +54,47 @@ def lacks_backward(outputs: Tensors) -> bool:
     return any(one and one.backward is base.backward and one.vjp is base.vjp for one in classes)
 
 
+def one_call(
+    subject: Subject, bound: Bound, incoming: Tensors, wanted: list[str], look: Callable[[Tensors], None]
+) -> Tensors:
+    """`look` gets the results of each pass as soon as that has returned."""
+    for name, leaf in bound.leaves.items():
+        leaf.requires_grad_(name in wanted)
+    for name in wanted:
+        forget_stream(bound.leaves[name])
+    with poisoned_allocations(), torch.set_grad_enabled(bool(wanted)):
+        outputs = bound.name_outputs(bound.forward())
+        look(outputs)
+        if wanted and lacks_backward(outputs):
+            raise Fault("NoBackward", "its autograd Function defines none")
+        gradients = gradients_of(subject, bound, outputs, incoming, wanted)
+        look(gradients)
+    return outputs | gradients
+
+
 def answers(
     subject: Subject, bound: Bound, incoming: Tensors, wanted: list[str], hold_seconds: float | None
 ) -> Tensors:
     """With `hold_seconds`, the results must be ready on the current stream while the others are held back."""
-    for name, leaf in bound.leaves.items():
-        leaf.requires_grad_(name in wanted)
-    watch = other_streams_held(hold_seconds) if hold_seconds else contextlib.nullcontext()
-    with poisoned_allocations(), torch.set_grad_enabled(bool(wanted)), watch:
-        outputs = bound.name_outputs(bound.forward())
-        early = {name: output.detach().clone() for name, output in outputs.items() if hold_seconds}
-        if wanted and lacks_backward(outputs):
-            raise Fault("NoBackward", "its autograd Function defines none")
-        gradients = gradients_of(subject, bound, outputs, incoming, wanted)
-        early |= {name: gradient.clone() for name, gradient in gradients.items() if hold_seconds}
-    found = outputs | gradients
-    for name, copy in early.items():
-        if not copy.cpu().allclose(found[name].detach().cpu(), 0, 0, equal_nan=True):
-            raise Fault(
-                "Stream",
-                f"work is left on another stream: `{name}` was not ready on the current one when the call returned",
-            )
-    return found | bound.buffers()
+    if not hold_seconds:
+        return one_call(subject, bound, incoming, wanted, lambda _: None) | bound.buffers()
+    calls: list[tuple[Tensors, Tensors]] = []
+
+    def copies(tensors: Tensors) -> Tensors:
+        return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+    def call() -> None:
+        early: Tensors = {}
+        found = one_call(subject, bound, incoming, wanted, lambda results: early.update(copies(results)))
+        calls.append((early, found | copies(bound.buffers())))
+
+    run_with_others_held(call, hold_seconds)
+    for early, found in calls:
+        for name, copy in early.items():
+            if not copy.cpu().allclose(found[name].detach().cpu(), 0, 0, equal_nan=True):
+                raise Fault(
+                    "Stream",
+                    f"work is left on another stream: `{name}` was not ready on the current one when the call returned",
+                )
+    _, first = calls[0]
+    return first

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import operator
 from collections.abc import Callable
 from time import perf_counter
@@ -12,15 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .errors import Refused
-from .streams import cuda, hold
-from .subject import Bound, Subject, Tensors
+from .errors import Refused, Unavailable
+from .streams import cuda, hold, upload
+from .subject import Bound, Subject, Tensors, forget_stream
 
 HOLD_SECONDS = 1.0
 GRAPH_HOLD_SECONDS = 0.02
 FLUSHED_CACHES = 2
 REHEARSALS = 2
-COLLECTIONS = 3
 # Seconds for one pass of each phase. None for a reading that is not what its clock promises.
 Run = list[float | None]
 
@@ -51,6 +49,17 @@ class Passes:
     def clear(self) -> None:
         for parameter in self.bound.parameters:
             parameter.grad = None
+
+    def clear_all(self) -> None:
+        for leaf in self.leaves:
+            leaf.grad = None
+
+    def run_each(self, works: list[Callable[[], Any]]) -> list[Any]:
+        results = []
+        for work in works:
+            self.clear()
+            results.append(work())
+        return results
 
 
 def by_wall(passes: Passes, has_backward: bool, wait: Callable[[], object]) -> Run:
@@ -109,16 +118,9 @@ class EventClock:
             cuda.synchronize()
             if self.flush is not None:
                 self.flush.zero_()
-            found, seconds, was_held = between_events(functools.partial(self.run_each, group), HOLD_SECONDS)
+            found, seconds, was_held = between_events(functools.partial(self.passes.run_each, group), HOLD_SECONDS)
             results, total, is_true = results + found, total + seconds, is_true and was_held
         return results, total / len(works) if is_true else None
-
-    def run_each(self, works: list[Callable[[], Any]]) -> list[Any]:
-        results = []
-        for work in works:
-            self.passes.clear()
-            results.append(work())
-        return results
 
     def __call__(self) -> Run:
         returned, forward = self.phase([self.passes.forward] * self.count)
@@ -128,63 +130,82 @@ class EventClock:
 
 
 class GraphClock:
+    """As in Rust, each phase of each run is captured afresh on a side stream, uploaded, and launched once."""
+
     def __init__(self, passes: Passes, has_backward: bool, count: int) -> None:
-        self.passes, self.count, self.stream, self.pool = passes, count, cuda.Stream(), cuda.graph_pool_handle()
+        if not hasattr(cuda.CUDAGraph, "raw_cuda_graph_exec"):
+            raise Unavailable(f"PyTorch {torch.__version__} is too old for --clock graph-replay; use 2.11 or newer")
+        self.passes, self.has_backward, self.count = passes, has_backward, count
+        self.stream, self.pool = cuda.Stream(), cuda.graph_pool_handle()
         self.graphs: list[Any] = []
-        # An earlier call's autograd graph would tie the gradients to the stream that it ran on. A cycle that only a
-        # C++ object refers to is found by the collection after the one that frees that object.
-        for _ in range(COLLECTIONS):
-            gc.collect()
         cuda.synchronize()
-        with cuda.stream(self.stream):
-            for _ in range(REHEARSALS):
-                expected = [one.detach().clone() for one in self.both(has_backward, 1, lambda work: work())]
-            self.results = self.both(has_backward, count, self.capture)
+        for _ in range(REHEARSALS):
+            self.both(count, lambda work: work())
+        self.require_whole_capture()
+
+    def require_whole_capture(self) -> None:
+        self.passes.clear_all()
+        eager = self.both(1, lambda work: work())
         cuda.synchronize()
-        for result in self.results:
+        expected = [one.clone() for one in eager]
+        self.passes.clear_all()
+        results = self.capture_run(1)
+        for result in results:
             result.data.zero_()
-        self()
-        for found, wanted in zip(self.results, expected, strict=True):
-            error = (found.detach().double() - wanted.double()).abs().sum()
+        self.launch()
+        for found, wanted in zip(results, expected, strict=True):
+            error = (found.double() - wanted.double()).abs().sum()
             if not error <= 0.01 * wanted.double().abs().sum() + 1e-4 * wanted.numel():
                 raise Refused(
                     "a CUDA graph of it gives other answers, so some of its work is not on the current stream; "
                     "launch on that, or use another --clock"
                 )
 
+    def capture_run(self, count: int) -> list[Tensor]:
+        # The pool lasts only while a graph uses it.
+        previous, self.graphs = self.graphs, []
+        results = self.both(count, self.capture)
+        del previous
+        cuda.synchronize()
+        return results
+
     def capture(self, work: Callable[[], Any]) -> Any:
         cuda.synchronize()
-        self.graphs.append(cuda.CUDAGraph())
-        self.graphs[-1].capture_begin(self.pool)
+        graph = cuda.CUDAGraph()
+        graph.capture_begin(self.pool)
         try:
-            return work()
+            result = work()
         finally:
-            self.graphs[-1].capture_end()
+            graph.capture_end()
+        upload(graph, self.stream)
+        self.graphs.append(graph)
+        return result
 
-    def both(self, has_backward: bool, count: int, run: Callable[[Callable[[], Any]], Any]) -> list[Tensor]:
-        """The last pass's outputs and gradients."""
-        returned = run(lambda: [self.passes.forward() for _ in range(count)])
-        results = [output.detach() for output in self.passes.outputs(returned[-1]).values()]
-        if not has_backward:
-            return results
-        backwards = list(map(self.passes.prepare_backward, returned))
+    def both(self, count: int, run: Callable[[Callable[[], Any]], Any]) -> list[Tensor]:
+        """The last pass's outputs and gradients. `run` is given each phase."""
+        with cuda.stream(self.stream):
+            returned = run(lambda: [self.passes.forward() for _ in range(count)])
+            results = list(self.passes.outputs(returned[-1]).values())
+            if self.has_backward:
+                backwards = list(map(self.passes.prepare_backward, returned))
+                gradients = run(lambda: self.passes.run_each(backwards))[-1]
+                gradients = gradients or [leaf.grad for leaf in self.passes.leaves]
+                # The gradient of a sum can be one element, expanded, which cannot be overwritten.
+                results += [one for one in gradients if one is not None and one.is_contiguous()]
+        return [result.detach() for result in results]
 
-        def each_backward() -> Any:
-            for backward in backwards:
-                for leaf in self.passes.leaves:
-                    leaf.grad = None
-                gradients = backward()
-            return gradients or [leaf.grad for leaf in self.passes.leaves]
-
-        # The gradient of a sum can be one element, expanded, which cannot be overwritten.
-        return results + [one for one in run(each_backward) if one is not None and one.is_contiguous()]
+    def launch(self) -> list[float]:
+        return [between_events(graph.replay, GRAPH_HOLD_SECONDS)[1] for graph in self.graphs]
 
     def __call__(self) -> Run:
-        return [between_events(graph.replay, GRAPH_HOLD_SECONDS)[1] / self.count for graph in self.graphs]
+        self.capture_run(self.count)
+        return [seconds / self.count for seconds in self.launch()]
 
 
 def clock_of(kind: str, passes: Passes, has_backward: bool, count: int, device: torch.device) -> Callable[[], Run]:
     """`count` is the number of passes in a reading."""
+    for leaf in passes.leaves:
+        forget_stream(leaf)
     if kind == "wall":
         return functools.partial(by_wall, passes, has_backward, cuda.synchronize if device.type == "cuda" else tuple)
     if kind == "graph-replay":

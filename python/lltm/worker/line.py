@@ -40,11 +40,6 @@ def is_building(innermost: FrameType) -> bool:
     return False
 
 
-def awaited_lock(frame: FrameType) -> str | None:
-    is_waiting = frame.f_code.co_filename.endswith("torch/utils/file_baton.py")
-    return getattr(frame.f_locals.get("self"), "lock_file_path", None) if is_waiting else None
-
-
 class Line:
     def __init__(self) -> None:
         self.socket = socket.socket(fileno=os.dup(0))
@@ -78,12 +73,8 @@ class Line:
             self.send("Alive")
 
     def vouch_for_builds(self) -> None:
-        named_locks: set[str | None] = {None}
         while self.may_build.wait():
             time.sleep(HEARTBEAT_SECONDS)
             frames = list(sys._current_frames().values())
             if time.monotonic() - self.order_began < MOST_BUILD_SECONDS and any(map(is_building, frames)):
                 self.send("Alive")
-            for lock in set(map(awaited_lock, frames)) - named_locks:
-                named_locks.add(lock)
-                print(f"note: waiting for another build; if there is none, delete {lock}", file=sys.stderr, flush=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import faulthandler
 import importlib.util
 import os
@@ -20,8 +19,6 @@ from .line import Line
 
 if TYPE_CHECKING:
     from .session import Session
-
-PR_SET_PDEATHSIG = 1
 
 
 def find_pytorch(fallback: str | None) -> None:
@@ -66,9 +63,11 @@ class Server:
             if not order["is_exported"]:
                 files[role] = UserFile(path, dict(order["values"]))
         find_pytorch(order["fallback_packages"])
+        from .builds import guard_builds
         from .exported import ExportedSession
         from .session import Session
 
+        guard_builds()
         self.session = (ExportedSession if order["is_exported"] else Session)(order, files, self.line.note_progress)
         return self.session.load()
 
@@ -100,8 +99,6 @@ class Server:
 
 
 def main() -> None:
-    # The kernel ends this process with its parent, even in a loop that holds the interpreter's lock.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     # A shell's background job ignores SIGINT, by which lltm-bench lets a build remove its lock.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")

@@ -33,6 +33,14 @@ class Subject(Protocol):
     def incoming_name(self, output: str) -> str: ...
 
 
+def forget_stream(leaf: Tensor) -> None:
+    """A leaf's `AccumulateGrad` node keeps the stream of the call that made it, for as long as anything refers to that
+    call's graph. A capture on another stream then fails. PyTorch makes a new node when the leaf's dtype changes."""
+    values = leaf.data
+    leaf.data = values.new_empty(0, dtype=torch.float32 if values.dtype == torch.float64 else torch.float64)
+    leaf.data = values
+
+
 def adopt(parameter: Tensor, values: Tensor) -> Tensor:
     """Makes a module's parameter use this very memory."""
     parameter.data = values.detach()

@@ -70,7 +70,7 @@ pub fn measure(
 
 /// `tick` is called now and then with the runs done and planned, once those are known.
 fn run(index: usize, tick: &mut dyn FnMut(Option<(usize, usize)>)) -> Result<Measured> {
-    let mut worker = Worker::start(&mut this_command(&format!("--job={index}")), Prints::Shown)?;
+    let mut worker = Worker::start(this_command(&format!("--job={index}")), Prints::Shown)?;
     let mut show =
         |progress: Option<Progress>| tick(progress.map(|progress| (progress.runs_done, progress.runs_planned)));
     worker.ask_with_progress(&Order::Go, Patience::of(TIME_LIMIT), &mut show).map_err(|stop| match stop {

@@ -15,8 +15,10 @@ use lltm::{
         timing::{Runs, Sampling, Stopwatch, Workload, can_time, clock_of, measure},
     },
 };
+use tch::{Kind, Tensor};
 
 use super::emulator;
+use crate::support::{alone, on_gpu};
 
 const METHODS: [Method; 3] = [Method::Warm, Method::Flushed, Method::Graph];
 const THREE_RUNS: Sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(3) };
@@ -120,4 +122,34 @@ fn a_dropped_timer_lets_its_stream_go() {
         drop(timer);
         target.stream(&context).unwrap().synchronize().unwrap();
     }
+}
+
+/// Counts its passes on the host and on the GPU.
+struct Counting {
+    called: i64,
+    ran: Tensor,
+}
+
+impl Workload for Counting {
+    fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
+        let pass = |_| {
+            self.called += 1;
+            Ok(self.ran.f_add_scalar_(1).map(drop)?)
+        };
+        watch.time_passes("forward", pass).map(drop)
+    }
+}
+
+/// `modules::gpu` holds Python's side to the same rule.
+#[test]
+fn each_captured_pass_runs_once() {
+    if !on_gpu() || !alone() {
+        return;
+    }
+    let target = Target::Gpu(0);
+    let mut counting = Counting { called: 0, ran: Tensor::zeros([1], (Kind::Int64, target.device())) };
+    let mut clock = clock_of(ClockKind::GraphReplay, target).unwrap();
+    measure(&mut [&mut counting], &mut *clock, &THREE_RUNS, &mut |_| {}).unwrap();
+    assert!(counting.called >= 3);
+    assert_eq!(counting.ran.int64_value(&[0]), counting.called);
 }

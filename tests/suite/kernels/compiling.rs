@@ -11,7 +11,7 @@ use std::{
 use lltm::unstable::{cell::cuda::Source, gpu::compile::Unit};
 
 use super::{Kernel, PER_ELEMENT, modern::with_new_h, nvcc, wrong::SMALL};
-use crate::support::{bench, expect, program, skip, wait_until};
+use crate::support::{bench, expect, processes_naming, program, skip, wait_until};
 
 /// Its templates take minutes to expand.
 const SLOW: &str = "template <int DEPTH, int ID> __device__ float tree(float x) {
@@ -23,12 +23,6 @@ __global__ void slow(float* x) { *x = tree<17, 1>(*x); }
 
 fn slow_kernel() -> Kernel {
     Kernel::named("my.cu", fs::read_to_string(PER_ELEMENT).unwrap() + SLOW)
-}
-
-/// The command lines that name this text.
-fn processes_naming(text: &str) -> Vec<String> {
-    let lines = fs::read_dir("/proc").unwrap().flat_map(|entry| fs::read(entry?.path().join("cmdline")));
-    lines.map(|line| String::from_utf8_lossy(&line).into_owned()).filter(|line| line.contains(text)).collect()
 }
 
 fn entries(folder: &Path) -> usize {
@@ -59,7 +53,7 @@ fn the_time_limit_ends_the_compiler() {
     let Some(_) = nvcc() else { return };
     let kernel = slow_kernel();
     let source = Source::read(&kernel.path).unwrap();
-    let error = Unit { time_limit: Duration::from_secs(2), ..source.unit() }.ptx(87).unwrap_err();
+    let error = Unit { time_limit: Duration::from_secs(2), ..source.unit() }.ptx(87).err().unwrap();
     assert_eq!(error.to_string(), "my.cu did not compile within 2s");
     wait_until("no compiler is left", || processes_naming("compute_87").is_empty());
 }

@@ -22,6 +22,64 @@ fn every_clock_times_a_module() {
     }
 }
 
+/// The graph holds each leaf's `AccumulateGrad` node, which belongs to the stream of the call that made it.
+#[test]
+fn a_module_that_keeps_an_earlier_calls_autograd_graph_is_captured() {
+    let Some(project) = Project::new() else { return };
+    let keeps = "self.kept = self.weights.sum() + self.bias.sum() + input.sum(); old_h, old_cell = state";
+    project.cell("old_h, old_cell = state", keeps);
+    for mode in ["", "--direct"] {
+        let arguments = format!("py --module lltm.py -b 2 -f 3 -s 4 -r 3 --clock graph-replay {mode} {}", on_gpu());
+        let found = project.expect(&arguments, 0, &["Forward: "]);
+        assert!(!found.stderr.contains("Warning"), "{}", found.stderr);
+    }
+}
+
+/// `clocks::device` holds Rust's side to the same rule.
+#[test]
+fn each_captured_pass_of_a_module_runs_once() {
+    let Some(project) = Project::new() else { return };
+    project.softmax(
+        "if not hasattr(self, 'ran'): self.ran, self.called, self.captured = torch.zeros(1, device=x.device), 0, 0
+    if torch.cuda.is_current_stream_capturing(): self.captured += 1
+    elif self.captured: print('ran', 'once' if self.ran.item() == self.called else 'otherwise', self.captured >= 3)
+    self.called += 1; self.ran.add_(1)
+    return x.softmax(-1)",
+    );
+    let arguments = format!("py --reference reference.py --module mine.py -r 3 --clock graph-replay {}", on_gpu());
+    let found = project.expect(&arguments, 0, &["ran once True"]);
+    assert!(!found.stderr.contains("otherwise"), "{}", found.stderr);
+}
+
+/// As a card may, it makes the current stream wait whenever another stream in its hardware queue does.
+const EIGHT_QUEUES: &str = "import torch
+wait_event = torch.cuda.Stream.wait_event
+streams = [torch.cuda.Stream() for _ in range(32)]
+queue = lambda stream: streams.index(stream) % 8 if stream in streams else 0
+def wait_with_its_queue(stream, event):
+    wait_event(stream, event)
+    if queue(stream) == queue(torch.cuda.current_stream()):
+        wait_event(torch.cuda.current_stream(), event)
+torch.cuda.Stream.wait_event = wait_with_its_queue
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        main, side = torch.cuda.current_stream(), streams[8]
+        wait_event(side, main.record_event())
+        with torch.cuda.stream(side), torch.no_grad():
+            y = x.softmax(-1)
+        JOIN
+        return y
+";
+
+#[test]
+fn work_left_on_a_stream_in_the_current_ones_queue_is_found() {
+    let Some(project) = Project::new() else { return };
+    project.write("reference.py", SOFTMAX).write("mine.py", EIGHT_QUEUES.replace("JOIN", ""));
+    project.check(&format!("--one-failure {}", on_gpu()), 1, &["work is left on another stream"]);
+    project.write("mine.py", EIGHT_QUEUES.replace("JOIN", "wait_event(main, side.record_event())"));
+    project.check(on_gpu(), 0, &["mine.py: Ok"]);
+}
+
 #[test]
 fn work_left_on_another_stream_is_found() {
     let Some(project) = Project::new() else { return };

@@ -1,6 +1,7 @@
 //! The user's Python, through `--module` and `--reference`.
 
 mod any_op;
+mod builds;
 mod errors;
 mod examples;
 mod gpu;

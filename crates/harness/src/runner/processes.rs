@@ -27,7 +27,7 @@ pub fn gather(
                 break;
             }
             steps.reach(done, count);
-            let mut worker = Worker::start(&mut this_command("--worker"), Prints::Hidden)?;
+            let mut worker = Worker::start(this_command("--worker"), Prints::Hidden)?;
             // It has the time limits of this process for all that can hang.
             saver.absorb(worker.ask(&(), Patience::of(f64::INFINITY)).map_err(Error::from)?)?;
         }

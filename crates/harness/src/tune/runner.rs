@@ -59,7 +59,14 @@ impl Runner {
     fn worker(&mut self) -> Result<&mut Worker> {
         Ok(match &mut self.worker {
             Some(worker) => worker,
-            none => none.insert(Worker::start(&mut self.command, Prints::Hidden)?),
+            none => none.insert(Worker::start(copy_of(&self.command), Prints::Hidden)?),
         })
     }
+}
+
+/// Starting a worker uses its command up.
+fn copy_of(command: &Command) -> Command {
+    let mut copy = Command::new(command.get_program());
+    copy.args(command.get_args()).envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    copy
 }

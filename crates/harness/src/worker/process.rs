@@ -6,18 +6,14 @@ use std::{
     io::{self, BufRead, BufReader, ErrorKind},
     os::{
         fd::OwnedFd,
-        unix::{
-            fs::FileExt,
-            net::UnixStream,
-            process::{CommandExt, ExitStatusExt},
-        },
+        unix::{fs::FileExt, net::UnixStream, process::ExitStatusExt},
     },
-    process::{Child, Command, Stdio},
+    process::{Command, Stdio},
     time::Duration,
 };
 
+use lltm_system::process::{Group, ProcessTree, Signal};
 use serde::{Serialize, de::DeserializeOwned};
-use wait_timeout::ChildExt;
 
 use super::protocol::{Reply, send};
 use crate::{
@@ -66,9 +62,9 @@ pub fn this_command(flag: &str) -> Command {
     command
 }
 
-/// Dropping it ends the process, and those that it has started.
+/// Its process, and all that this has started, end when it is dropped or when this process dies.
 pub struct Worker {
-    child: Child,
+    tree: ProcessTree,
     socket: BufReader<UnixStream>,
     stderr: Option<File>,
     is_busy: bool,
@@ -77,13 +73,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn start(command: &mut Command, prints: Prints) -> Result<Self> {
-        Self::spawn(command, prints).map_err(|cause| {
-            Error::Unavailable(format!("cannot start {} as a worker: {cause}", command.get_program().display()))
-        })
+    pub fn start(command: Command, prints: Prints) -> Result<Self> {
+        let program = command.get_program().to_owned();
+        Self::spawn(command, prints)
+            .map_err(|cause| Error::Unavailable(format!("cannot start {} as a worker: {cause}", program.display())))
     }
 
-    fn spawn(command: &mut Command, prints: Prints) -> io::Result<Self> {
+    fn spawn(mut command: Command, prints: Prints) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(POLL))?;
         let stderr = (prints == Prints::Hidden).then(tempfile::tempfile).transpose()?;
@@ -91,15 +87,13 @@ impl Worker {
             Some(file) => command.stdout(Stdio::null()).stderr(file.try_clone()?),
             None => command.stdout(io::stderr()),
         };
+        command.stdin(OwnedFd::from(theirs));
         // In a group of its own it misses Ctrl-C, which would otherwise be taken for a crash.
-        let child = command.stdin(OwnedFd::from(theirs)).process_group(0).spawn();
-        // The command's copy of their end would hide the worker's death.
-        command.stdin(Stdio::null());
-        let child = child?;
+        let tree = ProcessTree::spawn(command, Group::Own)?;
         // If memory runs out, the kernel should end the worker and not the user's other programs.
-        let _ = fs::write(format!("/proc/{}/oom_score_adj", child.id()), "1000");
+        let _ = fs::write(format!("/proc/{}/oom_score_adj", tree.id()), "1000");
         Ok(Self {
-            child,
+            tree,
             socket: BufReader::new(ours),
             stderr,
             is_busy: false,
@@ -114,7 +108,7 @@ impl Worker {
     }
 
     pub fn id(&self) -> u32 {
-        self.child.id()
+        self.tree.id()
     }
 
     /// An order that has no answer. If the worker is dead, the next order finds out.
@@ -135,7 +129,7 @@ impl Worker {
     ) -> Attempt<Answer> {
         self.tell(order);
         if std::mem::take(&mut self.is_suspended) {
-            self.signal(libc::SIGCONT);
+            self.signal(Signal::CONT);
         }
         let (mut limit, mut progress) = (patience.at_first, None);
         self.is_busy = true;
@@ -171,7 +165,7 @@ impl Worker {
     }
 
     fn death(&mut self) -> Fault {
-        let Ok(Some(status)) = self.child.wait_timeout(DYING) else {
+        let Ok(Some(status)) = self.tree.wait_timeout(DYING) else {
             return Fault::new(Defect::Death { status: 0 }, "the worker sent nonsense");
         };
         let mut last_words = Vec::new();
@@ -187,29 +181,20 @@ impl Worker {
     /// Until its next order.
     pub fn suspend(&mut self) {
         self.is_suspended = true;
-        self.signal(libc::SIGSTOP);
+        self.signal(Signal::STOP);
     }
 
     /// To the worker alone.
-    pub fn signal(&self, signal: i32) {
-        kill(self.id() as i32, signal);
+    pub fn signal(&self, signal: Signal) {
+        self.tree.signal(signal);
     }
-}
-
-#[allow(unsafe_code)]
-fn kill(target: i32, signal: i32) {
-    // SAFETY: it touches no memory.
-    unsafe { libc::kill(target, signal) };
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        let group = -(self.id() as i32);
         if self.is_busy {
-            kill(group, libc::SIGINT);
-            let _ = self.child.wait_timeout(GRACE);
+            self.tree.signal_group(Signal::INT);
+            let _ = self.tree.wait_timeout(GRACE);
         }
-        kill(group, libc::SIGKILL);
-        let _ = self.child.wait();
     }
 }

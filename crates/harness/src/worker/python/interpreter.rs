@@ -14,8 +14,9 @@ macro_rules! sources {
     };
 }
 
-const SOURCES: [(&str, &str); 16] = sources![
+const SOURCES: [(&str, &str); 17] = sources![
     "__init__",
+    "builds",
     "call",
     "cell",
     "clocks",

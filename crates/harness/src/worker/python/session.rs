@@ -10,8 +10,8 @@ use std::{
     time::Duration,
 };
 
+use lltm_system::{process::Signal, scratch::ScratchFolder};
 use serde::de::DeserializeOwned;
-use tempfile::TempDir;
 
 use super::{
     Entry,
@@ -86,7 +86,7 @@ pub struct Session {
     /// The user's files, of which the last is the one under test.
     paths: Vec<String>,
     /// After the worker, which writes to it.
-    folder: TempDir,
+    folder: ScratchFolder,
 }
 
 impl Session {
@@ -152,7 +152,7 @@ impl Session {
             (Some(fault), _) => fault.into(),
             (None, Err(Stop::Fault(fault))) => match fault.defect {
                 Defect::Hang => {
-                    worker.signal(libc::SIGUSR1);
+                    worker.signal(Signal::USR1);
                     thread::sleep(TRACING);
                     Fault { message: format!("{}: {}", self.last_place(), fault.message), ..fault }
                 }

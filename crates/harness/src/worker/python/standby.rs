@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tempfile::TempDir;
+use lltm_system::scratch::ScratchFolder;
 
 use super::{Setup, interpreter::Interpreter, orders::Order};
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 
 pub struct Standby {
     pub(super) worker: Worker,
-    pub(super) folder: TempDir,
+    pub(super) folder: ScratchFolder,
     pub(super) fallback_packages: Option<PathBuf>,
 }
 
@@ -30,7 +30,7 @@ impl Standby {
     }
 
     pub(super) fn start(setup: &Setup) -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("lltm-python-").tempdir();
+        let folder = ScratchFolder::new("python");
         let folder = folder.map_err(|cause| Error::file(&std::env::temp_dir(), cause))?;
         let Interpreter { mut command, fallback_packages } =
             Interpreter::new(setup.interpreter.as_deref(), folder.path())?;
@@ -51,7 +51,7 @@ impl Standby {
         }
         // Ctrl-C must unwind, so that the worker is ended in good order.
         interrupt::watch();
-        let mut worker = Worker::start(&mut command, Prints::Shown)
+        let mut worker = Worker::start(command, Prints::Shown)
             .map_err(|cause| Error::Unavailable(format!("{cause}; choose a Python with --python")))?;
         let journal = folder.path().to_owned();
         worker.excuse_while(move || Journal::is_setting_up(&journal));
