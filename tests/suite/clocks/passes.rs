@@ -16,7 +16,7 @@ use lltm::{
     },
 };
 
-use crate::support::on_gpu;
+use crate::support::{alone, on_gpu};
 
 const MICROSECOND: f64 = 1e-6;
 const RESOLUTION: f64 = 0.5 * MICROSECOND;
@@ -154,7 +154,8 @@ impl Clock for Coarse {
 
 #[test]
 fn the_cell_makes_many_passes_for_each_sample_on_a_gpu() {
-    if !on_gpu() {
+    // While it captures a graph, no other thread may wait for the device.
+    if !on_gpu() || !alone() {
         return;
     }
     let cell = Cell::cuda(Target::Gpu(0), &Source::built_in(), &Settings::default()).unwrap();

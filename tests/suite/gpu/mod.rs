@@ -4,6 +4,7 @@ mod commands;
 mod driver;
 mod faults;
 mod report;
+mod threads;
 mod tuning;
 
 use lltm::unstable::report::{Results, json};

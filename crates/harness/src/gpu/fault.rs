@@ -11,10 +11,25 @@ use std::{
     },
 };
 
+use cudarc::driver::sys::CUresult::{self, *};
 use tch::Device;
 
 use super::{Target, driver::open_devices};
 use crate::{Error, Result};
+
+/// The errors by which a kernel ends its context. Others leave it usable, such as a wait during another thread's
+/// capture of a graph.
+const STICKY: [CUresult; 9] = [
+    CUDA_ERROR_ILLEGAL_ADDRESS,
+    CUDA_ERROR_LAUNCH_TIMEOUT,
+    CUDA_ERROR_ASSERT,
+    CUDA_ERROR_HARDWARE_STACK_ERROR,
+    CUDA_ERROR_ILLEGAL_INSTRUCTION,
+    CUDA_ERROR_MISALIGNED_ADDRESS,
+    CUDA_ERROR_INVALID_ADDRESS_SPACE,
+    CUDA_ERROR_INVALID_PC,
+    CUDA_ERROR_LAUNCH_FAILED,
+];
 
 #[derive(Default)]
 struct History {
@@ -83,8 +98,14 @@ pub fn synchronize(device: Device) -> Result<()> {
         histories().entry(index).or_default().unfinished.clear();
         return Ok(());
     };
-    // cudarc reports an error from a destructor once, at the next call. Only a fault is reported every time.
-    let Err(lasting) = context.synchronize() else { return Err(first.into()) };
+    // cudarc reports an error from a destructor once, at the next call, where it would hide a fault.
+    let lasting = context.synchronize().err().filter(|again| STICKY.contains(&again.0));
+    let Some(lasting) = lasting else {
+        return Err(match Error::from(first) {
+            Error::Failed(cause) => Error::NotJudged(format!("cannot wait for GPU {index}: {cause}")),
+            other => other,
+        });
+    };
     let found = format!("{} faulted on GPU {index} ({:?})", unfinished_kernels(index), lasting.0);
     Err(Error::Failed(histories().entry(index).or_default().fault.get_or_insert(found).clone()))
 }

@@ -38,6 +38,7 @@ pub const DRIVER_FUNCTIONS: &[&str] = &[
     "cuEventElapsedTime",
     "cuEventRecord",
     "cuEventSynchronize",
+    "cuFuncGetAttribute",
     "cuFuncSetAttribute",
     "cuGraphDestroy",
     "cuGraphExecDestroy",

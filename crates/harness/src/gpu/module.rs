@@ -1,12 +1,18 @@
 //! Loaded device code, and launches of its kernels.
 #![allow(unsafe_code)]
 
-use std::{ffi::CStr, sync::Arc};
+use std::{
+    ffi::CStr,
+    sync::{Arc, OnceLock},
+};
 
 use cudarc::{
     driver::{
-        CudaContext, CudaFunction, CudaModule, DeviceRepr, LaunchConfig, PushKernelArg, result,
-        sys::{CUfunction_attribute, CUresult},
+        CudaContext, CudaFunction, CudaModule, DeviceRepr, DriverError, LaunchConfig, PushKernelArg, result,
+        sys::{
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUresult,
+        },
     },
     nvrtc::Ptx,
 };
@@ -45,7 +51,13 @@ impl Module {
     pub fn function(&self, entry: &str) -> Result<Function> {
         let missing = |cause| Error::Invalid(format!("the entry point {entry} is missing ({cause:?})"));
         let function = self.module.load_function(entry).map_err(|cause| self.target.explain(missing(cause.0)))?;
-        Ok(Function { target: self.target, context: self.context.clone(), entry: entry.into(), function })
+        Ok(Function {
+            target: self.target,
+            context: self.context.clone(),
+            entry: entry.into(),
+            function,
+            most_shared_bytes: OnceLock::new(),
+        })
     }
 }
 
@@ -55,6 +67,8 @@ pub struct Function {
     context: Arc<CudaContext>,
     entry: Arc<str>,
     function: CudaFunction,
+    /// Dynamic, once a launch has had to ask.
+    most_shared_bytes: OnceLock<Result<u32, DriverError>>,
 }
 
 #[repr(transparent)]
@@ -86,10 +100,12 @@ impl Function {
         let refusal =
             |cause| self.target.explain(Error::Failed(format!("launching {}: {}", self.entry, Error::from(cause))));
         if config.shared_mem_bytes > SHARED_BYTES_WITHOUT_OPT_IN {
-            self.context.bind_to_thread()?;
-            let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            if let Err(cause) = self.function.set_attribute(attribute, config.shared_mem_bytes as i32) {
-                return Ok(Err(refusal(cause)));
+            let most = *self.most_shared_bytes.get_or_init(|| self.allow_most_shared_memory());
+            let most = most.map_err(refusal)?;
+            if config.shared_mem_bytes > most {
+                let (entry, bytes) = (&self.entry, config.shared_mem_bytes);
+                let cause = format!("it asks for {bytes} bytes of shared memory, and may have {most}");
+                return Ok(Err(Error::Failed(format!("launching {entry}: {cause}"))));
             }
         }
         let (stream, argument, mut has_no_room) = (self.target.stream(&self.context)?, Argument(*argument), false);
@@ -103,6 +119,15 @@ impl Function {
             queued.map(drop).map_err(refusal)
         });
         if has_no_room { Ok(launched) } else { launched.map(Ok) }
+    }
+
+    /// The limit belongs to the function and not to a launch, so one thread's must never lower another's.
+    fn allow_most_shared_memory(&self) -> Result<u32, DriverError> {
+        self.context.bind_to_thread()?;
+        let for_block = self.context.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let most = for_block - self.function.shared_size_bytes()?;
+        self.function.set_attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, most)?;
+        Ok(most as u32)
     }
 
     /// Queues the clearing of device memory, ahead of this kernel's next launch.
