@@ -6,7 +6,7 @@ use super::output::{self, TableArgs};
 use crate::{
     Error, Result,
     report::{
-        compare::{Thresholds, compare},
+        compare::{Comparison, Thresholds, compare},
         json,
         text::printable,
     },
@@ -31,6 +31,9 @@ pub struct Args {
     /// How much identical runs differ on this machine [default: 20, or 5 if both files have several processes]
     #[arg(long, value_name = "PERCENT", value_parser = percentage, allow_negative_numbers = true)]
     noise: Option<f64>,
+    /// Pass although the new file lacks a record or a phase that the old one has
+    #[arg(long)]
+    allow_missing: bool,
     #[command(flatten)]
     table: TableArgs,
 }
@@ -48,13 +51,24 @@ pub fn run(args: Args) -> Result<()> {
         output::line(format!("\n{}", comparison.counts()))?;
     }
     comparison.remarks().iter().try_for_each(|remark| args.table.print_remark(remark))?;
+    gate(&comparison, args.allow_missing)
+}
+
+/// It passes only what was judged.
+fn gate(comparison: &Comparison, allows_missing: bool) -> Result<()> {
     match comparison.regressions() {
-        // A gate that compared nothing must not pass.
-        0 if comparison.timings.is_empty() => Err(Error::Invalid("the files have no times to compare".into())),
-        0 => Ok(()),
-        1 => Err(Error::Failed("1 regression".into())),
-        count => Err(Error::Failed(format!("{count} regressions"))),
+        0 => {}
+        1 => return Err(Error::Failed("1 regression".into())),
+        count => return Err(Error::Failed(format!("{count} regressions"))),
     }
+    let doubt = match comparison.suspects() {
+        _ if comparison.timings.is_empty() => "the files have no times to compare".into(),
+        0 if comparison.missing == 0 || allows_missing => return Ok(()),
+        0 => "the new file lacks what the old one has measured; measure it too, or pass --allow-missing".into(),
+        1 => "1 phase looks slower but is unclear; remove the cause above, and measure again".into(),
+        count => format!("{count} phases look slower but are unclear; remove the cause above, and measure again"),
+    };
+    Err(Error::NotJudged(format!("not judged: {doubt}")))
 }
 
 pub fn percentage(text: &str) -> Result<f64, String> {

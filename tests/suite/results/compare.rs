@@ -1,5 +1,5 @@
 use lltm::unstable::report::{
-    ClockKind, Results,
+    ClockKind, Record, Results,
     compare::{Thresholds, compare},
 };
 
@@ -37,6 +37,48 @@ fn regressions_past_the_thresholds_exit_1() {
 }
 
 #[test]
+fn an_unclear_phase_that_looks_slower_is_not_judged() {
+    type Edit = fn(&mut Record);
+    let doubts: [(&str, Edit); 4] = [
+        ("shared", |record| record.core_wait = Some(0.4)),
+        ("shared", |record| record.core_wait = Some(0.99)),
+        ("throttled", |record| record.throttled = true),
+        ("few runs", |record| record.phases.iter_mut().for_each(|phase| phase.samples.truncate(1))),
+    ];
+    for (name, doubt) in doubts {
+        let scaled = |factor| {
+            edited(|new| {
+                scale_times(&mut new.records[PY], factor);
+                doubt(&mut new.records[PY]);
+            })
+        };
+        expect_against_fixture(&scaled(30.0), "--allow-missing", 2, &[name, "2 phases look slower"]);
+        expect_against_fixture(&scaled(0.5), "", 0, &[name, "unclear"]);
+    }
+}
+
+#[test]
+fn what_the_new_file_lacks_is_not_judged_unless_that_is_allowed() {
+    let losses: [fn(&mut Results); 4] = [
+        |new| drop(new.records.remove(PY)),
+        |new| drop(new.records[PY].phases.pop()),
+        |new| new.records[PY].phases[1].samples.clear(),
+        |new| (new.records[GPU_KERNEL].skipped, new.records[GPU_KERNEL].phases) = (Some("no GPU".into()), Vec::new()),
+    ];
+    for loss in losses {
+        expect_against_fixture(&edited(loss), "", 2, &["not judged", "--allow-missing"]);
+        expect_against_fixture(&edited(loss), "--allow-missing", 0, &[]);
+    }
+    let with_more = edited(|new| new.records.push(Record { name: "another".into(), ..new.records[PY].clone() }));
+    expect_against_fixture(&with_more, "", 0, &["only in the new file"]);
+    let with_regression = edited(|new| {
+        scale_times(&mut new.records[PY], 2.0);
+        new.records.remove(MODEL);
+    });
+    expect_against_fixture(&with_regression, "", 1, &["2 regressions"]);
+}
+
+#[test]
 fn differences_between_the_files_are_named() {
     let new = edited(|new| {
         new.machine.cpu = "Another".into();
@@ -49,7 +91,7 @@ fn differences_between_the_files_are_named() {
         "only in the old file: resnet18",
         "only in the new file: densenet121",
     ];
-    expect_against_fixture(&new, "", 0, &phrases);
+    expect_against_fixture(&new, "--allow-missing", 0, &phrases);
     expect_against_fixture(&edited(|new| new.records.clear()), "", 2, &["no times to compare"]);
 }
 

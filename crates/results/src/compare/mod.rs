@@ -44,6 +44,8 @@ pub struct Comparison<'a> {
     pub faults: Vec<String>,
     /// What only one file has, or could not be compared for another reason.
     pub left_out: Vec<String>,
+    /// How many of those are records or phases that the old file has measured, and the new one has not.
+    pub missing: usize,
     pub warnings: Vec<String>,
 }
 
@@ -62,6 +64,8 @@ pub fn compare<'a>(old: &'a Results, new: &'a Results, thresholds: &Thresholds) 
         comparison.add_timings(old, new, evidence::drift([old, new]).filter(|_| same_platform), thresholds);
     }
     comparison.faults.extend(pairing.only_new.iter().filter_map(|record| failure(record)));
+    let was_measured = |record: &&&Record| record.skipped.is_none() || record.numerical_error.is_some();
+    comparison.missing += pairing.only_old.iter().filter(was_measured).count();
     for (side, records) in [("old", pairing.only_old), ("new", pairing.only_new)] {
         comparison.left_out.extend(records.iter().map(|record| format!("only in the {side} file: {}", record.label())));
     }
@@ -91,7 +95,15 @@ impl<'a> Comparison<'a> {
         self.count(Verdict::Slower) + self.faults.len()
     }
 
+    /// Unclear phases that may well be regressions.
+    pub fn suspects(&self) -> usize {
+        self.timings.iter().filter(|timing| timing.change.looks_slower).count()
+    }
+
     fn add_timings(&mut self, old: &Record, new: &'a Record, drift: Option<Drift>, thresholds: &Thresholds) {
+        if new.failed.is_none() {
+            self.missing += old.timed_phases().filter(|phase| new.samples(&phase.name).is_empty()).count();
+        }
         if let Some(reason) = why_not_timed(old, "old").or_else(|| why_not_timed(new, "new")) {
             return self.left_out.push(format!("times not compared: {}: {reason}", new.label()));
         }

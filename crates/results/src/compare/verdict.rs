@@ -80,6 +80,8 @@ pub struct Change {
     pub drift: Option<f64>,
     pub verdict: Verdict,
     pub doubt: Option<Doubt>,
+    /// It is unclear, but slower by its own interval, which has no room for the state of the machine.
+    pub looks_slower: bool,
 }
 
 /// How the machine's own speed changed.
@@ -131,7 +133,10 @@ impl Evidence<'_> {
         ];
         let doubt = doubts.into_iter().find_map(|(doubt, holds)| holds.then_some(doubt));
         let verdict = doubt.map_or_else(|| judge(ratio, interval, threshold), |_| Verdict::Unclear);
-        Change { times: self.times, ratio, interval, drift, verdict, doubt }
+        // One run has no interval, so its ratio is all there is to go by.
+        let own = if self.ratio.is_bounded() { [low, high] } else { [ratio / (1.0 + self.allowance), ratio] };
+        let looks_slower = doubt.is_some() && judge(ratio, own, threshold) == Verdict::Slower;
+        Change { times: self.times, ratio, interval, drift, verdict, doubt, looks_slower }
     }
 }
 
