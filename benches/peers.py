@@ -1,6 +1,7 @@
 """The peers of `cargo bench --bench peers`. Each is an LLTM as `--module` takes one, and handles sequences itself."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -48,7 +49,6 @@ scripted = on_first_call(lambda: torch.jit.script(eager))
 # The step is compiled and the loop is not, since unrolling it takes many minutes.
 compiled = on_first_call(lambda: whole(torch.compile(step, dynamic=False, fullgraph=True)))
 op = on_first_call(load_op)
-lstm_of = functools.cache(lambda features, state, dtype: torch.nn.LSTM(features, state, device="cuda", dtype=dtype))
 graphs: dict[tuple[int, ...], Any] = {}
 
 
@@ -60,6 +60,17 @@ def graphed(*inputs: Tensor) -> Any:
             eager, tuple(one.detach().requires_grad_() for one in inputs)
         )
     return graphs[addresses](*inputs)
+
+
+@functools.cache
+def lstm_of(features: int, state: int, dtype: torch.dtype) -> torch.nn.LSTM:
+    """With its weights in one buffer. Otherwise cuDNN would copy them into one at each call, and be timed with that."""
+    # PyTorch runs cuDNN in bf16, but flattens weights only of the dtypes in this set.
+    torch.backends.cudnn.CUDNN_TENSOR_DTYPES.add(torch.bfloat16)
+    warnings.filterwarnings("error", "RNN module weights are not part of single contiguous chunk")
+    layer = torch.nn.LSTM(features, state, device="cuda", dtype=dtype)
+    layer.flatten_parameters()
+    return layer
 
 
 def lstm(input: Tensor, weights: Tensor, bias: Tensor, old_h: Tensor, old_cell: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,7 +26,7 @@ use lltm::unstable::{
         text::duration,
     },
     timing::{EmptyLaunch, Runs, Sampling, WallClock, Workload, measure},
-    worker::python::{Entry, Module, Setup},
+    worker::python::{Entry, Module, Setup, Standby},
 };
 use shapes::Outcome;
 use tch::Device;
@@ -72,7 +72,7 @@ struct Args {
     /// Turns for each contestant
     #[arg(long, default_value_t = 15)]
     rounds: usize,
-    /// Start only these of the other processes, such as JAX,eager
+    /// Start only these of the other processes, by the start of their names, such as JAX,eager,cuDNN
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
 }
@@ -104,18 +104,21 @@ fn main() -> Outcome<()> {
     println!("{}, {dtype}, {} threads, wall clock{peak_text}{}\n", place.device, place.threads, place.caveat());
 
     let all = CONTENDERS.iter().chain(if device.is_cuda() { &ON_GPU[..] } else { &ON_CPU });
-    let contenders: Vec<_> = all.filter(|one| only.is_empty() || only.iter().any(|name| name == one.name)).collect();
-    if contenders.len() < only.len() {
+    if !only.iter().all(|start| all.clone().any(|one| one.name.starts_with(start))) {
         return Err("--only takes names from the table's first column".into());
     }
+    let is_chosen = |one: &&Contender| only.is_empty() || only.iter().any(|start| one.name.starts_with(start));
+    let contenders: Vec<_> = all.filter(is_chosen).collect();
+    let mut is_complete = true;
     for shape in common.shapes() {
         let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(42, Passes::Both)?;
         let results = contest(&cell, &contenders, shape, &trial, rounds)?;
+        is_complete &= contenders.iter().all(|one| results.iter().any(|(name, _)| name == one.name));
         let operations =
             LltmOp.costs(&trial.first.case).map_or(0.0, |costs| costs.forward.flops + costs.backward.flops);
         println!("{shape}{}\n\n{}\n", place.caveat(), table(&results, peak, operations, !place.emulated));
     }
-    Ok(())
+    if is_complete { Ok(()) } else { Err("a contender was skipped, so a table is incomplete".into()) }
 }
 
 fn arithmetic_peak(dtype: Dtype) -> f64 {
@@ -149,9 +152,12 @@ fn start_contenders<'a>(
     ];
     let setup = Setup { target: cell.target(), takes_sequences: true, time_limit: TIME_LIMIT, ..Setup::default() };
     let mut started = Vec::new();
-    for &&Contender { name, file, function, standing } in contenders {
+    // They import PyTorch at the same time.
+    let standbys = contenders.iter().map(|_| Standby::importing(&setup)).collect::<Result<Vec<_>, _>>()?;
+    for (&&Contender { name, file, function, standing }, standby) in contenders.iter().zip(standbys) {
         let setup = Setup { values: if file == TORCH { values.clone() } else { Vec::new() }, ..setup.clone() };
-        let module = Module::start(&setup, &Entry { path: file.into(), name: Some(function.into()) }, &LltmOp)?;
+        let entry = Entry { path: file.into(), name: Some(function.into()) };
+        let module = Module::start_in(Some(standby), &setup, &entry, &LltmOp)?;
         let own = match standing {
             Standing::Peer => Some(for_peers),
             Standing::Ours => Some(trial),

@@ -56,7 +56,13 @@ impl Args {
         match self.random {
             Some(count) => random_shapes(count),
             None if !self.shapes.is_empty() => self.shapes.clone(),
-            None => [&USUAL_SHAPES[..], if self.cuda { &[LARGE_SEQUENCE] } else { &CPU_SHAPES }].concat(),
+            None if self.cuda => {
+                let mut shapes = [&USUAL_SHAPES[..], &[LARGE_SEQUENCE]].concat();
+                // Time on a card is short, and sequences matter most there.
+                shapes.sort_by_key(|shape| shape.steps.is_none());
+                shapes
+            }
+            None => [&USUAL_SHAPES[..], &CPU_SHAPES].concat(),
         }
     }
 }

@@ -99,7 +99,7 @@ fn a_torchscript_file_that_gets_fused_is_timed() {
 }
 
 #[test]
-fn the_graph_peer_copies_no_input() {
+fn the_peers_copy_no_inputs_or_weights() {
     if on_gpu()
         && let Some(mut python) = python("torch")
     {
