@@ -75,8 +75,9 @@ impl Cell {
         let identity = Identity {
             name: source.name(),
             emulated: target.device() == Device::Cpu || gpu::is_emulated(target.device()),
-            is_substitute: kernels.is_substitute(),
-            kernel_hash: Some(source.hash()),
+            kernel_hash: Some(
+                kernels.fingerprint().map_or(source.hash(), |rest| gpu::compile::hash(&[&source.hash(), rest])),
+            ),
             settings: settings.clone(),
             ..Identity::default()
         };

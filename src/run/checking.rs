@@ -37,6 +37,8 @@ pub struct Check {
     /// Also try each other value that the kernels' parameters declare.
     pub all_values: bool,
     pub stops_at_first_failure: bool,
+    /// Leave out the shapes at which only addresses are checked.
+    pub skips_huge: bool,
 }
 
 pub struct Checked {
@@ -198,6 +200,7 @@ impl Check {
             }
             (None, None) => (suite(&dtypes), &HUGE_SHAPES[..]),
         };
+        let huge_shapes = if self.skips_huge { &[] } else { huge_shapes };
         let planned = recipes.len() + huge_shapes.len();
         let steps = self.choice.observer.begin("checking", planned);
         for (done, recipe) in recipes.iter().enumerate() {
@@ -207,11 +210,17 @@ impl Check {
             steps.reach(done, planned);
             examination.put(&recipe.trial(self.choice.machine.seed, self.passes)?, &recipe.to_string())?;
         }
+        let mut doubt = None;
         for (done, &shape) in huge_shapes.iter().enumerate() {
             steps.reach(recipes.len() + done, planned);
-            examination.put_huge(&shape.into())?;
+            match examination.put_huge(&shape.into()) {
+                Err(error @ Error::NotJudged(_)) => doubt = doubt.or(Some(error)),
+                other => other?,
+            }
         }
-        Ok(StoredAnswers::default())
+        // A failure says more.
+        let has_failure = examination.verdicts().iter().any(|verdict| verdict.has_failed);
+        doubt.filter(|_| !has_failure).map_or(Ok(StoredAnswers::default()), Err)
     }
 }
 

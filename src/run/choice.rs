@@ -55,13 +55,6 @@ pub fn read_source(path: Option<&Path>) -> Result<Source> {
     path.map_or_else(|| Ok(Source::built_in()), Source::read)
 }
 
-pub fn note_substitute(cell: &Cell, observer: &dyn Observer) {
-    if cell.identity().is_substitute {
-        let name = &cell.identity().name;
-        observer.note(&format!("the emulator lacks an instruction of {name}, so its LLTM_EMULATOR substitute runs"));
-    }
-}
-
 impl Choice {
     pub fn source(&self) -> Result<Source> {
         read_source(self.kernel.as_deref())
@@ -154,7 +147,6 @@ impl Choice {
 
     fn cuda(&self, target: Target, source: &Source, settings: &Settings) -> Result<Cell> {
         let cell = Cell::cuda(target, source, settings)?;
-        note_substitute(&cell, self.observer);
         if let (Target::Gpu(index), Some(_)) = (target, &self.kernel) {
             watchdog::start(index, self.emulation.time_limit, self.observer)?;
         }

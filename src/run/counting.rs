@@ -2,11 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{
-    DEFAULT_SHAPE, Emulation, Numbers, UserCode,
-    choice::{note_substitute, read_source},
-    user::Request,
-};
+use super::{DEFAULT_SHAPE, Emulation, Numbers, UserCode, choice::read_source, user::Request};
 use crate::{
     Error, Result,
     cell::{
@@ -57,7 +53,6 @@ impl Counting {
         let trial = recipe.trial(SEED, Passes::Both)?;
         let count = |source| {
             let cell = Cell::cuda(self.emulation.target(true), source, &settings.only(&cuda::parameters(source)))?;
-            note_substitute(&cell, self.code.observer);
             let verified = Verified::new(&cell, &trial).map_err(when(&format!("{} at {recipe}", source.name())))?;
             // Two files may differ in their folders alone.
             let name = source.path().map_or(source.name(), |path| path.display().to_string());

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use lltm_executor::{Allocation, Contents, Memory, Module};
+use lltm_executor::{Allocation, Contents, Memory};
 use lltm_protocol::{
     Card, Fault, Options, Outcome,
     control::{Declaration, Extent, ExtentContents, Findings, Reply, Request, Totals},
@@ -136,7 +136,6 @@ fn answer(request: &In<u8>) -> Result<Reply, String> {
         Request::Forget => declare(Declaration::default()),
         Request::TakeFindings => Ok(Reply::Findings(std::mem::take(&mut lock(&findings())))),
         Request::TakeFault => Ok(Reply::Fault(lock(&findings()).fault.take())),
-        Request::Supports(ptx) => Ok(Reply::Supported(Module::parse(&ptx).is_ok_and(|module| module.is_supported()))),
         Request::Totals => Ok(Reply::Totals(with_thread(|thread| thread.totals))),
         Request::Abandon => {
             lltm_executor::abandon_launches();

@@ -14,7 +14,7 @@ pub use error::{Error, Result};
 pub use journal::Journal;
 pub use lltm_protocol::{
     Approximation, Card, Counters, Fault, FaultKind, KernelProfile, Launch, LineProfile, Options, Outcome, Profile,
-    control,
+    Sample, control,
 };
 pub use toolkit::KnownTools;
 

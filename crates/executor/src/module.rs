@@ -76,12 +76,6 @@ impl Module {
         Some(self.kernels[index].get_or_init(|| Kernel::link(self.image.clone(), index).map(Arc::new)).clone())
     }
 
-    /// Whether the emulator has every instruction of every kernel.
-    pub fn is_supported(&self) -> bool {
-        let mut kernels = self.kernel_names().filter_map(|name| self.kernel(name));
-        kernels.all(|kernel| kernel.is_ok_and(|kernel| !kernel.program.is_incomplete))
-    }
-
     /// The host addresses of a global or constant variable.
     pub fn variable(&self, name: &str) -> Option<Range<u64>> {
         self.image.addresses.get(name).cloned()

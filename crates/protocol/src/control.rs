@@ -53,8 +53,6 @@ pub enum Request {
     TakeFindings,
     /// Answered by [`Reply::Fault`]. The other findings stay.
     TakeFault,
-    /// Whether the emulator has every instruction of this PTX. Answered by [`Reply::Supported`].
-    Supports(String),
     /// Answered by [`Reply::Totals`].
     Totals,
     /// Every launch of any thread fails from now on, as at its time limit.
@@ -70,8 +68,6 @@ pub enum Reply {
     Findings(Findings),
     /// See [`Request::TakeFault`].
     Fault(Option<Fault>),
-    /// See [`Request::Supports`].
-    Supported(bool),
     /// See [`Request::Totals`].
     Totals(Totals),
     /// What was wrong with the request.

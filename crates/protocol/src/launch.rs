@@ -38,8 +38,17 @@ pub struct Options {
     pub exact: bool,
     /// Note a bad access or barrier in [`Outcome::survived`] and go on, so that one fault does not hide the next.
     pub keeps_going: bool,
-    /// Run only a few blocks of the grid, for about so many instructions in all.
-    pub sampled: Option<u64>,
+    /// Run only a few blocks of the grid.
+    pub sampled: Option<Sample>,
+}
+
+/// The last block, and others that are spread evenly from the first.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    /// How many there are beside the last.
+    pub other_blocks: u64,
+    /// For all of them together. A launch that counts this many was cut short.
+    pub instructions: u64,
 }
 
 impl Default for Options {

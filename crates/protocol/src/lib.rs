@@ -9,5 +9,5 @@ mod profile;
 
 pub use card::Card;
 pub use fault::{Fault, FaultKind};
-pub use launch::{Approximation, Launch, Options, Outcome};
+pub use launch::{Approximation, Launch, Options, Outcome, Sample};
 pub use profile::{Counters, KernelProfile, LineProfile, Profile};

@@ -38,8 +38,9 @@ pub struct Kernel {
 
 pub struct KernelFile {
     pub target: Target,
-    /// The file's `LLTM_EMULATOR` branch runs in place of the one that a GPU gets.
-    pub is_substitute: bool,
+    /// What the emulator runs, unless the build has compiled the file.
+    pub ptx: Option<String>,
+    pub fingerprint: Option<String>,
     limits: Limits,
     parameters: Vec<i64>,
     kernels: Vec<Kernel>,
@@ -71,7 +72,8 @@ impl KernelFile {
         };
         Ok(Self {
             target,
-            is_substitute: image.is_substitute,
+            ptx: image.ptx,
+            fingerprint: image.fingerprint,
             limits: Limits::of(target)?,
             parameters: source.declarations.defaults(),
             kernels: each.map(kernel).collect::<Result<_>>()?,

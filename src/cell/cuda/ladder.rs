@@ -15,7 +15,6 @@ pub enum Rung {
     /// One thread for each element: the shortest, and the slowest
     Naive,
     /// The gates alone, as in the tutorial. It gains cuBLAS's products
-    #[cfg_attr(feature = "cli", value(alias = "gates-only"))]
     Gates,
     /// f32 and f64. It gains one launch for each pass, and coalesced loads that rows share
     Tiled,
@@ -56,13 +55,7 @@ impl Rung {
     pub fn source(self) -> Source {
         let (text, (_, fatbin)) = (self.text(), self.files());
         let declarations = Declarations::parse(&text).expect("the built-in kernels are declared rightly");
-        Source {
-            path: None,
-            text,
-            included: String::new(),
-            declarations,
-            fatbin: (!fatbin.is_empty()).then_some(fatbin),
-        }
+        Source { path: None, text, declarations, fatbin: (!fatbin.is_empty()).then_some(fatbin) }
     }
 
     /// As one file that needs no other.

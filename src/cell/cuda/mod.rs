@@ -4,12 +4,12 @@ mod addresses;
 mod declarations;
 mod file;
 mod geometry;
+mod huge;
 mod image;
 mod ladder;
 mod launcher;
 mod resources;
 mod source;
-mod sparse;
 
 #[allow(dead_code, unsafe_code, clippy::undocumented_unsafe_blocks, reason = "bindgen writes it")]
 mod contract {
@@ -97,8 +97,9 @@ impl Kernels {
         })
     }
 
-    pub fn is_substitute(&self) -> bool {
-        self.files.iter().any(|file| file.is_substitute)
+    /// Changes with anything that went into compiling a user's file.
+    pub fn fingerprint(&self) -> Option<&str> {
+        self.files[0].fingerprint.as_deref().filter(|_| !self.is_built_in)
     }
 
     fn first_with(&self, role: (Scope, Direction), shape: Shape, dtype: Dtype) -> Result<Option<&KernelFile>> {

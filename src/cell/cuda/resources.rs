@@ -87,7 +87,7 @@ pub fn resources(source: &Source, architecture: u32, shape: Shape) -> Result<Vec
     let entries = report.split("Compiling entry function '").skip(1).filter_map(|rest| rest.split('\'').next());
     let mut others: Vec<&str> = entries.filter(|entry| found.iter().all(|known| known.entry != *entry)).collect();
     others.sort();
-    let ptx = if others.is_empty() { String::new() } else { source.unit().ptx(architecture)? };
+    let ptx = if others.is_empty() { String::new() } else { source.unit().ptx(architecture)?.text };
     for entry in others {
         found.push(describe(entry, None, launch_bound(&ptx, entry).unwrap_or(USUAL_THREADS), 0)?);
     }

@@ -1,9 +1,6 @@
 //! A kernel file: ours or the user's, with its parameters set.
 
-use std::{
-    collections::BTreeSet,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use super::{
     declarations::Declarations,
@@ -25,8 +22,6 @@ pub struct Source {
     /// Absent for the built-in kernels.
     pub(super) path: Option<PathBuf>,
     pub(super) text: String,
-    /// The text of the user's own headers, which only the hash needs.
-    pub(super) included: String,
     pub(super) declarations: Declarations,
     /// As build.rs compiled it, if it had nvcc.
     pub(super) fatbin: Option<&'static [u8]>,
@@ -63,8 +58,7 @@ impl Source {
         let text = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let declarations =
             Declarations::parse(&text).map_err(|cause| Error::Invalid(format!("{}:{cause}", path.display())))?;
-        let included = included_text(path, &text, &mut BTreeSet::new());
-        Ok(Self { path: Some(path.into()), text, included, declarations, fatbin: None })
+        Ok(Self { path: Some(path.into()), text, declarations, fatbin: None })
     }
 
     /// The user's file.
@@ -77,10 +71,12 @@ impl Source {
         self.path().and_then(Path::file_name).map_or("cuda".into(), |name| name.to_string_lossy().into_owned())
     }
 
-    /// Changes when the file or a header beside it does.
+    /// Of its own text. Only a compiler knows what that includes: see [`Unit::fingerprint`].
+    ///
+    /// [`Unit::fingerprint`]: crate::gpu::compile::Unit::fingerprint
     pub fn hash(&self) -> String {
-        let others = || Rung::BUILT_IN.map(Rung::text).concat();
-        hash(&[&self.text, &if self.path.is_some() { self.included.clone() } else { others() }])
+        let others = if self.path.is_some() { String::new() } else { Rung::BUILT_IN.map(Rung::text).concat() };
+        hash(&[&self.text, &others])
     }
 
     pub fn parameters(&self) -> Vec<Parameter> {
@@ -127,22 +123,4 @@ impl Source {
         }
         Ok(())
     }
-}
-
-/// The text of every file that `#include "..."` reaches from this one.
-fn included_text(path: &Path, text: &str, seen: &mut BTreeSet<PathBuf>) -> String {
-    let names =
-        text.lines().filter_map(|line| line.trim_start().strip_prefix('#')?.trim_start().strip_prefix("include"));
-    let mut found = String::new();
-    for name in names.filter_map(|rest| rest.split(['"', '<', '>']).nth(1)) {
-        // The compiler reports a header that is missing.
-        let Ok(header) = path.parent().unwrap_or(path).join(name).canonicalize() else { continue };
-        if let Some(bytes) =
-            (header.is_file() && seen.insert(header.clone())).then(|| std::fs::read(&header).ok()).flatten()
-        {
-            let text = String::from_utf8_lossy(&bytes);
-            found = found + &text + &included_text(&header, &text, seen);
-        }
-    }
-    found
 }

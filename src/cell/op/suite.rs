@@ -39,8 +39,9 @@ const SEQUENCE_SHAPES: [Shape; 4] = [
     Shape::new(2, 8, 136).over(Some(3)),
     Shape::new(530, 1, 2).over(Some(2)),
 ];
-/// Each row tensor of the first, and the weights of the second, have over 2³¹ elements. Only addresses are checked.
-pub const HUGE_SHAPES: [Shape; 2] = [Shape::new((1 << 27) + (1 << 21), 16, 16), Shape::new(1, 4, 27_000)];
+/// Each row tensor of the first, and the weights of the second, have nearly 2³² elements, so that a signed index is
+/// negative throughout most of their second half. Only addresses are checked.
+pub const HUGE_SHAPES: [Shape; 2] = [Shape::new(249_999_999, 16, 16), Shape::new(1, 4, 36_500)];
 const CANDIDATES: [f64; 8] = [0.0, -2e-8, -1e-6, 0.1, 89.0, 1000.0, f64::INFINITY, f64::NAN];
 
 #[derive(Debug, Clone, Copy)]

@@ -189,9 +189,16 @@ impl Subject for Tunable {
     fn key(&self) -> Result<Key> {
         let compiler = match &self.kernels {
             Kernels::Cpu => this_build()?,
-            Kernels::Cuda { .. } => Toolchain::find()?.version().into(),
+            Kernels::Cuda { target, source, .. } => {
+                let inputs = source.unit().fingerprint(target.architecture()?)?;
+                format!("{}; headers and flags {inputs}", Toolchain::find()?.version())
+            }
         };
         Ok(Key { compiler, ..self.key_for_any_compiler() })
+    }
+
+    fn may_be_edited(&self) -> bool {
+        matches!(&self.kernels, Kernels::Cuda { source, .. } if source.path().is_some())
     }
 
     fn source_hash(&self) -> String {

@@ -48,6 +48,9 @@ pub struct Args {
     /// Leave an implementation at its first failure, and do not look for others
     #[arg(long)]
     one_failure: bool,
+    /// Leave out the shapes with over 2^31 elements, at which a 32-bit index wraps
+    #[arg(long)]
+    skip_huge: bool,
     #[command(flatten)]
     cells: CellArgs,
     #[command(flatten)]
@@ -69,6 +72,7 @@ pub fn run(args: Args) -> Result<()> {
         requires_backward: args.direction.contains(&Direction::Backward),
         all_values: args.all_values,
         stops_at_first_failure: args.one_failure,
+        skips_huge: args.skip_huge,
     };
     // Only the first failure goes where the user asked.
     let mut failure_path = args.save_failure.as_deref();

@@ -1,10 +1,12 @@
 //! Users' kernels: the loop from `new-kernel` to a verdict.
 
+mod cache;
 mod compiling;
 mod contract;
 mod coverage;
 mod faults;
 mod files;
+mod huge;
 mod inspect;
 mod ladder;
 mod modern;

@@ -101,16 +101,18 @@ fn the_branch_that_a_gpu_gets_is_the_one_that_is_checked() {
 }
 
 #[test]
-fn what_the_emulator_lacks_is_named_or_gets_its_substitute() {
+fn what_the_emulator_lacks_is_named_and_nothing_runs_in_its_place() {
     let lacking = "if (a.state > 0) a.new_h[at] = tex1Dfetch<float>(cudaTextureObject_t(a.bias), 0);";
     let kernel = with_new_h(lacking);
     let phrases = ["the emulator lacks the instruction `tex.1d", &kernel.place(lacking)];
     expect(&mut kernel.command(&format!("check --emulate {SMALL}")), 2, &phrases);
 
-    // The first starter has its own copy of the contract, which leaves the entry points to the emulator.
+    // The first starter has its own copy of the contract, which also tests the macro.
     for (file, new_h) in [(PER_ELEMENT, NEW_H), (super::STARTER, super::wrong::NEW_H)] {
         let branches = format!("\n#ifdef LLTM_EMULATOR\n{new_h}\n#else\n{}\n#endif\n", lacking.replace("[at]", "[0]"));
-        Kernel::edited(file, &[(new_h, &branches)]).passes(SMALL, &["Only its LLTM_EMULATOR substitute ran"]);
+        let kernel = Kernel::edited(file, &[(new_h, &branches)]);
+        let found = expect(&mut kernel.command(&format!("check --emulate {SMALL}")), 2, &phrases[..1]);
+        assert!(!found.stdout.contains(".cu: Ok"), "{}", found.stdout);
     }
 }
 

@@ -27,7 +27,7 @@ pub fn abandon_launches() {
 /// Why a warp cannot go on.
 pub enum Stop {
     Fault(Box<Fault>),
-    /// A sampled block has had its share of instructions.
+    /// A sample has had its instructions.
     Sampled,
 }
 
@@ -57,7 +57,7 @@ pub struct Limits {
     pub deadline: f64,
     /// The count of instructions at which the clock is read next.
     pub next_look: u64,
-    /// The count at which the sampled block in hand is left.
+    /// The count at which a sample is cut short.
     pub sample_end: u64,
 }
 

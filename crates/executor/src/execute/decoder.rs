@@ -44,7 +44,6 @@ impl<'d, 'a> Decoder<'d, 'a> {
             .and_then(|action| if decoder.modifiers.is_empty() { Ok(action) } else { Err(decoder.unsupported()) });
         let action = match action {
             Err(Fault { kind: kind @ FaultKind::Unsupported, message, .. }) => {
-                decoder.linker.program.is_incomplete = true;
                 effect(move |context, lanes| Err(context.fault(lanes.trailing_zeros() as usize, kind, &message)))
             }
             other => other?,

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use lltm_protocol::Sample;
+
 use super::{
     address_space::AddressSpace,
     barriers::{BlockBarriers, ClusterBarrier},
@@ -10,8 +12,6 @@ use super::{
 };
 use crate::{Approximation, Counters, FaultKind, Kernel, Launch, Memory, Outcome, checks::Races, counters::Tally};
 
-/// Besides the last, which gets three times as many instructions as all of these together.
-const SAMPLED_CLUSTERS: u64 = 8;
 /// Rounds in which no block ends, after which more are started although those in hand still write.
 const PATIENT_ROUNDS: u32 = 256;
 
@@ -39,7 +39,7 @@ pub fn run(kernel: &Kernel, launch: &Launch, memory: &Memory) -> Outcome {
     };
     let clusters = (0..3).map(|axis| u64::from(launch.grid[axis] / launch.cluster[axis])).product();
     let ended = match options.sampled {
-        Some(instructions) => run_sample(&mut grid, clusters, instructions),
+        Some(sample) => run_sample(&mut grid, clusters, sample),
         None => run_all(&mut grid, clusters),
     };
     let ran = program.approximate.iter().zip(&grid.approximated).filter(|(_, has_run)| **has_run);
@@ -95,22 +95,17 @@ fn run_all(grid: &mut Grid, clusters: u64) -> Step {
 }
 
 /// Indices are largest in the last block, and are spread over the others in ways that cannot be known.
-fn run_sample(grid: &mut Grid, clusters: u64, instructions: u64) -> Step {
-    let spread = (0..SAMPLED_CLUSTERS)
-        .map(|index| (u128::from(clusters) * u128::from(index) / u128::from(SAMPLED_CLUSTERS)) as u64);
-    let mut shares: Vec<_> = spread.map(|position| (position, instructions / 4 / SAMPLED_CLUSTERS)).collect();
-    shares.push((clusters.saturating_sub(1), instructions / 4 * 3));
-    shares.reverse();
-    shares.dedup_by_key(|share| share.0);
+fn run_sample(grid: &mut Grid, clusters: u64, Sample { other_blocks, instructions }: Sample) -> Step {
+    let spread =
+        (0..other_blocks).map(|index| (u128::from(clusters) * u128::from(index) / u128::from(other_blocks)) as u64);
+    let mut positions: Vec<u64> = spread.chain([clusters.saturating_sub(1)]).collect();
+    positions.dedup();
+    grid.limits.sample_end = instructions;
     let mut resident = Resident::new(grid);
-    for (position, share) in shares {
-        grid.limits.sample_end = grid.instructions + share;
+    for position in positions.into_iter().rev() {
         resident.restart(grid, position);
         while !resident.has_ended() {
-            match resident.take_turn(grid) {
-                Err(Stop::Sampled) => break,
-                other => other?,
-            }
+            resident.take_turn(grid)?;
         }
     }
     Ok(())

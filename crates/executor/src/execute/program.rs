@@ -31,8 +31,6 @@ pub struct Program {
     pub shared_arrays: Vec<SharedArray>,
     pub static_shared_bytes: u32,
     pub has_fences: bool,
-    /// Some operation is a fault if it is reached, because the emulator lacks it.
-    pub is_incomplete: bool,
     /// It is from a compiler that lets threads repeat each other's writes, and lets masked lanes divide by zero.
     pub replicates_work: bool,
 }

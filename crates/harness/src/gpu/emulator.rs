@@ -12,7 +12,7 @@ use super::{
     Target, driver,
     library::memory_file,
     virtual_gpu::{
-        self, Fault, Options,
+        self, Fault, Options, Sample,
         control::{Declaration, ENTRY_POINT, EntryPoint, Extent, Findings, Reply, Request, Totals},
     },
 };
@@ -24,7 +24,7 @@ pub struct Observation {
     pub profiled: bool,
     pub exact: bool,
     pub keeps_going: bool,
-    pub sampled: Option<u64>,
+    pub sampled: Option<Sample>,
 }
 
 thread_local! {
@@ -65,11 +65,6 @@ impl Emulator {
     /// What this thread has launched and filled.
     pub fn totals(&self) -> Result<Totals> {
         Ok(if let Reply::Totals(totals) = self.ask(&Request::Totals)? { totals } else { Totals::default() })
-    }
-
-    /// Whether it has every instruction of this PTX.
-    pub fn supports(&self, ptx: &str) -> Result<bool> {
-        Ok(self.ask(&Request::Supports(ptx.into()))? == Reply::Supported(true))
     }
 
     fn take_findings(&self) -> Result<Findings> {

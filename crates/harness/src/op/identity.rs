@@ -8,8 +8,6 @@ pub struct Identity {
     pub name: String,
     /// It runs on the emulator or on the virtual GPU.
     pub emulated: bool,
-    /// A kernel file's `LLTM_EMULATOR` branch runs in place of the one that a GPU gets.
-    pub is_substitute: bool,
     /// It is the user's Python, which gets its tensors in any layout, and may refuse one.
     pub is_module: bool,
     pub instruction_set: Option<&'static str>,

@@ -154,8 +154,6 @@ impl<'a> Entrant<'a> {
 
     pub fn verdict(&self) -> Verdict {
         let identity = self.implementation.identity();
-        let substitute = "Only its LLTM_EMULATOR substitute ran. The branch that a GPU gets was not checked.";
-        let substitute = identity.is_substitute.then(|| substitute.to_owned());
         Verdict {
             name: self.name.clone(),
             has_failed: self.has_failed(),
@@ -163,7 +161,7 @@ impl<'a> Entrant<'a> {
             largest_error: self.largest_error,
             is_emulated: identity.emulated,
             has_backward: self.implementation.has_backward(),
-            caveats: substitute.into_iter().chain(self.caveats.clone()).collect(),
+            caveats: self.caveats.clone(),
         }
     }
 }

@@ -48,7 +48,7 @@ fn serve_shape(line: &Line<Order>, subject: &impl Subject, seed: u64) -> Result<
     let trial = subject.trial(seed)?;
     let (built_default, default) = (OnceCell::new(), OnceCell::new());
     let bench = Bench { line, subject, trial: &trial, built_default: &built_default, default: &default };
-    line.answer(Ok(Opened { key, architecture: subject.target().map(Target::architecture).transpose()? }));
+    line.answer(Ok(Opened { key: key.clone(), architecture: subject.target().map(Target::architecture).transpose()? }));
     loop {
         let job = match line.next_order() {
             Some(Order::Run(job)) => job,
@@ -57,12 +57,16 @@ fn serve_shape(line: &Line<Order>, subject: &impl Subject, seed: u64) -> Result<
         let verdict: Attempt<Verdict> = match bench.run(&job) {
             Ok(measured) => Ok(Ok(measured)),
             Err(Halt::Error(error)) => match gpu::blame_unseen_fault(error) {
-                lack @ Error::Unavailable(_) => Err(Stop::Error(lack)),
+                lack @ (Error::Unavailable(_) | Error::NotJudged(_)) => Err(Stop::Error(lack)),
                 error if line.is_running() => Ok(Err((classify(&error, subject.device()), error.to_string()))),
                 error => Ok(Err((Fault::Compile, error.to_string()))),
             },
             Err(unqueueable) => Err(Stop::Error(unqueueable.into())),
         };
+        // The verdict would be logged as one on the headers that the search began with.
+        if subject.may_be_edited() && subject.key()? != key {
+            return Err(Error::Invalid(format!("a header of {} changed during the search", key.name)));
+        }
         line.answer(verdict);
     }
 }

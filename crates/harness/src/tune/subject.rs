@@ -37,6 +37,9 @@ pub trait Subject: Sync {
 
     fn source_hash(&self) -> String;
 
+    /// Whether its key depends on the user's files.
+    fn may_be_edited(&self) -> bool;
+
     /// Each with its default first.
     fn settable(&self) -> Vec<Parameter>;
 

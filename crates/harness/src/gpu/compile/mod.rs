@@ -1,16 +1,20 @@
-//! Compiles CUDA source at run time, with nvcc or else with libtorch's NVRTC, and caches the result by content.
+//! Compiles CUDA source at run time, with nvcc or else with libtorch's NVRTC, and caches what nvcc makes.
+//!
+//! NVRTC cannot list the headers that it reads, so nothing of its is cached.
 
 mod cache;
+mod inputs;
 mod nvcc;
 mod nvrtc;
 mod stage;
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 pub use cache::hash;
+use inputs::Inputs;
 pub use nvcc::{Compiler, known_tools};
 use nvrtc::Nvrtc;
 pub use nvrtc::{has_abandoned_compilation, preload_nvrtc};
@@ -29,13 +33,15 @@ pub struct Unit<'a> {
     /// What errors and faults call it. Headers are also looked for beside it.
     pub path: &'a Path,
     pub text: &'a str,
-    /// Comes before the text, and has no line numbers.
-    pub prelude: &'a str,
     /// Names and texts that `#include` always finds.
     pub headers: &'a [(&'a str, &'a str)],
-    /// Changes when one of the file's own headers does.
-    pub included: &'a str,
     pub time_limit: Duration,
+}
+
+pub struct Ptx {
+    pub text: String,
+    /// See [`Unit::fingerprint`].
+    pub fingerprint: String,
 }
 
 pub struct MachineCode {
@@ -43,6 +49,8 @@ pub struct MachineCode {
     pub image: Vec<u8>,
     /// What `ptxas -v` printed.
     pub report: String,
+    /// See [`Unit::fingerprint`].
+    pub fingerprint: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -55,6 +63,12 @@ enum Product {
 struct Compiled {
     output: Option<Vec<u8>>,
     printed: String,
+}
+
+struct Built {
+    code: Vec<u8>,
+    report: String,
+    fingerprint: String,
 }
 
 pub enum Toolchain {
@@ -81,15 +95,30 @@ impl Toolchain {
 
 impl Unit<'_> {
     /// `architecture` is 90 for sm_90.
-    pub fn ptx(&self, architecture: u32) -> Result<String> {
-        let (ptx, _) = self.compile(Product::Ptx, architecture)?;
+    pub fn ptx(&self, architecture: u32) -> Result<Ptx> {
+        let Built { code, fingerprint, .. } = self.build(Product::Ptx, architecture)?;
         let true_name = self.path.to_string_lossy().replace('\\', "\\\\").replace('"', "\\\"").replace('\n', " ");
-        Ok(String::from_utf8_lossy(&ptx).replace(&format!("{}\"", self.plain_name()), &format!("{true_name}\"")))
+        let text = String::from_utf8_lossy(&code)
+            .trim_end_matches('\0')
+            .replace(&format!("{}\"", self.plain_name()), &format!("{true_name}\""));
+        Ok(Ptx { text, fingerprint })
     }
 
     /// A GPU gets this and not PTX, since a driver refuses PTX that is newer than itself.
     pub fn machine_code(&self, architecture: u32) -> Result<MachineCode> {
-        self.compile(Product::MachineCode, architecture).map(|(image, report)| MachineCode { image, report })
+        let Built { code, report, fingerprint } = self.build(Product::MachineCode, architecture)?;
+        Ok(MachineCode { image: code, report, fingerprint })
+    }
+
+    /// Changes with each header that the compiler finds, and with each flag that the environment gives it.
+    pub fn fingerprint(&self, architecture: u32) -> Result<String> {
+        let job = Job::new(self, Product::MachineCode, architecture)?;
+        let inputs = match Toolchain::find()? {
+            Toolchain::Nvcc(nvcc) => nvcc.inputs(&job)?,
+            Toolchain::Nvrtc(nvrtc) => nvrtc.compile(&job)?.1,
+        };
+        // With other parameters it may compile after all.
+        inputs.map_or_else(|| job.stage.require_room().map(|()| "none".into()), |inputs| Ok(inputs.fingerprint()))
     }
 
     /// nvcc writes the name into its PTX without escaping it, and ptxas takes ASCII only.
@@ -98,20 +127,20 @@ impl Unit<'_> {
         self.path.to_string_lossy().replace(|letter| !is_plain(letter), "_")
     }
 
-    fn compile(&self, product: Product, architecture: u32) -> Result<(Vec<u8>, String)> {
-        let (toolchain, name) = (Toolchain::find()?, self.plain_name());
-        let text = format!("{}\n#line 1 \"{name}\"\n{}\n", self.prelude, self.text);
-        let settings = format!("{product:?} {architecture} {:?} {:?}", lltm_system::nvcc::FLAGS, self.headers);
-        cache::remembered(&[&text, self.included, &settings, toolchain.version()], || {
-            let (stage, deadline) = (Stage::new(self, &text)?, Deadline { unit: self, began: Instant::now() });
-            let Compiled { output, printed } = match &toolchain {
-                Toolchain::Nvcc(nvcc) => nvcc.compile(&stage, product, architecture, &deadline)?,
-                Toolchain::Nvrtc(nvrtc) => nvrtc.compile(&stage, product, architecture, &deadline)?,
-            };
-            let refusal =
-                || format!("{} does not compile with {}:\n{}", self.name(), toolchain.name(), errors(&printed));
-            Ok((output.ok_or_else(|| Error::Invalid(refusal()))?, printed))
-        })
+    fn build(&self, product: Product, architecture: u32) -> Result<Built> {
+        let toolchain = Toolchain::find()?;
+        let job = Job::new(self, product, architecture)?;
+        let (Compiled { output, printed }, inputs) = match &toolchain {
+            Toolchain::Nvcc(nvcc) => job.compile_unless_cached(nvcc)?,
+            Toolchain::Nvrtc(nvrtc) => nvrtc.compile(&job)?,
+        };
+        let Some(code) = output else {
+            job.stage.require_room()?;
+            let (name, compiler) = (self.name(), toolchain.name());
+            return Err(Error::Invalid(format!("{name} does not compile with {compiler}:\n{}", errors(&printed))));
+        };
+        let fingerprint = inputs.map_or_else(|| cache::hash_bytes(&code), |inputs| inputs.fingerprint());
+        Ok(Built { code, report: printed, fingerprint })
     }
 
     fn name(&self) -> String {
@@ -125,12 +154,48 @@ fn errors(printed: &str) -> String {
     printed.lines().filter(|line| !is_include(line)).take(MOST_ERROR_LINES).collect::<Vec<_>>().join("\n")
 }
 
-struct Deadline<'a> {
+/// One compilation.
+struct Job<'a> {
     unit: &'a Unit<'a>,
+    product: Product,
+    architecture: u32,
+    stage: Stage,
     began: Instant,
 }
 
-impl Deadline<'_> {
+impl<'a> Job<'a> {
+    fn new(unit: &'a Unit<'a>, product: Product, architecture: u32) -> Result<Self> {
+        let stage = Stage::new(unit, &format!("#line 1 \"{}\"\n{}\n", unit.plain_name(), unit.text))?;
+        Ok(Self { unit, product, architecture, stage, began: Instant::now() })
+    }
+
+    /// Listing the headers anew each time also finds one that has come to shadow another.
+    fn compile_unless_cached(&self, nvcc: &Compiler) -> Result<(Compiled, Option<Inputs>)> {
+        let inputs = nvcc.inputs(self)?;
+        let name = self.unit.plain_name();
+        let product = format!("{:?}", self.product);
+        let key = inputs.as_ref().and_then(Inputs::cache_key);
+        let entry =
+            key.map(|key| cache::Entry::new(&[self.unit.text, &name, &product, &nvcc.version, &key])).transpose()?;
+        if let Some((code, printed)) = entry.as_ref().and_then(cache::Entry::read) {
+            return Ok((Compiled { output: Some(code), printed }, inputs));
+        }
+        let compiled = nvcc.compile(self)?;
+        // A header may have been saved while the compiler ran.
+        if let (Some(entry), Some(code)) = (entry, &compiled.output)
+            && nvcc.inputs(self)? == inputs
+        {
+            entry.write(code, &compiled.printed)?;
+        }
+        Ok((compiled, inputs))
+    }
+
+    /// Without the unit itself, which a compiler lists by the name that `#line` gives it.
+    fn inputs(&self, flags: String, files: impl Iterator<Item = PathBuf>) -> Inputs {
+        let own = PathBuf::from(self.unit.plain_name());
+        Inputs::new(flags, files.filter(|file| *file != own), self.stage.path())
+    }
+
     /// Calls `poll`, which may take as long as it is told, until it gives something.
     fn wait_for<T>(&self, mut poll: impl FnMut(Duration) -> Result<Option<T>>) -> Result<T> {
         while self.began.elapsed() < self.unit.time_limit {

@@ -11,7 +11,7 @@ use lltm_system::{
     process::{Group, ProcessTree},
 };
 
-use super::{Compiled, Deadline, Product, Stage};
+use super::{Compiled, Inputs, Job, Product, inputs, stage};
 use crate::{Error, Result, gpu::virtual_gpu::KnownTools, torch};
 
 pub struct Compiler {
@@ -27,37 +27,50 @@ impl Compiler {
         Ok(Self { program: found.program, version: found.version })
     }
 
-    pub(super) fn compile(
-        &self,
-        stage: &Stage,
-        product: Product,
-        architecture: u32,
-        deadline: &Deadline,
-    ) -> Result<Compiled> {
+    /// None if the file cannot even be preprocessed.
+    pub(super) fn inputs(&self, job: &Job) -> Result<Option<Inputs>> {
+        let Some(rule) = self.run(job, &["-M"])?.output else { return Ok(None) };
+        let dry_run = self.run(job, &[product_flags(job.product), &["--dryrun"]].concat())?;
+        Ok(Some(job.inputs(inputs::flags_of_stages(&dry_run.printed), inputs::prerequisites(&rule))))
+    }
+
+    pub(super) fn compile(&self, job: &Job) -> Result<Compiled> {
+        self.run(job, product_flags(job.product))
+    }
+
+    fn run(&self, job: &Job, mode: &[&str]) -> Result<Compiled> {
         let trouble = |cause| Error::Unavailable(format!("cannot run {}: {cause}", self.program.display()));
+        let stage = &job.stage;
         let [output, log] = ["output", "log"].map(|name| stage.path().join(name));
+        let kind = if job.product == Product::Ptx { "compute" } else { "sm" };
         let mut command = Command::new(&self.program);
         // Warnings are never shown, and they could crowd the errors out.
-        command.args(FLAGS).arg("-w");
-        match product {
-            Product::Ptx => command.args(["-ptx", &format!("-arch=compute_{architecture}")]),
-            // It holds the PTX too, with the source lines that the virtual GPU reports.
-            Product::MachineCode => command.args(["-fatbin", "-Xptxas=-v", &format!("-arch=sm_{architecture}")]),
-        };
+        command.args(FLAGS).arg("-w").args(mode).arg(format!("-arch={kind}_{}", job.architecture));
         for folder in stage.include_folders() {
             command.arg("-I").arg(folder);
         }
         command.arg(stage.source()).arg("-o").arg(&output).env("TMPDIR", stage.path());
         // A compiler finds its own stages through PATH.
         command.env("PATH", env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into()));
-        let printed = fs::File::create(&log).map_err(trouble)?;
+        let printed = fs::File::create(&log).map_err(stage::trouble)?;
         command.stdin(Stdio::null()).stdout(printed.try_clone().map_err(trouble)?).stderr(printed);
         let mut tree = ProcessTree::spawn(command, Group::Own).map_err(trouble)?;
-        let status = deadline.wait_for(|limit| tree.wait_timeout(limit).map_err(trouble))?;
-        Ok(Compiled {
-            output: status.success().then(|| fs::read(&output)).transpose().map_err(trouble)?,
+        let status = job.wait_for(|limit| tree.wait_timeout(limit).map_err(trouble))?;
+        let compiled = Compiled {
+            output: status.success().then(|| fs::read(&output).ok()).flatten(),
             printed: String::from_utf8_lossy(&fs::read(&log).map_err(trouble)?).into_owned(),
-        })
+        };
+        // The next run must not be taken to have made it.
+        let _ = fs::remove_file(&output);
+        Ok(compiled)
+    }
+}
+
+fn product_flags(product: Product) -> &'static [&'static str] {
+    match product {
+        Product::Ptx => &["-ptx"],
+        // It holds the PTX too, with the source lines that the virtual GPU reports.
+        Product::MachineCode => &["-fatbin", "-Xptxas=-v"],
     }
 }
 

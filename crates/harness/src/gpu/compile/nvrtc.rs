@@ -18,7 +18,7 @@ use std::{
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
-use super::{Compiled, Deadline, Product, Stage};
+use super::{Compiled, Inputs, Job, Product, inputs};
 use crate::{Error, Result, torch};
 
 /// Relative to libtorch's `lib`: its own archive, then PyPI's wheels for CUDA 13 and for CUDA 12.
@@ -114,13 +114,8 @@ impl Nvrtc {
     }
 
     /// On a thread of its own, since nothing can stop it.
-    pub(super) fn compile(
-        &'static self,
-        stage: &Stage,
-        product: Product,
-        architecture: u32,
-        deadline: &Deadline,
-    ) -> Result<Compiled> {
+    pub(super) fn compile(&'static self, job: &Job) -> Result<(Compiled, Option<Inputs>)> {
+        let &Job { ref stage, product, architecture, .. } = job;
         let empty_headers = STANDARD_HEADERS.split_whitespace().map(|name| (name, ""));
         stage.add_headers(&empty_headers.chain([STANDARD_LIBRARY]).collect::<Vec<_>>())?;
         let target = match product {
@@ -137,14 +132,21 @@ impl Nvrtc {
         let (sender, receiver) = mpsc::channel();
         let work = move || drop(sender.send(self.run(&source, &options, product)));
         thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map_err(|cause| trouble(&cause))?;
-        let compiled = deadline.wait_for(|patience| match receiver.recv_timeout(patience) {
+        let compiled = job.wait_for(|patience| match receiver.recv_timeout(patience) {
             Err(RecvTimeoutError::Timeout) => Ok(None),
             ended => ended.map(Some).map_err(|cause| trouble(&cause)),
         });
-        compiled.inspect_err(|_| HAS_ABANDONED_COMPILATION.store(true, Ordering::Relaxed))
+        let (compiled, ptx) = compiled.inspect_err(|_| HAS_ABANDONED_COMPILATION.store(true, Ordering::Relaxed))?;
+        // The nearest that it has to a list: the files that gave code, and that code for those that gave only values.
+        let inputs = compiled.output.is_some().then(|| {
+            let code = ptx.lines().filter(|line| !line.trim_start().starts_with(".file"));
+            job.inputs(code.collect(), inputs::source_files(&ptx))
+        });
+        Ok((compiled, inputs))
     }
 
-    fn run(&self, source: &CString, options: &[CString], product: Product) -> Compiled {
+    /// Also gives the PTX.
+    fn run(&self, source: &CString, options: &[CString], product: Product) -> (Compiled, String) {
         let (mut program, options) =
             (ptr::null_mut(), options.iter().map(|option| option.as_ptr()).collect::<Vec<_>>());
         // SAFETY: every string ends with a zero and outlives the calls, and each buffer has the size that NVRTC asked
@@ -162,8 +164,9 @@ impl Nvrtc {
             };
             let output = has_compiled.then(|| get(if product == Product::Ptx { self.ptx } else { self.cubin }));
             let printed = String::from_utf8_lossy(&get(self.log)).trim_end_matches('\0').to_owned();
+            let ptx = String::from_utf8_lossy(&get(self.ptx)).into_owned();
             (self.destroy)(&mut program);
-            Compiled { output, printed }
+            (Compiled { output, printed }, ptx)
         }
     }
 }

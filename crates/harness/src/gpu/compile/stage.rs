@@ -1,56 +1,55 @@
 //! A temporary folder with all that a compiler needs.
 
 use std::{
-    env,
-    fs::{self, File},
+    env, fs, io,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
 };
 
+use lltm_system::scratch::ScratchFolder;
+
 use super::Unit;
 use crate::{Error, Result};
 
-const PREFIX: &str = "lltm-bench-compile-";
 const SOURCE: &str = "kernel.cu";
 /// The emulator knows this name, and leaves the lines of these headers out of its reports.
 const HEADERS: &str = "system-include";
 const BESIDE: &str = "beside";
+/// Several times what nvcc writes for a file that includes CUB.
+const ROOM_BYTES: usize = 64 << 20;
+/// nvcc's stages write about a dozen.
+const ROOM_FILES: usize = 32;
 
-pub struct Stage {
-    folder: tempfile::TempDir,
-    /// It tells other runs that the folder is in use.
-    _lock: File,
-}
+pub struct Stage(ScratchFolder);
 
 impl Stage {
     pub fn new(unit: &Unit, text: &str) -> Result<Self> {
-        remove_abandoned();
-        let make = || {
-            let folder = tempfile::Builder::new().prefix(PREFIX).tempdir()?;
-            let lock = File::open(&folder)?;
-            // Where there are no locks, no other run can take one and remove the folder.
-            let _ = lock.lock();
-            fs::create_dir(folder.path().join(HEADERS))?;
-            fs::write(folder.path().join(SOURCE), text)?;
-            // nvcc hands its arguments to a shell, so it gets the user's folder through a link with a plain name.
-            if let Some(beside) = std::path::absolute(unit.path)?.parent() {
-                symlink(beside, folder.path().join(BESIDE))?;
-            }
-            Ok::<_, std::io::Error>(Self { folder, _lock: lock })
-        };
-        let stage = make().map_err(|cause| Error::file(&env::temp_dir(), cause))?;
+        let stage = Self(ScratchFolder::new("compile").map_err(trouble)?);
+        fs::create_dir(stage.path().join(HEADERS)).and_then(|()| fs::write(stage.source(), text)).map_err(trouble)?;
+        // nvcc hands its arguments to a shell, so it gets the user's folder through a link with a plain name.
+        if let Some(beside) = std::path::absolute(unit.path).map_err(|cause| Error::file(unit.path, cause))?.parent() {
+            symlink(beside, stage.path().join(BESIDE)).map_err(trouble)?;
+        }
         stage.add_headers(unit.headers).map(|()| stage)
     }
 
     pub fn add_headers(&self, headers: &[(&str, &str)]) -> Result<()> {
-        headers.iter().try_for_each(|(name, text)| {
-            let path = self.path().join(HEADERS).join(name);
-            fs::write(&path, text).map_err(|cause| Error::file(&path, cause))
-        })
+        headers
+            .iter()
+            .try_for_each(|(name, text)| fs::write(self.path().join(HEADERS).join(name), text))
+            .map_err(trouble)
+    }
+
+    /// A compiler that meets a full disk may only crash, and then removes what it wrote. Writing also finds a quota.
+    pub fn require_room(&self) -> Result<()> {
+        let bytes = vec![0; ROOM_BYTES / ROOM_FILES];
+        (0..ROOM_FILES)
+            .try_for_each(|index| fs::write(self.path().join(format!("room-{index}")), &bytes))
+            .map_err(trouble)
     }
 
     pub fn path(&self) -> &Path {
-        self.folder.path()
+        self.0.path()
     }
 
     pub fn source(&self) -> PathBuf {
@@ -62,12 +61,11 @@ impl Stage {
     }
 }
 
-/// Those of runs that were killed. The source is written after the lock is taken.
-fn remove_abandoned() {
-    for entry in fs::read_dir(env::temp_dir()).into_iter().flatten().flatten() {
-        let is_stage = entry.file_name().to_string_lossy().starts_with(PREFIX) && entry.path().join(SOURCE).exists();
-        if is_stage && File::open(entry.path()).is_ok_and(|folder| folder.try_lock().is_ok()) {
-            let _ = fs::remove_dir_all(entry.path());
-        }
-    }
+/// The file is not to blame.
+pub fn trouble(cause: io::Error) -> Error {
+    let (folder, megabytes) = (env::temp_dir(), ROOM_BYTES >> 20);
+    Error::NotJudged(format!(
+        "cannot compile in {}: {cause}; free {megabytes} MiB on that disk, or set TMPDIR to another",
+        folder.display()
+    ))
 }
