@@ -108,7 +108,7 @@ impl Cell {
         let inputs = inputs.into();
         let problem = self.problem(inputs)?;
         match &self.fused {
-            None => naive::forward(inputs, problem.dtype, &Ok),
+            None => naive::forward(inputs, problem.dtype, naive::Arithmetic::LIBTORCH),
             Some(fused) if problem.differentiable && torch::grad_is_enabled() => {
                 autograd::apply(fused.clone(), problem, inputs)
             }

@@ -5,18 +5,31 @@ use tch::Tensor;
 use super::{Dtype, PerInput};
 use crate::Result;
 
-/// Is applied where a 16-bit implementation stores a value between operations: to the gates and to `new_h`.
-pub type Storing<'a> = &'a dyn Fn(Tensor) -> Result<Tensor>;
+type Function<'a> = &'a dyn Fn(&Tensor) -> Result<Tensor>;
 
-pub fn forward(inputs: PerInput<&Tensor>, dtype: Dtype, store: Storing) -> Result<(Tensor, Tensor)> {
+/// The operations whose rounding differs between right implementations.
+#[derive(Clone, Copy)]
+pub struct Arithmetic<'a> {
+    /// Is applied where a 16-bit implementation stores a value between operations: to the gates and to `new_h`.
+    pub store: &'a dyn Fn(Tensor) -> Result<Tensor>,
+    pub sigmoid: Function<'a>,
+    pub tanh: Function<'a>,
+}
+
+impl Arithmetic<'_> {
+    pub const LIBTORCH: Self = Self { store: &Ok, sigmoid: &|x| Ok(x.f_sigmoid()?), tanh: &|x| Ok(x.f_tanh()?) };
+}
+
+pub fn forward(inputs: PerInput<&Tensor>, dtype: Dtype, arithmetic: Arithmetic) -> Result<(Tensor, Tensor)> {
+    let Arithmetic { store, sigmoid, tanh } = arithmetic;
     // f32 and f64 do not pay for conversions that change nothing.
     let convert = |tensor: Tensor, to: Dtype| if dtype.is_16_bit() { tensor.f_to_kind(to.kind()) } else { Ok(tensor) };
     let step = |PerInput { input, weights, bias, old_h, old_cell }: PerInput<&Tensor>| -> Result<(Tensor, Tensor)> {
         let gates = store(Tensor::f_cat(&[old_h, input], 1)?.f_linear(weights, Some(bias))?)?;
         let gates = convert(gates, dtype.of_sums())?.f_chunk(3, 1)?;
-        let (input_gate, output_gate, candidate) = (gates[0].f_sigmoid()?, gates[1].f_sigmoid()?, gates[2].f_elu()?);
+        let (input_gate, output_gate, candidate) = (sigmoid(&gates[0])?, sigmoid(&gates[1])?, gates[2].f_elu()?);
         let new_cell = old_cell.f_add(&candidate.f_mul(&input_gate)?)?;
-        Ok((store(convert(new_cell.f_tanh()?.f_mul(&output_gate)?, dtype)?)?, new_cell))
+        Ok((store(convert(tanh(&new_cell)?.f_mul(&output_gate)?, dtype)?)?, new_cell))
     };
     if inputs.input.dim() == 2 {
         let (new_h, new_cell) = step(inputs)?;

@@ -5,7 +5,10 @@ use tch::{Kind, Tensor};
 use super::{INPUT_NAMES, implementation::through_autograd, tolerance::cannot_be_judged};
 use crate::{
     Error, Result,
-    cell::{Dtype, Shape, naive},
+    cell::{
+        Dtype, Shape,
+        naive::{self, Arithmetic},
+    },
     check::{largest_finite, values},
     op::{Call, Case, Expected, NamedTensors, Precision},
     torch,
@@ -66,7 +69,9 @@ impl Rounding {
             allow(self.simulate(case, simulated, 0.5_f64.powf((run as f64 + 0.5) / runs as f64))?, margin * scale)?;
         }
         if matches!(self, Self::Stored(_)) && !is_long {
-            allow(as_plain_pytorch(case)?, MARGIN_OF_PLAIN)?;
+            for arithmetic in [Arithmetic::LIBTORCH, ON_A_CARD] {
+                allow(as_plain_pytorch(case, arithmetic)?, MARGIN_OF_PLAIN)?;
+            }
         }
         for (answer, allowance) in answers.iter_mut().zip(allowances) {
             let largest = largest_finite(values(&answer.values)?);
@@ -89,18 +94,37 @@ impl Rounding {
             let wide = tensor.f_to_kind(Kind::Float)?;
             if is_operand(name) { round(wide) } else { Ok(wide) }
         })?;
-        answers_of(&wide, &round)
+        answers_of(&wide, Arithmetic { store: &round, ..Arithmetic::LIBTORCH })
     }
 }
 
+/// PyTorch's CUDA kernels round the slopes `1 - y * y` and `(1 - y) * y` at each operation. Its CPU kernels round once.
+const ON_A_CARD: Arithmetic = Arithmetic {
+    sigmoid: &|x| {
+        let y = x.f_detach()?.f_sigmoid()?;
+        Ok(y.f_add(&zero_with_slope_one(x)?.f_mul(&y)?.f_mul(&y.f_rsub_scalar(1.0)?)?)?)
+    },
+    tanh: &|x| {
+        let y = x.f_detach()?.f_tanh()?;
+        Ok(y.f_add(&zero_with_slope_one(x)?.f_mul(&y.f_square()?.f_rsub_scalar(1.0)?)?)?)
+    },
+    ..Arithmetic::LIBTORCH
+};
+
+fn zero_with_slope_one(x: &Tensor) -> Result<Tensor> {
+    Ok(x.f_sub(&x.f_detach()?)?)
+}
+
 /// With the gate maths in 16 bits too. The products stay in f32, since many CPUs have no fast 16-bit ones.
-fn as_plain_pytorch(case: &Case) -> Result<NamedTensors> {
+fn as_plain_pytorch(case: &Case, arithmetic: Arithmetic) -> Result<NamedTensors> {
     let is_of_product = |name: &str| ["input", "weights", "bias"].contains(&name);
     let mixed = case
         .map(|name, tensor| Ok(tensor.f_to_kind(if is_of_product(name) { Kind::Float } else { tensor.kind() })?))?;
-    answers_of(&mixed, &|tensor| Ok(tensor.f_to_kind(case.kind())?))
+    answers_of(&mixed, Arithmetic { store: &|tensor| Ok(tensor.f_to_kind(case.kind())?), ..arithmetic })
 }
 
-fn answers_of(case: &Case, store: naive::Storing) -> Result<NamedTensors> {
-    through_autograd(&Call::through_autograd(case, &INPUT_NAMES), |inputs| naive::forward(inputs, Dtype::F32, store))
+fn answers_of(case: &Case, arithmetic: Arithmetic) -> Result<NamedTensors> {
+    through_autograd(&Call::through_autograd(case, &INPUT_NAMES), |inputs| {
+        naive::forward(inputs, Dtype::F32, arithmetic)
+    })
 }

@@ -87,3 +87,14 @@ class Cell(torch.autograd.Function):
     project.expect("grad-check py --module forms.py:cell", 0, &["Ok"]);
     project.expect("check --module forms.py:Cell -b 3", 0, &["Ok, forward only", "defines none"]);
 }
+
+#[test]
+fn slopes_that_are_rounded_as_on_a_card_pass_in_16_bits() {
+    let Some(project) = Project::new() else { return };
+    project.write("card.py", include_str!("../../fixtures/modules/card_slopes.py"));
+    for dtype in ["bf16", "f16"] {
+        project.expect(&format!("check --module card.py:cell --dtype {dtype}"), 0, &["card.py:cell: Ok"]);
+    }
+    let too_steep = "check --module card.py:cell --dtype bf16 --one-failure --set gradient_scale=1.05";
+    project.expect(too_steep, 1, &["is wrong"]);
+}
