@@ -54,7 +54,7 @@ impl Host {
         let mut command = Command::new("bash");
         command.current_dir(self.0.path()).arg("scripts/gpu-report").args(arguments.split_whitespace()).arg("out");
         command.env("PATH", format!("{}:/usr/bin:/bin", self.path("bin").display())).env("LLTM_PYTHON", "python");
-        command.envs(variables.iter().copied());
+        command.env_remove("LLTM_EMULATE").envs(variables.iter().copied());
         command
     }
 
