@@ -13,7 +13,7 @@ use lltm_protocol::{
 use crate::{Error, Result};
 
 /// What the processes of one session have left in its journal.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Journal {
     /// In the order in which they were found.
     pub faults: Vec<Fault>,

@@ -190,7 +190,8 @@ impl Session {
 
     /// Empty unless there is a virtual GPU.
     pub fn journal(&self) -> Result<Journal> {
-        Ok(Journal::read(self.folder.path())?)
+        let has_its_own = matches!(self.setup.target, Some(Target::Emulator { .. }));
+        Ok(if has_its_own { Journal::read(self.folder.path())? } else { Journal::default() })
     }
 
     fn trace_path(&self) -> PathBuf {
