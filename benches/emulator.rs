@@ -22,7 +22,7 @@ use lltm::unstable::{
 };
 
 const SHAPES: [Shape; 3] = [Shape::new(16, 32, 128), Shape::new(7, 131, 127), Shape::new(64, 64, 256)];
-const PATIENCE: Duration = Duration::from_secs(3);
+const BUDGET: Duration = Duration::from_secs(3);
 
 /// Of one forward and one backward.
 fn instructions_per_second(cell: &Cell, verified: &Verified) -> lltm::Result<f64> {
@@ -44,7 +44,7 @@ fn main() -> lltm::Result<()> {
         let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(42, Passes::Both)?;
         let verified = [Verified::new(&cells[0], &trial)?, Verified::new(&cells[1], &trial)?];
         let (began, mut rates) = (Instant::now(), [Vec::new(), Vec::new()]);
-        while began.elapsed() < PATIENCE {
+        while began.elapsed() < BUDGET {
             for ((cell, verified), rates) in cells.iter().zip(&verified).zip(&mut rates) {
                 rates.push(instructions_per_second(cell, verified)?);
             }

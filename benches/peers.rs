@@ -26,7 +26,7 @@ use lltm::unstable::{
         text::duration,
     },
     timing::{EmptyLaunch, Runs, Sampling, WallClock, Workload, measure},
-    worker::python::{Entry, Module, Setup, Standby},
+    worker::python::{Entry, IdleWorker, Module, Setup},
 };
 use shapes::Outcome;
 use tch::Device;
@@ -153,11 +153,11 @@ fn start_contenders<'a>(
     let setup = Setup { target: cell.target(), takes_sequences: true, time_limit: TIME_LIMIT, ..Setup::default() };
     let mut started = Vec::new();
     // They import PyTorch at the same time.
-    let standbys = contenders.iter().map(|_| Standby::importing(&setup)).collect::<Result<Vec<_>, _>>()?;
-    for (&&Contender { name, file, function, standing }, standby) in contenders.iter().zip(standbys) {
+    let idles = contenders.iter().map(|_| IdleWorker::importing(&setup)).collect::<Result<Vec<_>, _>>()?;
+    for (&&Contender { name, file, function, standing }, idle) in contenders.iter().zip(idles) {
         let setup = Setup { values: if file == TORCH { values.clone() } else { Vec::new() }, ..setup.clone() };
         let entry = Entry { path: file.into(), name: Some(function.into()) };
-        let module = Module::start_in(Some(standby), &setup, &entry, &LltmOp)?;
+        let module = Module::start_in(Some(idle), &setup, &entry, &LltmOp)?;
         let own = match standing {
             Standing::Peer => Some(for_peers),
             Standing::Ours => Some(trial),

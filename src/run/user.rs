@@ -13,7 +13,7 @@ use crate::{
     gpu::Target,
     op::{Case, Dtype, Implementation, Op},
     runner::Observer,
-    worker::python::{Entry, Module, Setup, Standby, UserOp, Variation},
+    worker::python::{Entry, IdleWorker, Module, Setup, UserOp, Variation},
 };
 
 #[derive(Clone)]
@@ -66,9 +66,9 @@ impl UserCode {
         self.refuse_kernel_flags(choice)?;
         let setup = Setup { is_rival: true, ..self.setup_for(choice, request)? };
         // The files themselves run one after the other, since both may build an extension of one name.
-        let standby = Standby::importing(&setup)?;
+        let idle = IdleWorker::importing(&setup)?;
         let first = self.start_with(&setup, request)?.expect("the caller has seen --module");
-        let second = self.start_user(Some(standby), &setup, second, first.own_op.clone(), request)?;
+        let second = self.start_user(Some(idle), &setup, second, first.own_op.clone(), request)?;
         Ok([first, second])
     }
 
@@ -108,7 +108,7 @@ impl UserCode {
 
     fn start_user(
         &self,
-        standby: Option<Standby>,
+        idle: Option<IdleWorker>,
         setup: &Setup,
         entry: &Entry,
         own_op: Option<Rc<UserOp>>,
@@ -116,7 +116,7 @@ impl UserCode {
     ) -> Result<User> {
         let op = own_op.clone().map_or_else(LltmOp::shared, |op| op as _);
         let module =
-            Module::start_in(standby, setup, entry, &*op).inspect_err(|error| self.hint_at_gpu(setup.target, error))?;
+            Module::start_in(idle, setup, entry, &*op).inspect_err(|error| self.hint_at_gpu(setup.target, error))?;
         let mut user = User { module, own_op, seed: setup.seed };
         let case = user.case(request.shape, request.dtype.unwrap_or(Dtype::F32))?;
         if let Some(reason) = user.module.look_for_backward(&case)? {

@@ -2,7 +2,7 @@
 //!
 //! A slow test runs with `--ignored` or `--include-ignored`, or when a filter chooses it.
 
-use std::{cell::RefCell, panic::resume_unwind, process::ExitCode, thread};
+use std::{cell::RefCell, panic::resume_unwind, process::ExitCode, sync::Mutex, thread, time::Instant};
 
 use clap::Parser;
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -14,6 +14,11 @@ pub struct Test {
 }
 
 inventory::collect!(Test);
+
+/// Those that take longer are listed at the end, as candidates for the slow tier.
+const NOTABLE_SECONDS: u64 = 4;
+
+static NOTABLE: Mutex<Vec<(u64, &str)>> = Mutex::new(Vec::new());
 
 thread_local! {
     static WHY_SKIPPED: RefCell<Option<String>> = const { RefCell::new(None) };
@@ -41,7 +46,11 @@ pub fn main() -> ExitCode {
         |test: &'static Test| trial(test).with_ignored_flag(test.is_slow && (filters.is_empty() || arguments.ignored));
     let mut trials: Vec<Trial> = inventory::iter::<Test>().map(in_its_tier).filter(is_chosen).collect();
     trials.sort_by(|one, other| one.name().cmp(other.name()));
-    libtest_mimic::run(&arguments, trials).exit_code()
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    let mut notable = NOTABLE.lock().unwrap();
+    notable.sort();
+    notable.iter().rev().for_each(|(seconds, name)| eprintln!("{seconds:4} s  {name}"));
+    conclusion.exit_code()
 }
 
 /// Each has a thread of its own, which bears its name.
@@ -52,7 +61,11 @@ fn trial(test: &'static Test) -> Trial {
             (test.run)();
             WHY_SKIPPED.take()
         };
+        let began = Instant::now();
         let why_skipped = thread::Builder::new().name(name.into()).spawn(run)?.join();
+        if began.elapsed().as_secs() > NOTABLE_SECONDS {
+            NOTABLE.lock().unwrap().push((began.elapsed().as_secs(), name));
+        }
         Ok(why_skipped
             .unwrap_or_else(|panic| resume_unwind(panic))
             .map_or(Completion::Completed, Completion::ignored_with))

@@ -13,7 +13,7 @@ use crate::{
     op::{Defect, Fault, Stop},
     report::{Phase, Record},
     timing::Progress,
-    worker::{Line, Patience, Prints, Worker, this_command},
+    worker::{Line, Prints, Timeouts, Worker, this_command},
 };
 
 /// For loading a model, or for one run of it.
@@ -73,7 +73,7 @@ fn run(index: usize, tick: &mut dyn FnMut(Option<(usize, usize)>)) -> Result<Mea
     let mut worker = Worker::start(this_command(&format!("--job={index}")), Prints::Shown)?;
     let mut show =
         |progress: Option<Progress>| tick(progress.map(|progress| (progress.runs_done, progress.runs_planned)));
-    worker.ask_with_progress(&Order::Go, Patience::of(TIME_LIMIT), &mut show).map_err(|stop| match stop {
+    worker.ask_with_progress(&Order::Go, Timeouts::of(TIME_LIMIT), &mut show).map_err(|stop| match stop {
         Stop::Fault(Fault { defect: Defect::Death { status }, .. }) => cause_of_death(ExitStatus::from_raw(status)),
         Stop::Fault(Fault { defect: Defect::Hang, .. }) => Error::Failed("it made no progress for an hour".into()),
         other => other.into(),

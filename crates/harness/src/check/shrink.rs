@@ -8,7 +8,7 @@ use crate::{
     op::{Case, Dimensions, Implementation},
 };
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const BUDGET: Duration = Duration::from_secs(3);
 
 /// The smallest corner of the trial's case found to fail too, or else the case itself.
 pub fn shrink(trial: &Trial, implementation: &dyn Implementation) -> Result<Case> {
@@ -20,7 +20,7 @@ pub fn shrink(trial: &Trial, implementation: &dyn Implementation) -> Result<Case
     };
     let mut dimensions = case.dimensions.clone();
     // After a fault a GPU fails every call, and the smallest shape would be blamed for it.
-    let may_go_on = || began.elapsed() < PATIENCE && implementation.why_lost().is_none();
+    let may_go_on = || began.elapsed() < BUDGET && implementation.why_lost().is_none();
     while let Some(smaller) = op.smaller(&dimensions).into_iter().take_while(|_| may_go_on()).find(fails) {
         dimensions = smaller;
     }

@@ -1,5 +1,6 @@
 //! The driver, compilers, events, graphs and NVML: every cudarc call.
 
+mod allowance;
 mod capture;
 pub mod compile;
 mod driver;
@@ -9,10 +10,10 @@ mod hold;
 mod library;
 mod limits;
 mod module;
-mod patience;
 mod throttle;
 mod timer;
 
+pub use allowance::{SECONDS_PER_PRODUCT_ON_HARDWARE, announce_work, announced_work};
 pub use compile::{known_tools, preload_nvrtc};
 pub use cudarc::driver::LaunchConfig;
 pub use driver::{Target, device, device_count, device_name, emulator, is_busy, is_emulated, why_no_gpu};
@@ -21,6 +22,5 @@ pub use library::{DRIVER_FUNCTIONS, bind_cudarc_to_driver, installed_driver};
 pub use limits::Limits;
 pub use lltm_emulate as virtual_gpu;
 pub use module::{EmptyKernel, Function, Module};
-pub use patience::{SECONDS_PER_PRODUCT_ON_HARDWARE, announce_work, announced_work};
 pub use throttle::Throttle;
 pub use timer::{Method, Timer};

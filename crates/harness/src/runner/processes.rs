@@ -4,7 +4,7 @@ use super::{Observer, ResultFiles, Saver};
 use crate::{
     Error, Result,
     report::Record,
-    worker::{Line, Patience, Prints, Worker, this_command},
+    worker::{Line, Prints, Timeouts, Worker, this_command},
 };
 
 /// Measures here, and then in each other process. What is finished is saved, and warned of, in any case.
@@ -29,7 +29,7 @@ pub fn gather(
             steps.reach(done, count);
             let mut worker = Worker::start(this_command("--worker"), Prints::Hidden)?;
             // It has the time limits of this process for all that can hang.
-            saver.absorb(worker.ask(&(), Patience::of(f64::INFINITY)).map_err(Error::from)?)?;
+            saver.absorb(worker.ask(&(), Timeouts::of(f64::INFINITY)).map_err(Error::from)?)?;
         }
         Ok(())
     })

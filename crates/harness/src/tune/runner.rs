@@ -10,7 +10,7 @@ use crate::{
     Error, Result,
     check::when,
     op::{Defect, Stop},
-    worker::{Patience, Prints, Worker},
+    worker::{Prints, Timeouts, Worker},
 };
 
 /// For loading libraries and kernels, and for the reference.
@@ -31,7 +31,7 @@ impl Runner {
 
     /// The search itself stays off the GPU, so it learns of it here.
     pub fn open(&mut self, place: usize) -> Result<Opened> {
-        let opened = self.worker()?.ask(&Order::Open(place), Patience::of(SECONDS_TO_GET_READY));
+        let opened = self.worker()?.ask(&Order::Open(place), Timeouts::of(SECONDS_TO_GET_READY));
         let opened: Opened = opened.map_err(Error::from).map_err(when("the worker did not get ready"))?;
         self.open = Some((place, opened.key.clone()));
         Ok(opened)
@@ -44,8 +44,8 @@ impl Runner {
         {
             return Err(Error::Invalid(format!("{} or its compiler changed during the search", key.name)));
         }
-        let patience = Patience { at_first: SECONDS_TO_GET_READY.max(time_limit), later: time_limit };
-        let verdict: Verdict = match self.worker()?.ask(&Order::Run(job), patience) {
+        let timeouts = Timeouts { at_first: SECONDS_TO_GET_READY.max(time_limit), later: time_limit };
+        let verdict: Verdict = match self.worker()?.ask(&Order::Run(job), timeouts) {
             Ok(verdict) => verdict,
             Err(Stop::Fault(fault)) if fault.defect == Defect::Hang => Err((Fault::Hang, fault.message)),
             Err(Stop::Fault(fault)) => Err((Fault::Crash, fault.message)),

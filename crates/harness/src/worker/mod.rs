@@ -7,4 +7,4 @@ mod protocol;
 pub mod python;
 
 pub use line::Line;
-pub use process::{Patience, Prints, Worker, this_command};
+pub use process::{Prints, Timeouts, Worker, this_command};

@@ -41,13 +41,13 @@ pub enum Prints {
 
 /// Seconds of silence after which a worker has hung.
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Timeouts {
     /// Until its first sign of progress.
     pub at_first: f64,
     pub later: f64,
 }
 
-impl Patience {
+impl Timeouts {
     pub fn of(seconds: f64) -> Self {
         Self { at_first: seconds, later: seconds }
     }
@@ -116,22 +116,22 @@ impl Worker {
         let _ = send(self.socket.get_ref(), order);
     }
 
-    pub fn ask<Answer: DeserializeOwned>(&mut self, order: &impl Serialize, patience: Patience) -> Attempt<Answer> {
-        self.ask_with_progress(order, patience, &mut |_| {})
+    pub fn ask<Answer: DeserializeOwned>(&mut self, order: &impl Serialize, timeouts: Timeouts) -> Attempt<Answer> {
+        self.ask_with_progress(order, timeouts, &mut |_| {})
     }
 
     /// `tick` is called now and then, with the last progress that the worker has reported.
     pub fn ask_with_progress<Answer: DeserializeOwned>(
         &mut self,
         order: &impl Serialize,
-        patience: Patience,
+        timeouts: Timeouts,
         tick: &mut dyn FnMut(Option<Progress>),
     ) -> Attempt<Answer> {
         self.tell(order);
         if std::mem::take(&mut self.is_suspended) {
             self.signal(Signal::CONT);
         }
-        let (mut limit, mut progress) = (patience.at_first, None);
+        let (mut limit, mut progress) = (timeouts.at_first, None);
         self.is_busy = true;
         let outcome = loop {
             match self.receive(limit, &mut || tick(progress))? {
@@ -142,7 +142,7 @@ impl Worker {
                 Reply::Refused(cause) => break Err(Error::Invalid(cause).into()),
                 Reply::Unavailable(cause) => break Err(Error::Unavailable(cause).into()),
             }
-            limit = patience.later;
+            limit = timeouts.later;
         };
         self.is_busy = false;
         outcome

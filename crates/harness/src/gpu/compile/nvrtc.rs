@@ -132,7 +132,7 @@ impl Nvrtc {
         let (sender, receiver) = mpsc::channel();
         let work = move || drop(sender.send(self.run(&source, &options, product)));
         thread::Builder::new().stack_size(STACK_BYTES).spawn(work).map_err(|cause| trouble(&cause))?;
-        let compiled = job.wait_for(|patience| match receiver.recv_timeout(patience) {
+        let compiled = job.wait_for(|limit| match receiver.recv_timeout(limit) {
             Err(RecvTimeoutError::Timeout) => Ok(None),
             ended => ended.map(Some).map_err(|cause| trouble(&cause)),
         });

@@ -2,18 +2,18 @@
 
 mod exchange;
 mod exported;
+mod idle;
 mod interpreter;
 mod module;
 mod orders;
 mod run_queue;
 mod sample;
 mod session;
-mod standby;
 mod user_op;
 
 pub use exported::Exported;
+pub use idle::IdleWorker;
 pub use module::Module;
 pub use orders::Entry;
 pub use session::Setup;
-pub use standby::Standby;
 pub use user_op::{UserOp, Variation};

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use tch::Device;
 
 use super::{
-    Entry, Setup, Standby,
+    Entry, IdleWorker, Setup,
     exchange::Place,
     orders::{Order, Tensors},
     run_queue::RunQueue,
@@ -37,8 +37,8 @@ impl Module {
         Self::start_in(None, setup, entry, op)
     }
 
-    pub fn start_in(standby: Option<Standby>, setup: &Setup, entry: &Entry, op: &dyn Op) -> Result<Self> {
-        let session = Session::start(setup, Some(entry), standby)?;
+    pub fn start_in(idle: Option<IdleWorker>, setup: &Setup, entry: &Entry, op: &dyn Op) -> Result<Self> {
+        let session = Session::start(setup, Some(entry), idle)?;
         let is_in =
             |role: &str, name: &String| session.loaded.names.get(role).is_some_and(|names| names.contains(name));
         if let Some((name, _)) =

@@ -16,8 +16,8 @@ use serde::de::DeserializeOwned;
 use super::{
     Entry,
     exchange::Exchange,
+    idle::IdleWorker,
     orders::{Loaded, Order},
-    standby::Standby,
 };
 use crate::{
     Error, Result,
@@ -26,7 +26,7 @@ use crate::{
         virtual_gpu::{Journal, Options},
     },
     op::{Attempt, Defect, Fault, Stop},
-    worker::{Patience, Worker},
+    worker::{Timeouts, Worker},
 };
 
 /// Beside the time limit. Starting, and a first call, load libraries and make a GPU's context.
@@ -91,10 +91,10 @@ pub struct Session {
 
 impl Session {
     /// With no module, the reference is what runs.
-    pub fn start(setup: &Setup, module: Option<&Entry>, standby: Option<Standby>) -> Result<Self> {
+    pub fn start(setup: &Setup, module: Option<&Entry>, idle: Option<IdleWorker>) -> Result<Self> {
         let paths: Vec<String> = setup.reference.iter().chain(module).map(|entry| entry.path.clone()).collect();
         paths.iter().map(Path::new).try_for_each(require_python_file)?;
-        let Standby { worker, folder, fallback_packages } = standby.map_or_else(|| Standby::start(setup), Ok)?;
+        let IdleWorker { worker, folder, fallback_packages } = idle.map_or_else(|| IdleWorker::start(setup), Ok)?;
         let (id, exchange, loaded) = (worker.id(), Exchange::create(folder.path())?, Loaded::default());
         let mut session =
             Self { worker: RefCell::new(Ok(worker)), id, setup: setup.clone(), exchange, loaded, paths, folder };
@@ -142,7 +142,7 @@ impl Session {
     fn ask_within<Answer: DeserializeOwned>(&self, order: &Order, seconds: f64) -> Attempt<Answer> {
         let mut state = self.worker.borrow_mut();
         let worker = state.as_mut().map_err(|fault| fault.clone())?;
-        let outcome = worker.ask(order, Patience::of(seconds));
+        let outcome = worker.ask(order, Timeouts::of(seconds));
         // The user's code may have hidden a kernel's fault, or have made an exception of it.
         let mut faults = self.journal()?.faults.into_iter();
         let fatal = match (faults.next(), outcome) {

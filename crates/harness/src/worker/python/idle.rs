@@ -15,18 +15,18 @@ use crate::{
     worker::{Prints, Worker, placement},
 };
 
-pub struct Standby {
+pub struct IdleWorker {
     pub(super) worker: Worker,
     pub(super) folder: ScratchFolder,
     pub(super) fallback_packages: Option<PathBuf>,
 }
 
-impl Standby {
+impl IdleWorker {
     /// It imports PyTorch while this process goes on.
     pub fn importing(setup: &Setup) -> Result<Self> {
-        let standby = Self::start(setup)?;
-        standby.worker.tell(&Order::Import { fallback_packages: standby.fallback_packages.as_deref() });
-        Ok(standby)
+        let idle = Self::start(setup)?;
+        idle.worker.tell(&Order::Import { fallback_packages: idle.fallback_packages.as_deref() });
+        Ok(idle)
     }
 
     pub(super) fn start(setup: &Setup) -> Result<Self> {
