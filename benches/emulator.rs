@@ -26,8 +26,10 @@ const BUDGET: Duration = Duration::from_secs(3);
 
 /// Of one forward and one backward.
 fn instructions_per_second(cell: &Cell, verified: &Verified) -> lltm::Result<f64> {
-    let (direct, case) = (cell.direct(None).expect("it has kernels"), verified.case());
-    let (inputs, incoming) = (inputs(&case.inputs), incoming(&case.incoming));
+    let direct = cell.direct(None).expect("it has kernels");
+    let case = verified.case();
+    let inputs = inputs(&case.inputs);
+    let incoming = incoming(&case.incoming);
     let began = Instant::now();
     let run = || direct.backward(inputs, &direct.forward(inputs, true)?, incoming, PerInput::all(true));
     let (gradients, findings) = observe(Observation::default(), run)?;
@@ -43,7 +45,8 @@ fn main() -> lltm::Result<()> {
     for (shape, dtype) in SHAPES.into_iter().flat_map(|shape| [(shape, Dtype::F32), (shape, Dtype::F64)]) {
         let trial = Recipe::new(shape, dtype, Rigour::Timing).trial(42, Passes::Both)?;
         let verified = [Verified::new(&cells[0], &trial)?, Verified::new(&cells[1], &trial)?];
-        let (began, mut rates) = (Instant::now(), [Vec::new(), Vec::new()]);
+        let began = Instant::now();
+        let mut rates = [Vec::new(), Vec::new()];
         while began.elapsed() < BUDGET {
             for ((cell, verified), rates) in cells.iter().zip(&verified).zip(&mut rates) {
                 rates.push(instructions_per_second(cell, verified)?);

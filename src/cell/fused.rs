@@ -133,7 +133,8 @@ impl<'a> Call<'a> {
             return self.empty_gradients(pass.wanted)?.try_map(|gradient| gradient.map(zeroed).transpose());
         }
         self.problem.require_incoming([pass.grad_h, pass.grad_cell], &self.per_step(shape.state))?;
-        let (dtype, rows) = (self.problem.dtype, self.timeline().rows());
+        let dtype = self.problem.dtype;
+        let rows = self.timeline().rows();
         let kept = |tensor, elements| Dense::holding(tensor, elements, dtype, self.problem.device);
         let new_h = pass.new_h.map(|new_h| kept(new_h, rows * shape.state)).transpose()?;
         let pass = Backward {

@@ -197,7 +197,8 @@ impl Problem {
                 return misshapen(named.old_h, &format!("[{batch}, S] with S at least 1, as `input` has {batch} rows"));
             }
         };
-        let (gates, depth) = (state.saturating_mul(3), state.saturating_add(features));
+        let gates = state.saturating_mul(3);
+        let depth = state.saturating_add(features);
         if old_cell != old_h {
             return misshapen(named.old_cell, &format!("{old_h:?}, like `old_h`"));
         }
@@ -233,7 +234,8 @@ impl Problem {
     }
 
     fn require_alike(&self, name: &str, view: &View) -> Result<()> {
-        let (dtype, device) = (dtype_of(view), view.device());
+        let dtype = dtype_of(view);
+        let device = view.device();
         if dtype != self.dtype {
             return Err(Error::Invalid(format!("`{name}` is {dtype}; expected {}, like `input`", self.dtype)));
         }

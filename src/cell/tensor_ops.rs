@@ -26,8 +26,11 @@ impl Step for TensorOps {
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
         let wide = call.problem.dtype.of_sums().kind();
         let gates = step.bias.tensor()?.f_to_kind(wide)?.f_chunk(3, 1)?;
-        let (input_gate, output_gate, candidate) = (gates[0].f_sigmoid()?, gates[1].f_sigmoid()?, gates[2].f_elu()?);
-        let (old_cell, mut new_cell) = (step.old_cell.tensor()?, step.new_cell.tensor()?);
+        let input_gate = gates[0].f_sigmoid()?;
+        let output_gate = gates[1].f_sigmoid()?;
+        let candidate = gates[2].f_elu()?;
+        let old_cell = step.old_cell.tensor()?;
+        let mut new_cell = step.new_cell.tensor()?;
         let squashed = if new_cell.kind() == wide {
             old_cell.f_addcmul_out(&new_cell, &candidate, &input_gate)?.f_tanh()?
         } else {
@@ -46,7 +49,8 @@ impl Step for TensorOps {
     }
 
     fn backward(&self, _: &Call, step: StepBackward) -> Result<()> {
-        let (slopes, d_gates) = (step.saved.tensor()?.f_chunk(4, 1)?, step.d_gates.tensor()?.f_chunk(3, 1)?);
+        let slopes = step.saved.tensor()?.f_chunk(4, 1)?;
+        let d_gates = step.d_gates.tensor()?.f_chunk(3, 1)?;
         let d_h = match (Slab::tensor_if_any(step.grad_h)?, Slab::tensor_if_any(step.grad_h_later)?) {
             (Some(own), Some(later)) => own.f_to_kind(slopes[0].kind())?.f_add(&later)?,
             (Some(only), None) | (None, Some(only)) => only,

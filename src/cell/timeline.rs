@@ -19,13 +19,17 @@ impl Packing {
     /// `batch_sizes` has the number of rows of each step.
     pub fn new(batch_sizes: &Tensor) -> Result<Self> {
         let invalid = |fault: String| Error::Invalid(format!("`batch_sizes` {fault}"));
-        let (kind, device, sizes) = (batch_sizes.f_kind()?, batch_sizes.device(), batch_sizes.size());
+        let kind = batch_sizes.f_kind()?;
+        let device = batch_sizes.device();
+        let sizes = batch_sizes.size();
         if kind != Kind::Int64 || device != Device::Cpu || !matches!(sizes[..], [(1..)]) {
             return Err(invalid(format!(
                 "is {kind:?} of shape {sizes:?} on {device:?}; expected Int64 of shape [T] on the CPU, with T at least 1"
             )));
         }
-        let (mut starts, mut start, mut most) = (vec![0], 0usize, i64::MAX);
+        let mut starts = vec![0];
+        let mut start = 0usize;
+        let mut most = i64::MAX;
         for (time, batch) in Vec::<i64>::try_from(batch_sizes)?.into_iter().enumerate() {
             if !(1..=most).contains(&batch) {
                 return Err(invalid(format!("has {batch} at step {time}; expected positive sizes that never grow")));

@@ -49,7 +49,9 @@ impl<K: Fused> Fused for Widened<'_, K> {
         let widen = |tensor: &Tensor| widened(&wide, tensor);
         let [new_h, grad_h, grad_cell] =
             [pass.new_h, pass.grad_h, pass.grad_cell].map(|one| one.map(widen).transpose());
-        let (new_h, grad_h, grad_cell) = (new_h?, grad_h?, grad_cell?);
+        let new_h = new_h?;
+        let grad_h = grad_h?;
+        let grad_cell = grad_cell?;
         let pass = Backward {
             input: &widen(pass.input)?,
             weights: &widen(pass.weights)?,
@@ -67,9 +69,12 @@ impl<K: Fused> Fused for Widened<'_, K> {
 /// The pointwise half of a step, between libtorch's 16-bit products. It reads no weights and no `old_h`.
 impl<K: Step> Step for Widened<'_, K> {
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
-        let (wide, sizes) = (wide(call), [step.shape.batch, step.shape.state]);
-        let (bias, old_cell) = (widened(&wide, step.bias)?, widened(&wide, step.old_cell)?);
-        let (new_h, new_cell) = (wide.empty("new_h", &sizes)?, wide.empty("new_cell", &sizes)?);
+        let wide = wide(call);
+        let sizes = [step.shape.batch, step.shape.state];
+        let bias = widened(&wide, step.bias)?;
+        let old_cell = widened(&wide, step.old_cell)?;
+        let new_h = wide.empty("new_h", &sizes)?;
+        let new_cell = wide.empty("new_cell", &sizes)?;
         let [bias, old_cell, wide_h, wide_cell] = [&bias, &old_cell, &new_h, &new_cell].map(Slab::from);
         self.0.forward(&wide, StepForward { bias, old_cell, new_h: wide_h, new_cell: wide_cell, ..step })?;
         step.new_h.tensor()?.f_copy_(&new_h)?;
@@ -77,12 +82,13 @@ impl<K: Step> Step for Widened<'_, K> {
     }
 
     fn backward(&self, call: &Call, step: StepBackward) -> Result<()> {
-        let (wide, Shape { batch, state, .. }) = (wide(call), step.shape);
+        let wide = wide(call);
+        let Shape { batch, state, .. } = step.shape;
         let widen = |slab: Option<Slab>| slab.map(|slab| widened(&wide, slab)).transpose();
         let incoming = [widen(step.grad_h)?, widen(step.grad_h_later)?, widen(step.grad_cell)?];
         let [grad_h, grad_h_later, grad_cell] = incoming.each_ref().map(|one| one.as_ref().map(Slab::from));
-        let (d_gates, d_old_cell) =
-            (wide.empty("d_gates", &[batch, 3 * state])?, wide.empty("d_old_cell", &[batch, state])?);
+        let d_gates = wide.empty("d_gates", &[batch, 3 * state])?;
+        let d_old_cell = wide.empty("d_old_cell", &[batch, state])?;
         let gradients = PerInput { old_cell: Some((&d_old_cell).into()), ..PerInput::default() };
         self.0.backward(
             &wide,

@@ -34,7 +34,8 @@ pub struct ShapeArgs {
 
 impl ShapeArgs {
     pub fn or(self, default: Shape) -> Shape {
-        let (batch, features) = (self.batch_size.unwrap_or(default.batch), self.features.unwrap_or(default.features));
+        let batch = self.batch_size.unwrap_or(default.batch);
+        let features = self.features.unwrap_or(default.features);
         Shape::new(batch, features, self.state_size.unwrap_or(default.state)).over(self.steps)
     }
 
@@ -70,7 +71,8 @@ impl ShapeListArgs {
     pub fn shapes(&self) -> Result<Vec<Shape>> {
         const MOST_SHAPES: usize = 10_000;
         let steps = if self.steps.is_empty() { vec![None] } else { self.steps.iter().copied().map(Some).collect() };
-        let (mut shapes, available) = (Vec::new(), crate::memory::available());
+        let mut shapes = Vec::new();
+        let available = crate::memory::available();
         for &batch in &self.batch_size {
             for &features in &self.features {
                 for &state in &self.state_size {

@@ -39,7 +39,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (old, new) = (json::read(&args.old)?, json::read(&args.new)?);
+    let old = json::read(&args.old)?;
+    let new = json::read(&args.new)?;
     let noise = args.noise.map(|percent| percent / 100.0);
     let comparison =
         compare(&old, &new, &Thresholds { speed: args.threshold / 100.0, error: args.error_threshold, noise })?;

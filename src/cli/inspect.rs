@@ -41,7 +41,8 @@ pub fn run(args: Args) -> Result<()> {
     let sources = source.files(&settings)?;
 
     let header = ["kernel", "arch", "threads", "registers", "shared B", "spills B", "local B", "occupancy", "limiter"];
-    let (mut table, mut has_plain_kernels) = (Table::new(header).keyed_by(2), false);
+    let mut table = Table::new(header).keyed_by(2);
+    let mut has_plain_kernels = false;
     for &architecture in &args.arch {
         let mut kernels: Vec<KernelResources> = Vec::new();
         for source in &sources {

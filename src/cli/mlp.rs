@@ -86,7 +86,8 @@ pub fn run(args: Args) -> Result<()> {
 impl Args {
     /// The grid without repeats, once it is known to fit in memory.
     fn shapes(&self) -> Result<Vec<Shape>> {
-        let (mut shapes, limit) = (Vec::new(), memory::available());
+        let mut shapes = Vec::new();
+        let limit = memory::available();
         for &width in &self.width {
             for &batch in &self.batch_size {
                 let bytes = MlpWorkload::bytes_needed(width as f64, batch as f64);
@@ -107,7 +108,8 @@ fn table(shapes: &[Shape], records: &[Record]) -> Table {
     let mut table = Table::new(["device", "width", "batch", "forward mean (ms)", "backward mean (ms)"]).keyed_by(3);
     for (shape, record) in shapes.iter().cycle().zip(records) {
         let mean = |phase| format!("{:.4}", 1e3 * statistics::mean(record.samples(phase)));
-        let (width, batch) = (shape.width.to_string(), shape.batch.to_string());
+        let width = shape.width.to_string();
+        let batch = shape.batch.to_string();
         table.row([record.device.clone(), width, batch, mean(FORWARD), mean(BACKWARD)]);
     }
     table

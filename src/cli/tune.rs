@@ -216,12 +216,14 @@ fn show(progress: Progress, bar: &mut ProgressBar) {
         Progress::Began { standing, size } => {
             *bar = output::progress_bar(size, standing.pass.name());
             bar.set_position(standing.candidates.len() as u64);
-            let (key, known) = (&standing.key, standing.candidates.len());
+            let key = &standing.key;
+            let known = standing.candidates.len();
             let resumed = if known > 0 { format!(", {known} of them in the log") } else { String::new() };
             format!("tuning {} {} at {}: {size} candidates{resumed}", key.name, standing.pass.name(), key.shape)
         }
         Progress::Tried { standing, tried } => {
-            let (done, name) = (standing.candidates.len(), summary::name(&tried.settings));
+            let done = standing.candidates.len();
+            let name = summary::name(&tried.settings);
             bar.set_position(done as u64);
             let gain = tried.speed_up().map(|gain| format!(", {gain:.2}x")).unwrap_or_default();
             match (tried.fault(), tried.seconds()) {
@@ -251,7 +253,8 @@ fn merge(args: &Args) -> Result<()> {
     for path in args.merge.iter().map(Path::new) {
         added.extend(keep_sound(path, log::read(path)?));
     }
-    let (mut entries, mut target) = (Vec::new(), None);
+    let mut entries = Vec::new();
+    let mut target = None;
     if let Some(path) = &args.log {
         let (log, contents) = Log::open(path)?;
         (entries, target) = (keep_sound(path, contents), Some(log));

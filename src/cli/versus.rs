@@ -27,7 +27,8 @@ pub struct VersusArgs {
 
 impl VersusArgs {
     pub fn print(&self, results: &Results, style: TableArgs) -> Result<()> {
-        let (comparison, mut remarks) = (in_turns(&results.records, self.threshold / 100.0), summary::remarks(results));
+        let comparison = in_turns(&results.records, self.threshold / 100.0);
+        let mut remarks = summary::remarks(results);
         if !comparison.timings.is_empty() {
             style.print(&comparison.table(["first", "second"]))?;
             output::line("")?;

@@ -120,7 +120,8 @@ impl Builder {
 
     fn random(&mut self, name: &str, shape: &[i64], init: Init, has_bias: bool) -> Result<Affine> {
         let area = shape[2..].iter().product::<i64>() as f64;
-        let (fan_out, fan_in) = (shape[0] as f64 * area, shape[1] as f64 * area);
+        let fan_out = shape[0] as f64 * area;
+        let fan_in = shape[1] as f64 * area;
         let uniform = |tensor: &mut Tensor, fan: f64| tensor.f_uniform_(-fan.sqrt().recip(), fan.sqrt().recip());
         let mut weight = Tensor::f_empty(shape, (Kind::Float, self.device))?;
         let weight = match init {

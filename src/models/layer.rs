@@ -120,8 +120,10 @@ impl BatchNorm {
         if train {
             drop(self.batches_seen.shallow_clone().f_add_scalar_(1)?);
         }
-        let (weight, bias) = (Some(&self.affine.weight), self.affine.bias.as_ref());
-        let (mean, variance) = (Some(&self.mean), Some(&self.variance));
+        let weight = Some(&self.affine.weight);
+        let bias = self.affine.bias.as_ref();
+        let mean = Some(&self.mean);
+        let variance = Some(&self.variance);
         Ok(x.f_batch_norm(weight, bias, mean, variance, train, self.momentum, self.epsilon, true)?)
     }
 }

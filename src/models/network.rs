@@ -64,7 +64,9 @@ impl Network {
     }
 
     fn faults(&self, given: &Tensors) -> Vec<String> {
-        let (mut missing, mut misshapen, mut mistyped) = (Vec::new(), Vec::new(), Vec::new());
+        let mut missing = Vec::new();
+        let mut misshapen = Vec::new();
+        let mut mistyped = Vec::new();
         for (name, ours) in &self.state {
             // Old checkpoints lack batch norm's counters. PyTorch accepts that, and no output depends on them.
             let counter = ours.kind() == Kind::Int64;

@@ -114,7 +114,8 @@ impl Choice {
     /// compiler for the built-in kernels it is left out; each with a note.
     pub fn every(&self, checked: bool) -> Result<Vec<Cell>> {
         self.machine.apply_threads()?;
-        let (source, target) = (self.source()?, self.target_or_emulator(checked)?);
+        let source = self.source()?;
+        let target = self.target_or_emulator(checked)?;
         let device = if self.machine.wants_gpu() { target.device() } else { Device::Cpu };
         let known = [if device == Device::Cpu { cpu::settable() } else { Vec::new() }, cuda::parameters(&source)];
         let settings = &self.settings;
@@ -136,8 +137,9 @@ impl Choice {
     /// `--kernel` or the built-in kernels, and another file's, each with the settings that it knows.
     pub fn kernels_and(&self, other: &Path) -> Result<[Cell; 2]> {
         self.machine.apply_threads()?;
-        let (sources, target, settings) =
-            ([self.source()?, Source::read(other)?], self.target_or_emulator(true)?, &self.settings);
+        let sources = [self.source()?, Source::read(other)?];
+        let target = self.target_or_emulator(true)?;
+        let settings = &self.settings;
         settings.require_known(&sources.each_ref().map(cuda::parameters).concat())?;
         let watched = Self { kernel: Some(other.into()), ..self.clone() };
         let [first, second] =

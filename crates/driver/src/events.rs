@@ -150,7 +150,8 @@ export! {
     fn cudaEventElapsedTime | cudaEventElapsedTime_v2 | cuEventElapsedTime | cuEventElapsedTime_v2(
         milliseconds: Out<f32>, start: Handle, end: Handle,
     ) {
-        let (start, end) = (get(start)?, get(end)?);
+        let start = get(start)?;
+        let end = get(end)?;
         if start.device != end.device {
             return Err(Status::InvalidHandle);
         }

@@ -93,7 +93,8 @@ fn entries(fatbin: &[u8]) -> Result<Vec<Entry<'_>>> {
     while !rest.is_empty() {
         let (header, after) = rest.split_at_checked(field(rest, 4, 4)?).ok_or(Unusable::Damaged)?;
         let (payload, after) = after.split_at_checked(field(header, 8, 8)?).ok_or(Unusable::Damaged)?;
-        let (kind, architecture) = (field(header, 0, 2)?, field(header, 28, 4)? as u32);
+        let kind = field(header, 0, 2)?;
+        let architecture = field(header, 28, 4)? as u32;
         if [PTX, CUBIN].contains(&kind) {
             entries.push(Entry { is_ptx: kind == PTX, architecture, header, payload });
         }

@@ -89,7 +89,8 @@ export! {
     fn cudaStreamAddCallback | cuStreamAddCallback(
         handle: Handle, callback: Option<extern "C" fn(Handle, u32, usize)>, data: usize,
     ) {
-        let (stream, callback) = (queue::resolve(handle)?, callback.ok_or(Status::InvalidValue)?);
+        let stream = queue::resolve(handle)?;
+        let callback = callback.ok_or(Status::InvalidValue)?;
         scheduler().forbid_capture(stream)?;
         let call = move || callback(handle, stream.device.healthy().err().map_or(0, |status| status as u32), data);
         queue::submit(stream, Operation::HostFunction(Arc::new(call)))

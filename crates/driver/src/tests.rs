@@ -59,7 +59,9 @@ fn increment(value: &mut u32, bytes: u64, contents: ExtentContents, stream: usiz
     let options = Some(Options { profiled: true, ..Options::default() });
     let declaration = Declaration { options, architecture: Some(80), extents: Some(vec![extent]), host_tensors: true };
     assert_eq!((ask(Request::Declare(declaration)), cudaSetDevice(0)), (Reply::Done, 0));
-    let (mut module, mut function, ptx) = (0, 0, CString::new(INCREMENT).unwrap());
+    let mut module = 0;
+    let mut function = 0;
+    let ptx = CString::new(INCREMENT).unwrap();
     // SAFETY: the strings are C strings, and the kernel's one argument is a pointer.
     unsafe {
         assert_eq!(cuModuleLoadData(&mut module, ptx.as_ptr()), 0);
@@ -87,7 +89,8 @@ fn a_fault_on_host_tensors_is_kept_for_the_thread_and_does_not_last() {
 #[test]
 fn a_launch_on_host_tensors_runs_at_once_under_capture() {
     const THREAD_LOCAL: u32 = 1;
-    let (mut stream, mut value) = (0, 1);
+    let mut stream = 0;
+    let mut value = 1;
     assert_eq!(
         [cudaSetDevice(0), cuStreamCreate(&mut stream, 1), cuStreamBeginCapture_v2(stream, THREAD_LOCAL)],
         [0; 3]

@@ -50,7 +50,8 @@ fn assemble_home(nvcc: &Path, wheel: &Path, libtorch: Option<&Path>) -> Result<P
     let beside = |libtorch: &Path| libtorch.join("../../nvidia").join(wheel.file_name().unwrap_or_default());
     let libtorch_wheel = libtorch.map_or_else(|| wheel.into(), beside);
     let home = folder_for("cuda", &[nvcc.as_os_str().as_bytes(), libtorch_wheel.as_os_str().as_bytes()])?;
-    let (launcher, libraries) = (home.join("bin/nvcc"), home.join("lib64"));
+    let launcher = home.join("bin/nvcc");
+    let libraries = home.join("lib64");
     fs::create_dir_all(home.join("bin")).map_err(|cause| Error::file(&home, cause))?;
     // nvcc finds its parts from the path by which it was started, so a link would not do.
     let quoted = nvcc.to_string_lossy().replace('\'', r"'\''");
@@ -71,7 +72,8 @@ fn assemble_home(nvcc: &Path, wheel: &Path, libtorch: Option<&Path>) -> Result<P
 
 /// Without nvcc there is no toolkit, and built programs still run.
 pub fn prepare(command: &mut Command, card: Card, tools: &KnownTools) -> Result<Option<Toolkit>> {
-    let (major, minor) = (card.architecture / 10, card.architecture % 10);
+    let major = card.architecture / 10;
+    let minor = card.architecture % 10;
     command.env("TORCH_CUDA_ARCH_LIST", format!("{major}.{minor}+PTX"));
     let flags = env::var("NVCC_APPEND_FLAGS").unwrap_or_default();
     if !flags.contains(NVCC_FLAGS) {

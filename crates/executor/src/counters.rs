@@ -17,7 +17,8 @@ pub struct Tally(pub Vec<Counters>);
 
 impl Tally {
     pub fn count_global(&mut self, site: &Site, addresses: &[u64; 32], lanes: u32) {
-        let (counters, distinct) = (&mut self.0[site.pc], distinct(addresses, lanes));
+        let counters = &mut self.0[site.pc];
+        let distinct = distinct(addresses, lanes);
         let sectors = distinct.chunk_by(|a, b| a / SECTOR_BYTES == b / SECTOR_BYTES).count() as u64;
         counters.global_requests += 1;
         counters.global_sectors += sectors;
@@ -26,7 +27,8 @@ impl Tally {
     }
 
     pub fn count_shared(&mut self, site: &Site, addresses: &[u64; 32], lanes: u32) {
-        let (counters, distinct) = (&mut self.0[site.pc], distinct(addresses, lanes));
+        let counters = &mut self.0[site.pc];
+        let distinct = distinct(addresses, lanes);
         let mut words_in_bank = [0; BANKS as usize];
         for same_word in distinct.chunk_by(|a, b| a / BANK_BYTES == b / BANK_BYTES) {
             for word in (same_word[0] / BANK_BYTES..).take(u64::from(site.bytes).div_ceil(BANK_BYTES) as usize) {
@@ -39,7 +41,8 @@ impl Tally {
     }
 
     pub fn profile(&self, kernel: &Kernel) -> KernelProfile {
-        let (mut total, mut lines) = (Counters::default(), BTreeMap::<_, Counters>::new());
+        let mut total = Counters::default();
+        let mut lines = BTreeMap::<_, Counters>::new();
         for (pc, &counters) in self.0.iter().enumerate().filter(|(_, counters)| counters.instructions > 0) {
             total += counters;
             *lines.entry(kernel.lines(pc)[0]).or_default() += counters;

@@ -19,7 +19,8 @@ pub struct Kernel {
 
 impl Kernel {
     pub(crate) fn link(image: Arc<Image>, function: usize) -> Result<Self, Fault> {
-        let (program, name) = (execute::link(&image, function)?, demangled(&image.unit.functions[function].name));
+        let program = execute::link(&image, function)?;
+        let name = demangled(&image.unit.functions[function].name);
         Ok(Self { image, program, function, name })
     }
 

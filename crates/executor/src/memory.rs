@@ -84,7 +84,8 @@ impl Allocation {
 /// Each word of a bitmap that the range touches, with the range's bits in it.
 fn bit_masks(bits: Range<u64>) -> impl Iterator<Item = (usize, u64)> {
     (bits.start / 64..bits.end.div_ceil(64)).map(move |word| {
-        let (low, high) = (bits.start.max(64 * word) - 64 * word, bits.end.min(64 * word + 64) - 64 * word);
+        let low = bits.start.max(64 * word) - 64 * word;
+        let high = bits.end.min(64 * word + 64) - 64 * word;
         (word as usize, ((1u128 << high) - (1u128 << low)) as u64)
     })
 }

@@ -41,7 +41,9 @@ impl Module {
         let functions = unit.functions.iter().enumerate().map(|(index, found)| (found.name.clone(), index)).collect();
         let stored: Vec<&Variable> = unit.variables.iter().filter(|found| found.space != Space::Shared).collect();
         let storage = Storage::zeroed(stored.iter().map(|found| found.bytes + found.alignment + GAP_BYTES).sum())?;
-        let (mut addresses, mut allocations, mut end) = (HashMap::new(), Vec::new(), storage.start);
+        let mut addresses = HashMap::new();
+        let mut allocations = Vec::new();
+        let mut end = storage.start;
         for variable in &stored {
             let start = (end + GAP_BYTES).next_multiple_of(variable.alignment);
             end = start + variable.bytes;

@@ -70,7 +70,8 @@ pub fn tokens(text: &str) -> impl Iterator<Item = (usize, &str)> {
     let mut rest = text;
     std::iter::from_fn(move || {
         rest = rest.trim_start();
-        let (offset, first) = (text.len() - rest.len(), rest.chars().next()?);
+        let offset = text.len() - rest.len();
+        let first = rest.chars().next()?;
         let length = if is_word(first) {
             rest.find(|letter| !is_word(letter)).unwrap_or(rest.len())
         } else if ["||", "&&", "==", "!=", "<=", ">=", "<<", ">>"].iter().any(|pair| rest.starts_with(pair)) {

@@ -62,7 +62,8 @@ impl Parser<'_> {
         let kind = kind.ok_or_else(|| self.lexer.unexpected("a register's type"))?;
         self.lexer.take()?;
         loop {
-            let (name, mut count) = (self.lexer.word()?.to_owned(), 1);
+            let name = self.lexer.word()?.to_owned();
+            let mut count = 1;
             if self.lexer.accept(Token::Mark('<'))? {
                 count = self.lexer.integer()?;
                 self.lexer.expect('>')?;
@@ -82,7 +83,8 @@ impl Parser<'_> {
 
     /// None for line 0, which the compiler gives to code that it made up.
     fn location(&mut self) -> Result<Option<Location>, Fault> {
-        let (position, mut inlined_at) = (self.position()?, None);
+        let position = self.position()?;
+        let mut inlined_at = None;
         while self.lexer.accept(Token::Mark(','))? {
             if self.lexer.word()? == "inlined_at" {
                 inlined_at = Some(self.position()?);
@@ -113,7 +115,8 @@ impl Parser<'_> {
             function.scopes[cursor.scope].names.insert(word.into(), declared);
             return Ok(());
         }
-        let (name, operands) = (self.with_modifiers(word)?, self.operands(';', 0)?);
+        let name = self.with_modifiers(word)?;
+        let operands = self.operands(';', 0)?;
         let Cursor { scope, location, .. } = *cursor;
         function.instructions.push(Instruction {
             guard,

@@ -123,7 +123,8 @@ impl<'a> Lexer<'a> {
 
     /// The end of the name whose first character has been judged.
     fn name_end(&self) -> usize {
-        let (bytes, mut end) = (self.rest.as_bytes(), 1);
+        let bytes = self.rest.as_bytes();
+        let mut end = 1;
         loop {
             match bytes[end..] {
                 [b':', b':', ..] => end += 2,

@@ -145,7 +145,10 @@ impl Parser<'_> {
 
     /// One element with no name, from the directives before a name.
     fn variable_form(&mut self, space: Space, is_extern: bool) -> Result<Variable, Fault> {
-        let (mut element, mut alignment, mut length, mut is_pointer) = (None, None, 1, false);
+        let mut element = None;
+        let mut alignment = None;
+        let mut length = 1;
+        let mut is_pointer = false;
         while let Token::Dot(name) = self.lexer.next {
             self.lexer.take()?;
             match name {

@@ -27,7 +27,8 @@ pub fn require_room(records: usize, samples: f64) -> Result<(), String> {
 
 fn require_readable(records: usize, bytes: f64) -> Result<(), String> {
     if records > MOST_RECORDS || bytes > MOST_BYTES as f64 {
-        let (size, limit) = (bytes / f64::from(1 << 20), MOST_BYTES >> 20);
+        let size = bytes / f64::from(1 << 20);
+        let limit = MOST_BYTES >> 20;
         return Err(format!(
             "{records} records in {size:.0} MiB are too many for a result file, whose limits are {MOST_RECORDS} and \
              {limit} MiB; take fewer runs, shapes or processes"

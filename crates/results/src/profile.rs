@@ -76,11 +76,13 @@ fn times(ratio: f64) -> String {
 
 /// Sentences on the lines that waste the most, by their share of the whole count.
 pub fn waste(profile: &Profile) -> Vec<String> {
-    let (whole, mut findings) = (total(profile), Vec::new());
+    let whole = total(profile);
+    let mut findings = Vec::new();
     for kernel in &profile.kernels {
         for LineProfile { file, line, counters } in &kernel.lines {
             let mut note = |count: u64, ideal: u64, of_all: u64, say: &dyn Fn(String) -> String| {
-                let (ratio, share) = (count as f64 / ideal as f64, (count - ideal) as f64 / of_all as f64);
+                let ratio = count as f64 / ideal as f64;
+                let share = (count - ideal) as f64 / of_all as f64;
                 if ratio >= NOTABLE_RATIO && share >= NOTABLE_SHARE {
                     findings.push((share, format!("{file}:{line} {}, in {}", say(times(ratio)), kernel.name)));
                 }

@@ -34,7 +34,8 @@ pub fn quantiles<const N: usize>(samples: &[f64], fractions: [f64; N]) -> [f64; 
     let Some(last) = sorted.len().checked_sub(1) else { return [f64::NAN; N] };
     fractions.map(|fraction| {
         let position = fraction * last as f64;
-        let (below, above) = (sorted[position.floor() as usize], sorted[position.ceil() as usize]);
+        let below = sorted[position.floor() as usize];
+        let above = sorted[position.ceil() as usize];
         if below == above { below } else { below + (above - below) * position.fract() }
     })
 }
@@ -136,7 +137,8 @@ impl TrimmedMean {
         let trimmed = values.len() / 5;
         let kept = &values[trimmed..values.len() - trimmed];
         let winsorized: Vec<f64> = values.iter().map(|value| value.max(kept[0]).min(kept[kept.len() - 1])).collect();
-        let (centre, freedom) = (mean(&winsorized), kept.len() as f64 - 1.0);
+        let centre = mean(&winsorized);
+        let freedom = kept.len() as f64 - 1.0;
         let squares: f64 = winsorized.iter().map(|value| (value - centre).powi(2)).sum();
         Self { value: mean(kept), variance: squares / (kept.len() as f64 * freedom), freedom }
     }

@@ -131,7 +131,8 @@ pub fn remarks(results: &Results) -> Vec<String> {
 /// The least that the record's clock can read.
 pub fn empty_kernel_remark(record: &Record) -> Option<String> {
     let samples = Some(&record.empty_kernel.as_ref()?.samples).filter(|samples| !samples.is_empty())?;
-    let (seconds, clock) = (duration(Estimate::of_median(samples).value), record.clock.name());
+    let seconds = duration(Estimate::of_median(samples).value);
+    let clock = record.clock.name();
     Some(format!("baseline: an empty kernel takes {seconds} by the {clock} clock{}", record.caveat()))
 }
 

@@ -76,7 +76,8 @@ impl Table {
     fn panels(&self, width: usize) -> Vec<String> {
         let least: Vec<usize> = self.widths().into_iter().map(|own| own.min(LONGEST_UNWRAPPED + GAP)).collect();
         let room = (width + GAP).saturating_sub(least[..self.keys].iter().sum());
-        let (mut panels, mut first) = (Vec::new(), self.keys);
+        let mut panels = Vec::new();
+        let mut first = self.keys;
         while first < least.len() {
             let fits = |end: &usize| least[first..*end].iter().sum::<usize>() <= room;
             let end = (first + 2..=least.len()).rfind(fits).unwrap_or(first + 1);
@@ -88,7 +89,8 @@ impl Table {
     }
 
     fn wrapped(&self, width: usize) -> String {
-        let (mut table, widths) = (self.layout(Style::Terminal), self.widths());
+        let mut table = self.layout(Style::Terminal);
+        let widths = self.widths();
         table
             .set_content_arrangement(ContentArrangement::Dynamic)
             .set_width((width + GAP).try_into().unwrap_or(u16::MAX));

@@ -67,7 +67,10 @@ unsafe extern "C" fn backward(
     let (state, kept, wanted) = unsafe { (&*state.cast::<State>(), borrow::<7>(kept), *wanted.cast::<[bool; 5]>()) };
     report(|| {
         let [input, weights, old_h, saved, new_h, grad_h, grad_cell] = kept.each_ref().map(Option::as_deref);
-        let (input, weights, old_h, saved) = (input?, weights?, old_h?, saved?);
+        let input = input?;
+        let weights = weights?;
+        let old_h = old_h?;
+        let saved = saved?;
         let pass = Backward { input, weights, old_h, saved, new_h, grad_h, grad_cell, wanted: wanted.into() };
         Some(Call::new(state.problem).backward(&*state.operation, pass).map(|found| {
             // SAFETY: there is room for five gradients.

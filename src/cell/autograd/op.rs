@@ -52,7 +52,8 @@ fn run_backward(kept: [Option<&Tensor>; 9], wanted: PerInput<bool>) -> Result<Pe
     let (call, kernels) = prepare(inputs, packing.as_ref())?;
     let shape = call.problem.shape;
     let from_forward = |tensor, name, width| {
-        let (tensor, sizes) = (required(tensor, name)?, call.per_step(width));
+        let tensor = required(tensor, name)?;
+        let sizes = call.per_step(width);
         if View::of(tensor)?.sizes() != sizes {
             return Err(Error::Invalid(format!("`{name}` must be what forward gave, with shape {sizes:?}")));
         }

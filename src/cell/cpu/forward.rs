@@ -30,12 +30,15 @@ pub fn run<T: Element, S: Simd>(
     save: bool,
 ) -> Result<Forward> {
     let PerInput { input, weights, bias, old_h, old_cell } = inputs;
-    let (shape, timeline) = (call.problem.shape, call.timeline());
-    let (Shape { batch, features, state, .. }, rows) = (shape, timeline.rows());
+    let shape = call.problem.shape;
+    let timeline = call.timeline();
+    let Shape { batch, features, state, .. } = shape;
+    let rows = timeline.rows();
     let outputs = call.empty_outputs(save)?;
     let packed_elements = state.div_ceil(lanes::<T, S>()) * panel_elements::<T, S>(recurrent_depth(shape, plan));
     // An allocator may do anything to any tensor, so no address is taken until all are allocated.
-    let (mut packed, mut projection) = (None, None);
+    let mut packed = None;
+    let mut projection = None;
     if shape.step_count() != 1 {
         packed = Some(call.empty("the packed weights", &[packed_elements])?);
         projection =
@@ -83,7 +86,8 @@ fn recurrent_depth(shape: Shape, plan: ForwardPlan) -> usize {
 
 impl<T: Real> Pass<T> {
     fn product(&self) -> Product<T> {
-        let (operands, blocking) = (self.operands, self.plan.blocking);
+        let operands = self.operands;
+        let blocking = self.plan.blocking;
         Product { operands, depth: 0..operands.depth(), packed: None, blocking, is_reversed: false }
     }
 
@@ -112,7 +116,9 @@ impl<T: Real> Pass<T> {
     /// projects.
     unsafe fn sequence<S: Simd>(&self, simd: S, timeline: Timeline, packed: Matrix<T>, projected: Option<Matrix<T>>) {
         let Self { shape, plan, operands, gates } = *self;
-        let (split, lanes, depth) = (plan.split, lanes::<T, S>(), recurrent_depth(shape, plan));
+        let split = plan.split;
+        let lanes = lanes::<T, S>();
+        let depth = recurrent_depth(shape, plan);
         let packed = OperandB::packed::<S>(packed, GATES, depth);
         // SAFETY: each micro-panel has one thread, and so has each element of the projection.
         parallel(split.parts, |part| unsafe {
@@ -138,7 +144,8 @@ impl<T: Real> Pass<T> {
                 of_step.old_cell = gates.new_cell;
             }
             let (rows, columns) = split.share(part, shape, lanes);
-            let (rows, is_reversed) = (timeline.running(&rows, time), time % 2 == 0);
+            let rows = timeline.running(&rows, time);
+            let is_reversed = time % 2 == 0;
             let product = Product { operands, depth: 0..depth, packed: Some(packed), is_reversed, ..self.product() };
             // SAFETY: the shares do not overlap, and all that this share reads of the step before is finished.
             unsafe { product.run(simd, rows, columns, &of_step) }

@@ -118,11 +118,13 @@ pub struct Planner {
 
 impl Planner {
     pub fn new<T: Real, S: Simd>(shape: Shape, forced: Forced) -> Self {
-        let (lanes, weights) = (lanes::<T, S>(), GATES * shape.state * shape.depth());
+        let lanes = lanes::<T, S>();
+        let weights = GATES * shape.state * shape.depth();
         let step_work = weights * shape.batch.max(LOAD_WORK) + GATE_WORK * shape.batch * shape.state.max(lanes);
         let work = if shape.batch > 1 { step_work * shape.step_count() } else { step_work };
         let threads = forced.threads.unwrap_or_else(|| (work / WORK_PER_THREAD).clamp(1, torch::threads()));
-        let (element_bytes, lanes_height) = (size_of::<T>(), batch_lanes::most_vectors::<S>() * lanes);
+        let element_bytes = size_of::<T>();
+        let lanes_height = batch_lanes::most_vectors::<S>() * lanes;
         Self { shape, forced, threads, lanes, lanes_height, element_bytes, l2: *L2_BYTES / element_bytes, weights }
     }
 
@@ -133,7 +135,8 @@ impl Planner {
     }
 
     fn blocking(&self, kc: usize, block: usize) -> Blocking {
-        let (kc, block_bytes) = (self.forced.kc.unwrap_or(kc), block * self.element_bytes);
+        let kc = self.forced.kc.unwrap_or(kc);
+        let block_bytes = block * self.element_bytes;
         Blocking { kc, nc: self.forced.nc, block_bytes, streams: self.streams() }
     }
 

@@ -27,7 +27,8 @@ pub fn dense<'a, T: Element>(
     rows: usize,
     columns: usize,
 ) -> Result<Matrix<T>> {
-    let (view, elements) = (tensor.into().view(name)?, rows.saturating_mul(columns));
+    let view = tensor.into().view(name)?;
+    let elements = rows.saturating_mul(columns);
     if !view.holds(elements, T::KIND, Device::Cpu) {
         return Err(misfit(name));
     }

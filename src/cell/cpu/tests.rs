@@ -20,7 +20,8 @@ fn random_inputs(shape: Shape, kind: Kind) -> PerInput<Tensor> {
 fn both_passes(cell: &Cell, inputs: PerInput<&Tensor>) -> Vec<Tensor> {
     let (new_h, new_cell) = cell.forward(inputs).unwrap();
     let strided = |output: &Tensor| output.detach().transpose(-1, -2).contiguous().transpose(-1, -2);
-    let (grad_h, grad_cell) = (strided(&new_h), strided(&new_cell));
+    let grad_h = strided(&new_h);
+    let grad_cell = strided(&new_cell);
     let gradients = crate::torch::grad(&[(&new_h, &grad_h), (&new_cell, &grad_cell)], &inputs.into_array(), false);
     [new_h, new_cell].into_iter().chain(gradients.unwrap().into_iter().map(Option::unwrap)).collect()
 }
@@ -59,9 +60,12 @@ fn every_plan_is_right_and_stays_within_its_buffers() {
 
 /// As [`both_passes`], by naive steps on the rows that are still running.
 fn both_passes_packed(inputs: PerInput<&Tensor>, batch_sizes: &[i64]) -> Vec<Tensor> {
-    let (mut h, mut cell, mut outputs) = (inputs.old_h.shallow_clone(), inputs.old_cell.shallow_clone(), Vec::new());
+    let mut h = inputs.old_h.shallow_clone();
+    let mut cell = inputs.old_cell.shallow_clone();
+    let mut outputs = Vec::new();
     for (input, &rows) in inputs.input.split_with_sizes(batch_sizes, 0).iter().zip(batch_sizes) {
-        let (old_h, old_cell) = (&h.narrow(0, 0, rows), &cell.narrow(0, 0, rows));
+        let old_h = &h.narrow(0, 0, rows);
+        let old_cell = &cell.narrow(0, 0, rows);
         let step = Cell::naive(Device::Cpu).forward(PerInput { input, old_h, old_cell, ..inputs }).unwrap();
         (h, cell) = (step.0, Tensor::cat(&[step.1, cell.slice(0, rows, None, 1)], 0));
         outputs.push(h.shallow_clone());
@@ -82,8 +86,10 @@ fn every_plan_stops_each_row_of_a_packed_batch_at_its_own_length() {
         let input = random_inputs(shape(batch_sizes.iter().sum()), Kind::Double).input;
         let inputs = PerInput { input, ..random_inputs(shape(batch_sizes[0]), Kind::Double) };
         let expected = both_passes_packed(inputs.each_ref(), batch_sizes);
-        let (inputs, packing) = (inputs.map(|input| input.detach()), Packing::new(&Tensor::from_slice(batch_sizes)));
-        let (inputs, packing) = (inputs.each_ref(), Some(packing.as_ref().unwrap()));
+        let inputs = inputs.map(|input| input.detach());
+        let packing = Packing::new(&Tensor::from_slice(batch_sizes));
+        let inputs = inputs.each_ref();
+        let packing = Some(packing.as_ref().unwrap());
         let call = Call { packing, ..Call::new(Problem::packed_as(inputs, packing).unwrap()) };
         for settings in every_plan() {
             let kernels = Kernels::new(&settings).unwrap();
@@ -111,7 +117,8 @@ fn kernels_refuse_tensors_that_are_not_those_of_the_call() {
     let shape = Shape::new(2, 4, 3);
     let right = random_inputs(shape, Kind::Float).map(|input| input.detach());
     let call = Call::new(Problem::of(right.each_ref()).unwrap());
-    let (short, strided) = (right.old_cell.narrow(0, 0, 1), right.old_cell.tr().contiguous().tr());
+    let short = right.old_cell.narrow(0, 0, 1);
+    let strided = right.old_cell.tr().contiguous().tr();
     for settings in ["FORWARD_PLAN=fused", "FORWARD_PLAN=library"] {
         let kernels = Kernels::new(&settings.parse().unwrap()).unwrap();
         for old_cell in [&short, &strided, &right.old_cell.to_kind(Kind::Half)] {

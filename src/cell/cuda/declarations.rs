@@ -214,7 +214,9 @@ fn items<'a>(name: &str, text: &'a str, most: usize) -> Result<Vec<&'a str>, Str
 
 /// The comma-separated parts of the brackets that open at `start`.
 fn arguments(code: &str, start: usize) -> Result<Vec<Range<usize>>, String> {
-    let (mut places, mut depth, mut from) = (Vec::new(), 0, start);
+    let mut places = Vec::new();
+    let mut depth = 0;
+    let mut from = start;
     for (offset, token) in tokens(&code[start..]) {
         let at = start + offset;
         match (token, depth) {

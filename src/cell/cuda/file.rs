@@ -87,8 +87,8 @@ impl KernelFile {
         dtype: Dtype,
         wanted: PerInput<bool>,
     ) -> Result<Launches<'_>> {
-        let (variables, mut kernels) =
-            (Variables::new(shape, dtype, wanted, self.limits, &self.parameters), Vec::new());
+        let variables = Variables::new(shape, dtype, wanted, self.limits, &self.parameters);
+        let mut kernels = Vec::new();
         for kernel in
             self.kernels.iter().filter(|one| one.dtype == dtype && (one.launch.scope, one.launch.direction) == role)
         {

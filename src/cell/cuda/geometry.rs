@@ -73,7 +73,8 @@ impl Variables {
         let sizes = [shape.batch, shape.features, shape.state, dtype.bytes()].map(|size| size as i64);
         let wants = [wanted.input, wanted.weights, wanted.bias, wanted.old_h].map(i64::from);
         let device = [limits.architecture, limits.multiprocessors, limits.shared_bytes].map(i64::from);
-        let (steps, tf32) = ([shape.step_count() as i64], [torch::tf32_is_chosen().into()]);
+        let steps = [shape.step_count() as i64];
+        let tf32 = [torch::tf32_is_chosen().into()];
         Self { dtype, values: [&sizes[..], &wants, &steps, &device, &tf32, parameters].concat() }
     }
 }

@@ -53,7 +53,8 @@ impl Rung {
     }
 
     pub fn source(self) -> Source {
-        let (text, (_, fatbin)) = (self.text(), self.files());
+        let text = self.text();
+        let (_, fatbin) = self.files();
         let declarations = Declarations::parse(&text).expect("the built-in kernels are declared rightly");
         Source { path: None, text, declarations, fatbin: (!fatbin.is_empty()).then_some(fatbin) }
     }

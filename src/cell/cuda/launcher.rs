@@ -100,7 +100,8 @@ impl Step for StepLauncher<'_> {
 /// These return whether a kernel has run all the steps.
 impl KernelFile {
     pub(super) fn forward_sequence(&self, call: &Call, whole: StepForward) -> Result<bool> {
-        let (shape @ Shape { batch, features, state, .. }, dtype) = (whole.shape, call.problem.dtype);
+        let shape @ Shape { batch, features, state, .. } = whole.shape;
+        let dtype = call.problem.dtype;
         let mut tensors = Addresses::new(shape, dtype, self.target.device());
         let arguments = LltmSequenceForward {
             projected: tensors.input("projected", whole.bias, shape.rows() * 3 * state)?,
@@ -122,7 +123,8 @@ impl KernelFile {
     }
 
     pub(super) fn backward_sequence(&self, call: &Call, whole: StepBackward) -> Result<bool> {
-        let (shape @ Shape { batch, features, state, .. }, dtype) = (whole.shape, call.problem.dtype);
+        let shape @ Shape { batch, features, state, .. } = whole.shape;
+        let dtype = call.problem.dtype;
         let mut tensors = Addresses::new(shape, dtype, self.target.device());
         let (grad_h, step_stride) = tensors.strided("grad_h", whole.grad_h, Some(shape.step_count()))?;
         let arguments = LltmSequenceBackward {

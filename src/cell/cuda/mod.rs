@@ -85,7 +85,9 @@ impl Kernels {
     pub fn load(target: Target, source: &Source, settings: &Settings) -> Result<Self> {
         settings.require_known(&parameters(source))?;
         let [forward, backward] = PLAN_NAMES.map(|name| settings.choice(name, &PLANS));
-        let (forward_plan, backward_plan, sources) = (forward?, backward?, source.files(settings)?);
+        let forward_plan = forward?;
+        let backward_plan = backward?;
+        let sources = source.files(settings)?;
         Ok(Self {
             name: source.name(),
             is_built_in: source.path().is_none(),

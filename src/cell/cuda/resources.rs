@@ -66,7 +66,8 @@ pub fn resources(source: &Source, architecture: u32, shape: Shape) -> Result<Vec
     let describe = |entry: &str, role, threads, dynamic_shared_bytes: u32| {
         let Usage { registers, shared_bytes, spill_bytes, local_bytes } = Usage::parse(&report, entry)
             .ok_or_else(|| Error::Invalid(format!("{}: the entry point {entry} is missing", source.name())))?;
-        let (entry, shared_bytes) = (demangled(entry), shared_bytes + dynamic_shared_bytes);
+        let entry = demangled(entry);
+        let shared_bytes = shared_bytes + dynamic_shared_bytes;
         let (occupancy, limiter) = multiprocessor.occupancy(threads, registers, shared_bytes);
         Ok::<_, Error>(KernelResources {
             entry,

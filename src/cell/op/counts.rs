@@ -23,7 +23,8 @@ impl Counts {
     pub fn of(cell: &Cell, case: &Case) -> Result<Self> {
         let profiled = Observation { profiled: true, ..Observation::default() };
         let direct = cell.direct(None).ok_or_else(|| Error::Invalid("`py` has no kernels to count".into()))?;
-        let (inputs, incoming) = (inputs(&case.inputs), incoming(&case.incoming));
+        let inputs = inputs(&case.inputs);
+        let incoming = incoming(&case.incoming);
         let (outputs, forward) = observe(profiled, || direct.forward(inputs, cell.has_backward()))?;
         if !cell.has_backward() {
             return outputs.map(|_| Self { forward: forward.profile, backward: Profile::default() });

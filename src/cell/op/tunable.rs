@@ -125,7 +125,8 @@ impl Subject for Tunable {
         for plan in PLANS.into_iter().filter(|_| self.has_launch_plans()) {
             let is = |word| settings.get(plan).is_some_and(|value| value.is_word(word));
             // The tensor-core kernels have no parameters.
-            let (library_runs, tiled_runs) = (!is("fused"), !is("library") && !self.dtype.is_16_bit());
+            let library_runs = !is("fused");
+            let tiled_runs = !is("library") && !self.dtype.is_16_bit();
             let runs = |name: &str| if is_of_library(name) { library_runs } else { tiled_runs };
             settings.retain(|name| name == plan || Pass::of(name) != Pass::of(plan) || runs(name));
         }

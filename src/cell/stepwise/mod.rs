@@ -26,7 +26,8 @@ pub struct StepForward<'a> {
 impl<'a> StepForward<'a> {
     fn whole(shape: Shape, inputs: PerInput<&'a Tensor>, outputs: &'a Forward) -> Self {
         let PerInput { input, weights, bias, old_h, old_cell } = inputs.map(Slab::from);
-        let (new_h, new_cell) = (Slab::from(&outputs.new_h), Slab::from(&outputs.new_cell));
+        let new_h = Slab::from(&outputs.new_h);
+        let new_cell = Slab::from(&outputs.new_cell);
         let saved = outputs.saved.as_ref().map(Slab::from);
         Self { shape, input: Some(input), weights, bias, old_h, old_cell, new_h, new_cell, saved }
     }
@@ -88,12 +89,14 @@ fn recur_forward(kernels: &dyn Step, call: &Call, whole: StepForward, projected:
     if kernels.forward_sequence(call, whole)? {
         return Ok(());
     }
-    let (shape, steps) = (whole.shape, whole.shape.step_count());
+    let shape = whole.shape;
+    let steps = whole.shape.step_count();
     let recurrent = split_weights(&whole.weights.tensor()?, shape)?.0.f_contiguous()?;
     // A step reads what the one before it wrote, so even and odd steps write to different buffers.
     let buffer = || call.empty_wide("new_cell", &[shape.batch, shape.state]);
     let cells = [buffer()?, buffer()?];
-    let (mut old_h, mut old_cell) = (whole.old_h, whole.old_cell);
+    let mut old_h = whole.old_h;
+    let mut old_cell = whole.old_cell;
     for time in 0..steps {
         let step = StepForward {
             shape: shape.of_recurrence(),
@@ -149,7 +152,8 @@ fn recur_backward(kernels: &dyn Step, call: &Call, whole: StepBackward) -> Resul
     let sizes = [shape.batch, shape.state];
     let buffers = || Ok::<_, crate::Error>((call.empty("d_old_h", &sizes)?, call.empty_wide("d_old_cell", &sizes)?));
     let buffers = [buffers()?, buffers()?];
-    let (mut grad_h_later, mut grad_cell) = (None, whole.grad_cell);
+    let mut grad_h_later = None;
+    let mut grad_cell = whole.grad_cell;
     for time in (0..shape.step_count()).rev() {
         let (d_old_h, d_old_cell) = match &buffers[time % 2] {
             _ if time == 0 => (whole.gradients.old_h, whole.gradients.old_cell),
@@ -181,7 +185,8 @@ fn sequence_products(whole: StepBackward, new_h: Option<&Tensor>) -> Result<()> 
         None => whole.old_h.tensor()?,
     };
     let flat = |slab: Slab| flatten(&slab.tensor()?);
-    let (input, d_input) = (whole.input.map(flat).transpose()?, whole.gradients.input.map(flat).transpose()?);
+    let input = whole.input.map(flat).transpose()?;
+    let d_input = whole.gradients.input.map(flat).transpose()?;
     products(StepBackward {
         input: input.as_ref().map(Slab::from),
         old_h: (&earlier_h).into(),
@@ -195,13 +200,14 @@ fn sequence_products(whole: StepBackward, new_h: Option<&Tensor>) -> Result<()> 
 fn products(step: StepBackward) -> Result<()> {
     let PerInput { input: d_input, weights: d_weights, bias: d_bias, old_h: d_old_h, .. } =
         step.gradients.try_map(Slab::tensor_if_any)?;
-    let (d_gates, (recurrent, projection)) =
-        (step.d_gates.tensor()?, split_weights(&step.weights.tensor()?, step.shape)?);
+    let d_gates = step.d_gates.tensor()?;
+    let (recurrent, projection) = split_weights(&step.weights.tensor()?, step.shape)?;
     for (gradient, weights) in [(d_old_h, recurrent), (d_input, projection)] {
         gradient.map(|gradient| d_gates.f_mm_out(&gradient, &weights)).transpose()?;
     }
     if let Some(d_weights) = d_weights {
-        let (transposed, (d_recurrent, d_projection)) = (d_gates.f_tr()?, split_weights(&d_weights, step.shape)?);
+        let transposed = d_gates.f_tr()?;
+        let (d_recurrent, d_projection) = split_weights(&d_weights, step.shape)?;
         let _ = transposed.f_mm_out(&d_recurrent, &step.old_h.tensor()?)?;
         Slab::tensor_if_any(step.input)?.map(|input| transposed.f_mm_out(&d_projection, &input)).transpose()?;
     }
@@ -214,7 +220,8 @@ pub struct WithLibrary<'a>(pub &'a dyn Step);
 
 impl Step for WithLibrary<'_> {
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
-        let (gates, old_h) = (call.empty("gates", &[step.shape.batch, 3 * step.shape.state])?, step.old_h.tensor()?);
+        let gates = call.empty("gates", &[step.shape.batch, 3 * step.shape.state])?;
+        let old_h = step.old_h.tensor()?;
         let joined = match step.input {
             Some(input) => Tensor::f_cat(&[old_h, input.tensor()?], 1)?,
             None => old_h,

@@ -26,7 +26,8 @@ impl<'a> Padding<'a> {
     }
 
     fn pad(&self, packed: &Tensor, value: f64) -> Result<Tensor> {
-        let (timeline, (_, width)) = (self.call.timeline(), packed.size2()?);
+        let timeline = self.call.timeline();
+        let (_, width) = packed.size2()?;
         let sizes = [timeline.steps as i64, timeline.batch as i64, width];
         let padded = Tensor::f_full(sizes, value, (packed.f_kind()?, packed.device()))?;
         let _ = flatten(&padded)?.f_index_copy_(0, &self.places, packed)?;
@@ -62,11 +63,14 @@ pub fn forward(
 }
 
 pub fn backward(kernels: &dyn Step, call: &Call, packed: StepBackward, new_h: Option<&Tensor>) -> Result<()> {
-    let (padding, timeline) = (Padding::new(call)?, call.timeline());
+    let padding = Padding::new(call)?;
+    let timeline = call.timeline();
     let pad = |slab: Slab| padding.pad(&slab.tensor()?, 0.0);
-    let (saved, grad_h) = (pad(packed.saved)?, packed.grad_h.map(pad).transpose()?);
+    let saved = pad(packed.saved)?;
+    let grad_h = packed.grad_h.map(pad).transpose()?;
     let d_gates = call.empty("d_gates", &padding.call.per_step(3 * packed.shape.state))?;
-    let (saved, grad_h) = (Slab::from(&saved), grad_h.as_ref().map(Slab::from));
+    let saved = Slab::from(&saved);
+    let grad_h = grad_h.as_ref().map(Slab::from);
     recur_backward(kernels, &padding.call, StepBackward { saved, grad_h, d_gates: (&d_gates).into(), ..packed })?;
     let _ = flatten(&d_gates)?.f_index_select_out(&packed.d_gates.tensor()?, 0, &padding.places)?;
 

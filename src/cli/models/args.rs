@@ -143,7 +143,8 @@ impl Args {
 
     /// The built-in networks in their fixed order, then the files as given.
     pub(super) fn subjects(&self) -> Result<Vec<Subject>> {
-        let (mut names, mut files) = (Vec::new(), Vec::new());
+        let mut names = Vec::new();
+        let mut files = Vec::new();
         for word in self.model.words() {
             match Architecture::find(word) {
                 Some(found) => names.push(found.name),

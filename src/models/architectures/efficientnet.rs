@@ -45,7 +45,8 @@ pub fn efficientnet_v2_s(builder: &mut Builder) -> Result<Vec<Layer>> {
 fn efficientnet(builder: &mut Builder, stem: i64, stages: &[Stage], fused_stages: usize) -> Result<Vec<Layer>> {
     let mut layers = vec![builder.conv_norm("features.0", Conv::new(3, stem, 3).stride(2), Layer::Silu)?];
     let blocks = stages.iter().map(|&(.., depth)| depth).sum::<usize>() as f64;
-    let (mut inputs, mut blocks_made) = (stem, 0.0);
+    let mut inputs = stem;
+    let mut blocks_made = 0.0;
     for (stage, &(expansion, kernel, stride, outputs, depth)) in (1..).zip(stages) {
         for index in 0..depth {
             let name = format!("features.{stage}.{index}");

@@ -66,7 +66,8 @@ impl Job {
             Loaded::InPython(model) => model.feed(inputs, plan.channels_last).map(|()| model)?,
         };
         let is_all_here = device == Device::Cpu && workload.process().is_none();
-        let (workloads, sampling) = (&mut [&mut *workload as &mut dyn Workload], Sampling::new(plan.runs));
+        let workloads = &mut [&mut *workload as &mut dyn Workload];
+        let sampling = Sampling::new(plan.runs);
         let (mut measured, core_wait) =
             timing::measure_with_core_wait(workloads, &mut WallClock::new(device), &sampling, progress)?;
         Ok(Measured {

@@ -64,9 +64,11 @@ fn any_subset_of_inputs_gets_its_gradients_and_no_others() {
 fn five_chained_steps_that_share_weights_match_autograd() {
     for (cell, dtype) in three().iter().flat_map(|cell| DTYPES.map(|dtype| (cell, dtype))) {
         let reference = solved(case(SEQUENCE, dtype));
-        let (leaves, incoming) = (leaves(cell, &reference.case), placed(cell, &reference.case).incoming);
+        let leaves = leaves(cell, &reference.case);
+        let incoming = placed(cell, &reference.case).incoming;
         let whole = inputs(&leaves);
-        let (mut outputs, mut state) = (vec![whole.old_h.shallow_clone()], whole.old_cell.shallow_clone());
+        let mut outputs = vec![whole.old_h.shallow_clone()];
+        let mut state = whole.old_cell.shallow_clone();
         for input in whole.input.unbind(0) {
             let step = PerInput { input: &input, old_h: outputs.last().unwrap(), old_cell: &state, ..whole };
             let (new_h, new_cell) = cell.forward(step).unwrap();

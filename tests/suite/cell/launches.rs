@@ -9,8 +9,10 @@ use crate::support::{bench, expect, program, skip};
 
 /// Of forward and of backward.
 fn launches(settings: &str, shape: Shape, wanted: PerInput<bool>) -> [u64; 2] {
-    let (cell, case) = (cuda(settings, true), case(shape, Dtype::F32));
-    let (direct, count) = (cell.direct(None).unwrap(), || emulator().unwrap().totals().unwrap().launches);
+    let cell = cuda(settings, true);
+    let case = case(shape, Dtype::F32);
+    let direct = cell.direct(None).unwrap();
+    let count = || emulator().unwrap().totals().unwrap().launches;
     let before = count();
     let forward = direct.forward(inputs(&case.inputs), true).unwrap();
     let between = count();
@@ -23,7 +25,8 @@ fn a_pass_is_one_launch() {
     if has_gpu() {
         return skip("only the emulator counts launches");
     }
-    let (shape, all) = (Shape::new(4, 8, 12), PerInput::all(true));
+    let shape = Shape::new(4, 8, 12);
+    let all = PerInput::all(true);
     assert_eq!(launches("", shape, all), [1, 1]);
     assert_eq!(launches("", shape, PerInput { old_cell: true, ..PerInput::all(false) }), [1, 1]);
     for (state, steps) in [(12, 6), (128, 2), (128, 9), (512, 2), (512, 4)] {
@@ -49,7 +52,8 @@ fn sequences_repeat_exactly_and_can_be_captured_as_graphs() {
         [20, 100, 136].into_iter().flat_map(|state| [Dtype::F32, Dtype::Bf16].map(|dtype| (state, dtype)))
     {
         let case = placed(&cell, &case(Shape::new(9, 4, state).over(Some(3)), dtype));
-        let (first, second) = (run(&cell, &case, &INPUT_NAMES), run(&cell, &case, &INPUT_NAMES));
+        let first = run(&cell, &case, &INPUT_NAMES);
+        let second = run(&cell, &case, &INPUT_NAMES);
         assert!(first.iter().all(|(name, tensor)| tensor.equal(&second[name])), "{state} {dtype}");
     }
     let arguments = "cuda -b 2 -f 4 -s 136 --steps 3 -r 2 --clock graph-replay";

@@ -19,7 +19,8 @@ fn only_recorded_events_with_timing_give_a_time() {
     let Some(target) = emulator(5.0) else { return };
     let context = target.context().unwrap();
     let stream = context.default_stream();
-    let (start, end) = (stream.record_event(TIMED).unwrap(), stream.record_event(TIMED).unwrap());
+    let start = stream.record_event(TIMED).unwrap();
+    let end = stream.record_event(TIMED).unwrap();
     assert!(start.elapsed_ms(&end).unwrap() >= 0.0);
     assert_eq!(code(start.elapsed_ms(&stream.record_event(None).unwrap())), CUDA_ERROR_INVALID_HANDLE);
     assert_eq!(code(start.elapsed_ms(&context.new_event(TIMED).unwrap())), CUDA_ERROR_INVALID_HANDLE);
@@ -29,7 +30,8 @@ fn only_recorded_events_with_timing_give_a_time() {
 fn capture_keeps_to_the_rules() {
     let Some(target) = emulator(5.0) else { return };
     let context = target.context().unwrap();
-    let (null, side) = (context.default_stream(), context.new_stream().unwrap());
+    let null = context.default_stream();
+    let side = context.new_stream().unwrap();
     assert_eq!(code(null.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED)), CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     assert_eq!(code(side.end_capture(NO_FLAGS)), CUDA_ERROR_ILLEGAL_STATE);
 

@@ -60,7 +60,8 @@ fn rounding_that_grows_along_a_sequence_is_no_false_alarm() {
 fn check_compares_the_passes_that_are_named() {
     let shown =
         |passes: &str| expect(&mut bench(&format!("check {passes} -v -b 2 -f 3 -s 4 --steps 2")), 0, &["Ok"]).stdout;
-    let (forward, backward) = (shown("forward"), shown("backward"));
+    let forward = shown("forward");
+    let backward = shown("backward");
     assert!(forward.contains("new_cell") && !forward.contains("d_weights"), "{forward}");
     assert!(backward.contains("d_weights") && !backward.contains("new_cell"), "{backward}");
 }

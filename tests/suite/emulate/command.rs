@@ -21,7 +21,8 @@ fn a_stray_library_in_cargos_folders_is_found_first_and_the_main_job_still_runs(
     let folder = tempfile::tempdir_in(program().parent().unwrap()).unwrap();
     let opens_as_cudarc_does =
         "#include <dlfcn.h>\nint main() { return dlsym(dlopen(\"libcuda.so\", RTLD_LAZY), \"cuInit\") ? 0 : 101; }";
-    let (stray, naive) = (folder.path().join("libcuda.so"), folder.path().join("naive"));
+    let stray = folder.path().join("libcuda.so");
+    let naive = folder.path().join("naive");
     expect(compile.args(["cc", "-xc", "-", "-ldl", "-o"]).arg(&naive).write_stdin(opens_as_cudarc_does), 0, &[]);
     let as_cargo_runs = || {
         let mut command = emulate("").unwrap();

@@ -130,7 +130,8 @@ fn a_layer_works_in_16_bits() {
         let mut store = VarStore::new(Device::Cpu);
         store.set_kind(kind);
         let layer = Lltm::new(store.root(), 4, 6).unwrap();
-        let ((old_h, old_cell), input) = (layer.zero_state(2).unwrap(), Tensor::ones([3, 2, 4], (kind, Device::Cpu)));
+        let (old_h, old_cell) = layer.zero_state(2).unwrap();
+        let input = Tensor::ones([3, 2, 4], (kind, Device::Cpu));
         let (new_h, _) = layer.forward(&input, &old_h, &old_cell).unwrap();
         new_h.sum(None).backward();
         let wide = [&input, layer.weights(), layer.bias(), &old_h, &old_cell].map(|one| one.to_kind(Kind::Double));

@@ -113,7 +113,8 @@ fn the_process_keeps_one_context_and_a_name_needs_none() {
         return;
     }
     let is_active = |ordinal| {
-        let (mut flags, mut active) = (0, 0);
+        let mut flags = 0;
+        let mut active = 0;
         #[allow(unsafe_code)]
         // SAFETY: both pointers are valid for the call.
         let answer = unsafe { cudarc::driver::sys::cuDevicePrimaryCtxGetState(ordinal, &mut flags, &mut active) };

@@ -37,8 +37,10 @@ fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
     for ((rung, count), architecture) in
         Rung::BUILT_IN.into_iter().zip([4, 4, 8, 26]).flat_map(|one| [(one, 80), (one, 90)])
     {
-        let (source, shape) = (rung.source(), Shape::new(16, 32, 128));
-        let (kernels, listing) = (resources(&source, architecture, shape).unwrap(), listing_of(&source, architecture));
+        let source = rung.source();
+        let shape = Shape::new(16, 32, 128);
+        let kernels = resources(&source, architecture, shape).unwrap();
+        let listing = listing_of(&source, architecture);
         assert_eq!(kernels.len(), count);
         for kernel in kernels {
             assert_eq!((kernel.spill_bytes, kernel.local_bytes), (0, 0), "sm_{architecture}: {kernel:?}");
@@ -47,8 +49,8 @@ fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
                 let mut parts = word.split('.');
                 ["DADD", "DMUL", "DFMA", "DSETP"].contains(&parts.next().unwrap()) || parts.any(|part| part == "F64")
             };
-            let (doubles, dtype) =
-                (code.split_whitespace().filter(is_double).collect::<Vec<_>>(), kernel.role.unwrap().dtype);
+            let doubles = code.split_whitespace().filter(is_double).collect::<Vec<_>>();
+            let dtype = kernel.role.unwrap().dtype;
             assert_eq!(doubles.is_empty(), dtype != Dtype::F64, "{}: {doubles:?}", kernel.entry);
             assert_eq!(
                 code.contains("HMMA"),
@@ -63,7 +65,8 @@ fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
 #[test]
 fn occupancy_is_what_nvidias_calculator_gives() {
     let Some(header) = beside_nvcc("../include/cuda_occupancy.h") else { return };
-    let (mut questions, mut ours) = (String::new(), Vec::new());
+    let mut questions = String::new();
+    let mut ours = Vec::new();
     for known @ Multiprocessor { architecture, warps, shared_bytes: capacity, .. } in Multiprocessor::KNOWN {
         for threads in [1_u32, 32, 33, 96, 128, 160, 256, 416, 1024] {
             for registers in [8, 32, 33, 40, 64, 65, 72, 129, 168, 255] {
@@ -76,7 +79,8 @@ fn occupancy_is_what_nvidias_calculator_gives() {
         }
     }
     let folder = tempfile::tempdir().unwrap();
-    let (program, input) = (folder.path().join("occupancy"), folder.path().join("questions"));
+    let program = folder.path().join("occupancy");
+    let input = folder.path().join("questions");
     let mut build = Command::new("g++");
     succeed(
         build

@@ -16,7 +16,8 @@ pub fn with_new_h(replacement: &str) -> Kernel {
 fn is_checked(header: &str, code: &str) {
     let Some(_) = nvcc() else { return };
     let kernel = |one: &str| {
-        let (include, code) = (format!("#include <{header}>\n{CONTRACT}"), format!("{code}\n{FIRST_LINE}"));
+        let include = format!("#include <{header}>\n{CONTRACT}");
+        let code = format!("{code}\n{FIRST_LINE}");
         let new_h = NEW_H.replace(';', &format!(" * T({one});"));
         Kernel::edited(
             PER_ELEMENT,

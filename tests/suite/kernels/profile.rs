@@ -77,7 +77,8 @@ fn the_first_format_opens() {
 fn two_files_stand_side_by_side() {
     let conflicting =
         "__shared__ volatile T spread[32][32]; spread[column][0] = o; a.new_h[at] = tanh(cell) * spread[column][0];";
-    let (first, second) = (Kernel::edited(PER_ELEMENT, &[]), with_new_h(conflicting));
+    let first = Kernel::edited(PER_ELEMENT, &[]);
+    let second = with_new_h(conflicting);
     let sentence = format!("{} takes 32 times the shared wavefronts it needs (64)", second.place("spread"));
     let found =
         expect(first.command(&format!("profile {ONE_WARP}")).arg("--versus").arg(&second.path), 0, &[&sentence]).stdout;
@@ -97,7 +98,8 @@ fn a_wrong_file_is_not_counted_and_no_file_is_lost() {
 
 #[test]
 fn the_manuals_tuning_step_removes_the_conflicts() {
-    let (original, manual) = (Kernel::starter(&[]), fs::read_to_string("docs/guides/time-the-lltm.md").unwrap());
+    let original = Kernel::starter(&[]);
+    let manual = fs::read_to_string("docs/guides/time-the-lltm.md").unwrap();
     let padded = Kernel::named("padded.cu", original.text.replace("[BACKWARD_SLICES][", "[BACKWARD_SLICES + 1]["));
     let findings = |kernel: &Kernel| {
         let printed = expect(&mut kernel.command("profile"), 0, &[]).stdout;

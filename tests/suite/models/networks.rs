@@ -53,7 +53,8 @@ fn parameter_counts_and_smallest_images_are_as_documented() {
 fn a_missing_surplus_or_misshapen_tensor_is_named_and_nothing_is_loaded() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("weights.safetensors");
-    let (mut network, wrong) = (mobilenet(), Tensor::zeros([10], FLOAT));
+    let mut network = mobilenet();
+    let wrong = Tensor::zeros([10], FLOAT);
     let before = network.state()["classifier.0.weight"].copy();
     let source = mobilenet();
     let _ = source.state()["classifier.0.weight"].detach().fill_(7.0);

@@ -85,7 +85,8 @@ fn compare(architecture: &Architecture, folder: &Path) {
 fn compare_initialisation(what: &str, tensor: &Tensor, theirs: &Fresh) {
     assert_eq!((&tensor.size(), tensor.requires_grad()), (&theirs.shape, theirs.trainable), "{what}");
     let values = tensor.detach().to_kind(Kind::Float);
-    let (mean, deviation) = (values.mean(None).double_value(&[]), values.std(false).double_value(&[]));
+    let mean = values.mean(None).double_value(&[]);
+    let deviation = values.std(false).double_value(&[]);
     let slack = 6.0 * theirs.deviation / (tensor.numel() as f64).sqrt() + 1e-11;
     assert!((mean - theirs.mean).abs() <= slack, "{what}: mean {mean}, not {}", theirs.mean);
     assert!((deviation - theirs.deviation).abs() <= slack, "{what}: deviation {deviation}, not {}", theirs.deviation);

@@ -73,13 +73,15 @@ struct Edit {
 #[test]
 fn each_of_the_tutorials_faults_is_caught() {
     let Some(_) = python("torch") else { return };
-    let (builds, kernel) = (builds("planted"), "lltm_cuda_kernel.cu");
+    let builds = builds("planted");
+    let kernel = "lltm_cuda_kernel.cu";
     let folder = program().with_file_name("test-planted");
     fs::create_dir_all(&folder).unwrap();
     for source in
         fs::read_dir("examples/lltm/cuda").unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file())
     {
-        let (text, copy) = (fs::read(&source).unwrap(), folder.join(source.file_name().unwrap()));
+        let text = fs::read(&source).unwrap();
+        let copy = folder.join(source.file_name().unwrap());
         // A file that is left alone is not compiled again.
         if fs::read(&copy).ok().as_ref() != Some(&text) {
             fs::write(copy, text).unwrap();

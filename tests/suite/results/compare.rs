@@ -103,7 +103,8 @@ fn clocks_and_emulated_times_are_not_mixed() {
         edited(|new| (new.records[GPU_KERNEL].emulated, new.records[GPU_KERNEL].device) = (true, "cpu".into()));
     expect_against_fixture(&emulated, "", 2, &["an emulated time"]);
 
-    let (old, both) = (fixture(), edited(|new| new.records.push(warm.records[GPU_KERNEL].clone())));
+    let old = fixture();
+    let both = edited(|new| new.records.push(warm.records[GPU_KERNEL].clone()));
     let comparison = compare(&old, &both, &Thresholds::default()).unwrap();
     assert!(comparison.left_out.iter().any(|remark| remark.contains("device-warm")));
 }

@@ -123,14 +123,14 @@ impl Workload for Logged<'_> {
 
 /// The order of calls, and how many of each workload's were kept.
 fn turns(seconds: fn(usize) -> f64, runs: usize, processes: [Option<u32>; 2]) -> (String, Vec<usize>) {
-    let (now, log) = (Rc::new(Cell::new(0.0)), RefCell::default());
+    let now = Rc::new(Cell::new(0.0));
+    let log = RefCell::default();
     let logged =
         |letter, process| Logged { letter, log: &log, work: Scripted { now: now.clone(), runs: 0, seconds }, process };
-    let (mut first, mut second) = (logged('a', processes[0]), logged('b', processes[1]));
-    let (clock, sampling) = (
-        &mut ScriptedClock { now: now.clone(), started: 0.0 },
-        Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(runs) },
-    );
+    let mut first = logged('a', processes[0]);
+    let mut second = logged('b', processes[1]);
+    let clock = &mut ScriptedClock { now: now.clone(), started: 0.0 };
+    let sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(runs) };
     let phases = measure(&mut [&mut first, &mut second], clock, &sampling, &mut |_| {}).unwrap();
     (log.take(), phases.iter().map(|phases| phases[0].samples.len()).collect())
 }

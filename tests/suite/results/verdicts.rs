@@ -14,7 +14,8 @@ fn record(work: f64, control: f64) -> Record {
         let samples = (0..100).map(|run| seconds * (1.0 + f64::from(run % 3) / 1000.0)).collect();
         Phase { name: name.into(), samples, ..Phase::default() }
     };
-    let (phases, control) = (vec![phase("forward", work)], Some(phase("control", control)));
+    let phases = vec![phase("forward", work)];
+    let control = Some(phase("control", control));
     Record { name: "cpp".into(), threads: 2, phases, control, ..Record::default() }
 }
 
@@ -91,7 +92,8 @@ fn a_control_of_other_work_or_another_library_shows_no_drift() {
     let mut other_work = record(1.5, 1.5);
     other_work.control.as_mut().unwrap().name = "other work".into();
     assert_eq!(outcome(record(1.0, 1.0), other_work), Ok(Verdict::Slower));
-    let (old, mut new) = (file(record(1.0, 1.0)), file(record(1.5, 1.5)));
+    let old = file(record(1.0, 1.0));
+    let mut new = file(record(1.5, 1.5));
     new.versions.insert("libtorch".into(), "3.0".into());
     assert_eq!(compare(&old, &new, &Thresholds::default()).unwrap().count(Verdict::Slower), 1);
 }

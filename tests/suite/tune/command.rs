@@ -23,7 +23,8 @@ fn shards_cover_the_space_once_and_merge_into_a_search_that_needs_only_its_final
 
     let finish =
         || expect(&mut home.bench(&format!("{SMALL_SEARCH} --log all")), 0, &["95% interval", "Winner"]).stdout;
-    let (first, log) = (finish(), fs::read(home.path("all")).unwrap());
+    let first = finish();
+    let log = fs::read(home.path("all")).unwrap();
     assert_eq!(candidates(&home.path("all")), merged);
     assert_eq!(home.winners().len(), 1);
     assert_eq!(finish(), first);

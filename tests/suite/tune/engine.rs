@@ -73,7 +73,9 @@ fn the_strategy_is_seeded_complete_and_climbs_quickly() {
         settings.iter().zip([3, 8, 5]).map(|((_, value), best)| (value.number().unwrap() - best).abs()).sum()
     };
     let order = |seed| {
-        let (mut strategy, mut tried, mut leaders) = (Strategy::new(space, seed, |_| false), Vec::new(), Vec::new());
+        let mut strategy = Strategy::new(space, seed, |_| false);
+        let mut tried = Vec::new();
+        let mut leaders = Vec::new();
         while let Some(settings) = strategy.next(&leaders) {
             tried.push(settings);
             leaders.push(settings);

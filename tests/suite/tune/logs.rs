@@ -11,7 +11,8 @@ const FIXTURE: &str = "tests/fixtures/tuning-log-v1.jsonl";
 
 #[test]
 fn version_1_is_read_and_written_unchanged() {
-    let (home, contents) = (Home::new(), log::read(FIXTURE.as_ref()).unwrap());
+    let home = Home::new();
+    let contents = log::read(FIXTURE.as_ref()).unwrap();
     let (copy, _) = Log::open(&home.path("copy")).unwrap();
     contents.entries.iter().for_each(|entry| copy.append(entry).unwrap());
     assert_eq!(fs::read_to_string(home.path("copy")).unwrap(), fs::read_to_string(FIXTURE).unwrap());
@@ -19,7 +20,8 @@ fn version_1_is_read_and_written_unchanged() {
 
 #[test]
 fn a_log_cut_anywhere_loses_only_that_line() {
-    let (home, whole) = (Home::new(), fs::read(FIXTURE).unwrap());
+    let home = Home::new();
+    let whole = fs::read(FIXTURE).unwrap();
     let entries = log::read(FIXTURE.as_ref()).unwrap().entries;
     for length in (0..30).chain((30..whole.len()).step_by(37)) {
         fs::write(home.path("cut"), &whole[..length]).unwrap();
@@ -35,7 +37,8 @@ fn a_log_cut_anywhere_loses_only_that_line() {
 
 #[test]
 fn writers_at_once_lose_nothing() {
-    let (home, entries) = (Home::new(), log::read(FIXTURE.as_ref()).unwrap().entries);
+    let home = Home::new();
+    let entries = log::read(FIXTURE.as_ref()).unwrap().entries;
     thread::scope(|scope| {
         for entry in &entries[..4] {
             let (log, _) = Log::open(&home.path("shared")).unwrap();

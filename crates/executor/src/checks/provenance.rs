@@ -43,7 +43,8 @@ fn wide_registers(function: &Function, instruction: &Instruction, operands: &[Op
 impl Provenances {
     /// `places` has each parameter's place. The offsets of the words that are read are added to `offsets`.
     pub fn trace(function: &Function, places: &[Range<u32>], offsets: &mut Vec<usize>) -> Self {
-        let (mut known, mut flows) = (HashMap::<u32, Provenance>::new(), Vec::new());
+        let mut known = HashMap::<u32, Provenance>::new();
+        let mut flows = Vec::new();
         for instruction in &function.instructions {
             let results = instruction.destination().map(std::slice::from_ref).unwrap_or_default();
             let sources = instruction.sources();
@@ -89,7 +90,8 @@ impl Provenances {
         let mut has_grown = true;
         while std::mem::take(&mut has_grown) {
             for (from, to) in &flows {
-                let (added, set) = (known.get(from).copied().unwrap_or_default(), known.entry(*to).or_default());
+                let added = known.get(from).copied().unwrap_or_default();
+                let set = known.entry(*to).or_default();
                 has_grown |= added.0 & !set.0 != 0;
                 set.0 |= added.0;
             }

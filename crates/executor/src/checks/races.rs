@@ -166,7 +166,9 @@ impl Races {
                 let mut finding = if plain_write.block < first_block {
                     (is_shared && site.access != Access::Write && !has_strong_write).then_some(Finding::Uninitialised)
                 } else if plain_write.time == PENDING {
-                    let (block, thread, site) = (plain_write.block, plain_write.thread(), plain_write.site());
+                    let block = plain_write.block;
+                    let thread = plain_write.thread();
+                    let site = plain_write.site();
                     Some(Finding::UnfinishedCopy { block, thread, site })
                 } else {
                     race(plain_write)

@@ -47,7 +47,8 @@ impl Context<'_, '_> {
         if lanes != ALL_LANES {
             blend(&mut pointers, !lanes, [addresses[lanes.trailing_zeros() as usize % 32]; 32]);
         }
-        let (mut beyond, mut spread) = (0, 0);
+        let mut beyond = 0;
+        let mut spread = 0;
         for pointer in pointers {
             beyond |= pointer.wrapping_sub(start) | (start + limit).wrapping_sub(pointer);
             spread |= pointer;
@@ -74,8 +75,10 @@ impl Context<'_, '_> {
         let space = &self.grid.space;
         let unused =
             if site.access == Access::Read { space.zeros.as_ptr() as u64 } else { space.discarded.as_ptr() as u64 };
-        let (mut pointers, mut remaining) = ([unused; 32], lanes);
-        let (mut global_lanes, mut shared_lanes) = (0, 0);
+        let mut pointers = [unused; 32];
+        let mut remaining = lanes;
+        let mut global_lanes = 0;
+        let mut shared_lanes = 0;
         while remaining != 0 {
             let first = remaining.trailing_zeros() as usize % 32;
             let mut index = self.grid.space.last_region[site_index];
@@ -87,10 +90,12 @@ impl Context<'_, '_> {
                 index = entered;
             }
             let region = &self.grid.space.regions[index];
-            let (limit, low_bits) = (region.bytes - u64::from(site.bytes), u64::from(site.bytes) - 1);
+            let limit = region.bytes - u64::from(site.bytes);
+            let low_bits = u64::from(site.bytes) - 1;
             let offsets = for_all_lanes(|lane| addresses[lane].wrapping_sub(region.start));
             // Lanes mostly agree, and a reduction is cheaper than a mask. An offset below zero has the top bit set.
-            let (mut beyond, mut spread) = (0, 0);
+            let mut beyond = 0;
+            let mut spread = 0;
             for (lane, (offset, address)) in offsets.iter().zip(addresses).enumerate() {
                 let is_active = (u64::from(remaining) >> lane & 1).wrapping_neg();
                 beyond |= (offset | limit.wrapping_sub(*offset)) & is_active;
@@ -149,7 +154,8 @@ impl Context<'_, '_> {
 
     /// None for a bad access that the launch goes on from, which then touches nothing.
     fn enter_region(&mut self, site_index: usize, address: u64, lane: usize) -> Step<Option<usize>> {
-        let (site, space) = (&self.grid.kernel.program.sites[site_index], &mut self.grid.space);
+        let site = &self.grid.kernel.program.sites[site_index];
+        let space = &mut self.grid.space;
         let found = space.find(address, site);
         if let Some(index) =
             found.filter(|&index| space.regions[index].contents != Contents::ReadOnly || site.access == Access::Read)
@@ -174,7 +180,9 @@ impl Context<'_, '_> {
     }
 
     fn misaligned(&self, site: &Site, address: u64, lane: usize) -> Stop {
-        let (what, bytes, excess) = (site.access.name(), site.bytes, address % u64::from(site.bytes));
+        let what = site.access.name();
+        let bytes = site.bytes;
+        let excess = address % u64::from(site.bytes);
         let cause = format!(
             "misaligned access: this {what} needs a multiple of {bytes} bytes, and the address is {excess} past one"
         );
@@ -185,7 +193,8 @@ impl Context<'_, '_> {
     #[inline(always)]
     fn judge(&mut self, site_index: usize, index: usize, offsets: &[u64; 32], lanes: u32) -> Step {
         let program = &self.grid.kernel.program;
-        let (site, region) = (&program.sites[site_index], &self.grid.space.regions[index]);
+        let site = &program.sites[site_index];
+        let region = &self.grid.space.regions[index];
         if let Some(allocation) = region.allocation.as_ref().filter(|allocation| !allocation.is_wholly_written()) {
             let range = |lane: usize| offsets[lane]..offsets[lane] + u64::from(site.bytes);
             let reads = if site.access != Access::Write && self.grid.races.is_some() { lanes } else { 0 };
@@ -232,8 +241,10 @@ impl Context<'_, '_> {
     }
 
     fn describe_finding(&self, site: &Site, index: usize, offset: u64, finding: Finding) -> String {
-        let (region, sites) = (&self.grid.space.regions[index], &self.grid.kernel.program.sites);
-        let (place, what) = (format!("byte {offset} of {}", region.name), site.access.name());
+        let region = &self.grid.space.regions[index];
+        let sites = &self.grid.kernel.program.sites;
+        let place = format!("byte {offset} of {}", region.name);
+        let what = site.access.name();
         let by = |block: u32, thread, site: usize| {
             self.grid.describe(self.grid.block_index(u64::from(block) - 1), thread, sites[site].pc)
         };

@@ -69,7 +69,8 @@ pub struct Region {
 
 impl Region {
     fn new(start: u64, bytes: u64, host: u64, class: Class, name: &str) -> Self {
-        let (contents, pointed_to_by) = (Contents::Initialised, Provenance(u64::MAX));
+        let contents = Contents::Initialised;
+        let pointed_to_by = Provenance(u64::MAX);
         Self { start, bytes, host, class, contents, name: name.into(), allocation: None, shadow: None, pointed_to_by }
     }
 
@@ -181,8 +182,10 @@ impl<'a> AddressSpace<'a> {
 
     /// The array whose span the address is in.
     fn shared_region(&self, address: u64) -> Option<Region> {
-        let (within, tag) = ((address - SHARED) % (1 << RANK_SHIFT), (address - SHARED) >> RANK_SHIFT);
-        let (index, rank) = ((within / ARRAY_SPAN).checked_sub(1)? as usize, (tag as usize).checked_sub(1));
+        let within = (address - SHARED) % (1 << RANK_SHIFT);
+        let tag = (address - SHARED) >> RANK_SHIFT;
+        let index = (within / ARRAY_SPAN).checked_sub(1)? as usize;
+        let rank = (tag as usize).checked_sub(1);
         let array = self.kernel.program.shared_arrays.get(index)?;
         let (offset, bytes) = match array.extent {
             SharedExtent::Static { offset, bytes } => (offset, bytes),

@@ -99,7 +99,8 @@ impl BlockBarriers {
 impl Context<'_, '_> {
     /// The end of a collective operation that all the warp's lanes have reached.
     pub fn arrive_at_barrier(&mut self, request: Request, lanes: u32) -> Step {
-        let (lane, pc) = (lanes.trailing_zeros() as usize, self.pc);
+        let lane = lanes.trailing_zeros() as usize;
+        let pc = self.pc;
         if request.barrier >= BARRIERS || request.threads.is_some_and(|count| count == 0 || count % 32 != 0) {
             let cause = "crash: a barrier's number must be below 16, and its count of threads a multiple of 32";
             return Err(self.fault(lane, FaultKind::Crash, cause));
@@ -124,7 +125,8 @@ impl Context<'_, '_> {
         }
         self.count_barrier();
         let now = self.tick().filter(|_| request.threads.is_some());
-        let (warp, barriers) = (&*self.warp, &mut self.cluster.blocks[self.warp.rank].barriers);
+        let warp = &*self.warp;
+        let barriers = &mut self.cluster.blocks[self.warp.rank].barriers;
         let barrier = &mut barriers.named[request.barrier];
         barrier.arrived_warps += 1;
         barrier.waiting |= u32::from(request.waits) << warp.order.warp;
@@ -180,7 +182,8 @@ impl Context<'_, '_> {
 
     /// Returns whether the warp waits no longer.
     pub fn try_to_pass_barrier(&mut self) -> bool {
-        let (warp, cluster) = (&mut *self.warp, &mut *self.cluster);
+        let warp = &mut *self.warp;
+        let cluster = &mut *self.cluster;
         let Some(wait) = &warp.wait else { return true };
         if wait.barrier.is_none() {
             if cluster.barrier.phase == warp.cluster_phase {
@@ -211,7 +214,8 @@ impl Context<'_, '_> {
         }
         self.count_barrier();
         let now = self.tick();
-        let (warp, barrier) = (&mut *self.warp, &mut self.cluster.barrier);
+        let warp = &mut *self.warp;
+        let barrier = &mut self.cluster.barrier;
         barrier.gathered.join(&warp.order.knowledge.fenced_for_device);
         if let Some(now) = now.filter(|_| orders_memory) {
             barrier.gathered.join(&warp.order.snapshot(warp.alive, warp.alive, now));

@@ -55,7 +55,8 @@ impl Context<'_, '_> {
             };
             let index =
                 index.ok_or_else(|| self.fault(lane, FaultKind::Crash, "crash: a call through a bad pointer"))?;
-            let (routine, caller) = (&routines[index], registers.get(call.frame, lane));
+            let routine = &routines[index];
+            let caller = registers.get(call.frame, lane);
             // Every call takes some room, so that endless recursion overflows.
             let callee = caller + u64::from(call.frame_bytes.max(1).next_multiple_of(16));
             if callee + u64::from(routine.frame_bytes) > self.grid.space.stack_bytes.into() {
@@ -72,7 +73,8 @@ impl Context<'_, '_> {
     }
 
     pub fn return_from_call(&mut self, lanes: u32) {
-        let (program, warp) = (&self.grid.kernel.program, &mut *self.warp);
+        let program = &self.grid.kernel.program;
+        let warp = &mut *self.warp;
         for lane in each_lane(lanes) {
             let Frame { call_pc, routine, saved } = warp.calls[lane].pop().expect("only a called function returns");
             let Action::Call(call) = &program.operations[call_pc].action else { unreachable!("a frame is a call's") };

@@ -62,7 +62,8 @@ pub fn ordered_blocks(function: &Function) -> Vec<BasicBlock> {
 }
 
 fn reverse_postorder(successors: &[Vec<usize>]) -> Vec<usize> {
-    let (mut order, mut seen) = (Vec::new(), vec![false; successors.len()]);
+    let mut order = Vec::new();
+    let mut seen = vec![false; successors.len()];
     let mut path = vec![(0, successors[0].iter())];
     seen[0] = true;
     while let Some((block, rest)) = path.last_mut() {

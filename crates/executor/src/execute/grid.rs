@@ -22,7 +22,8 @@ struct Resident {
 }
 
 pub fn run(kernel: &Kernel, launch: &Launch, memory: &Memory) -> Outcome {
-    let (program, options) = (&kernel.program, launch.options);
+    let program = &kernel.program;
+    let options = launch.options;
     let mut grid = Grid {
         kernel,
         launch,
@@ -69,8 +70,11 @@ fn run_all(grid: &mut Grid, clusters: u64) -> Step {
     let Launch { card, block, cluster, dynamic_shared_bytes, .. } = *grid.launch;
     let blocks = card.resident_blocks(block.iter().product(), grid.kernel.static_shared_bytes() + dynamic_shared_bytes);
     let most_residents = (blocks * card.multiprocessors / cluster.iter().product::<u32>()).max(1) as usize;
-    let (mut unstarted, mut running, mut spare) = (0..clusters, Vec::new(), Vec::new());
-    let (mut wanted, mut rounds_without_end) = (1, 0);
+    let mut unstarted = 0..clusters;
+    let mut running = Vec::new();
+    let mut spare = Vec::new();
+    let mut wanted = 1;
+    let mut rounds_without_end = 0;
     loop {
         for position in unstarted.by_ref().take(usize::saturating_sub(wanted, running.len())) {
             let mut resident = spare.pop().unwrap_or_else(|| Resident::new(grid));
@@ -130,7 +134,8 @@ impl Resident {
 
     fn restart(&mut self, grid: &Grid, position: u64) {
         let Cluster { blocks, barrier } = &mut self.cluster;
-        let (first, warps) = (position * blocks.len() as u64, self.warps.len() / blocks.len());
+        let first = position * blocks.len() as u64;
+        let warps = self.warps.len() / blocks.len();
         for (block, position) in blocks.iter_mut().zip(first..) {
             (block.serial, block.index) = ((position % u64::from(u32::MAX)) as u32 + 1, grid.block_index(position));
             block.barriers.restart(warps as u32);
@@ -146,7 +151,8 @@ impl Resident {
     /// Until it ends, or one of its warps gives way.
     fn take_turn(&mut self, grid: &mut Grid) -> Step {
         while !self.has_ended() {
-            let (mut has_run, mut has_yielded) = (false, false);
+            let mut has_run = false;
+            let mut has_yielded = false;
             for warp in self.warps.iter_mut().filter(|warp| warp.alive != 0) {
                 let mut context = Context { grid, cluster: &mut self.cluster, warp, pc: 0 };
                 if context.try_to_pass_barrier() {

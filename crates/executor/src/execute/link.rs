@@ -47,8 +47,10 @@ pub struct Layout<'a> {
 
 pub fn link(image: &Image, kernel: usize) -> Result<Program, Fault> {
     let mut program = Program { replicates_work: image.unit.is_from_triton, ..Program::default() };
-    let (carry, linked) = (program.new_slot(Width::Predicate), callees_first(image, kernel));
-    let (constants, shared_addresses) = (HashMap::new(), HashMap::new());
+    let carry = program.new_slot(Width::Predicate);
+    let linked = callees_first(image, kernel);
+    let constants = HashMap::new();
+    let shared_addresses = HashMap::new();
     let mut linker = Linker { image, program, carry, linked: linked.clone(), constants, shared_addresses };
     linked.into_iter().try_for_each(|function| linker.add(function))?;
     Ok(linker.program)
@@ -72,7 +74,8 @@ fn callees_first(image: &Image, kernel: usize) -> Vec<usize> {
         found.retain(|&index| !functions[index].is_kernel);
         found.into_iter()
     };
-    let (mut order, mut seen) = (Vec::new(), vec![false; functions.len()]);
+    let mut order = Vec::new();
+    let mut seen = vec![false; functions.len()];
     let mut path = vec![(kernel, callees(&functions[kernel]))];
     while let Some((caller, rest)) = path.last_mut() {
         match rest.find(|&callee| !std::mem::replace(&mut seen[callee], true)) {
@@ -139,7 +142,8 @@ impl<'a> Linker<'a> {
         let frame = *slots.push_mut(self.program.new_slot(Width::Wide));
         let (places, frame_bytes) = lay_out(function)?;
         let places_of = |indices: &[usize]| indices.iter().map(|&index| places[index].clone()).collect::<Vec<_>>();
-        let (parameters, results) = (places_of(&function.parameters), places_of(&function.results));
+        let parameters = places_of(&function.parameters);
+        let results = places_of(&function.results);
         let mut provenances = Provenances::default();
         if function.is_kernel {
             self.program.parameters = parameters.iter().map(|place| place.start as usize..place.end as usize).collect();
@@ -189,7 +193,8 @@ impl<'a> Linker<'a> {
 /// Each variable's place, and the size of the frame.
 fn lay_out(function: &Function) -> Result<(Vec<Range<u32>>, u32), Fault> {
     let mut places = vec![0..0; function.variables.len()];
-    let (mut parameter_bytes, mut frame_bytes) = (0u64, 0u64);
+    let mut parameter_bytes = 0u64;
+    let mut frame_bytes = 0u64;
     // Local arrays come last, so that an overrun leaves the frame.
     for space in [Space::Parameter, Space::Local] {
         for (index, variable) in function.variables.iter().enumerate().filter(|(_, found)| found.space == space) {

@@ -48,7 +48,9 @@ fn fail_assertion(context: &mut Context, lane: usize, arguments: &[u64]) -> Step
 /// Returns how many values it read, as a card's does.
 fn print(context: &mut Context, lane: usize, arguments: &[u64]) -> Step<u64> {
     let &[format, mut next_value] = arguments else { unreachable!("the decoder counts the arguments") };
-    let (format, mut printed, mut count) = (text(context, lane, format)?, Vec::new(), 0);
+    let format = text(context, lane, format)?;
+    let mut printed = Vec::new();
+    let mut count = 0;
     let mut value = |context: &mut Context, bytes: u32| {
         let address = next_value.checked_next_multiple_of(bytes.into()).unwrap_or(0);
         (next_value, count) = (address.wrapping_add(bytes.into()), count + 1);
@@ -60,7 +62,8 @@ fn print(context: &mut Context, lane: usize, arguments: &[u64]) -> Step<u64> {
             printed.push(byte);
             continue;
         }
-        let (mut specification, mut length) = (String::from("%"), String::new());
+        let mut specification = String::from("%");
+        let mut length = String::new();
         let conversion = loop {
             match rest.next().map(char::from) {
                 Some('*') => specification += &(value(context, 4)? as i32).to_string(),
@@ -74,7 +77,8 @@ fn print(context: &mut Context, lane: usize, arguments: &[u64]) -> Step<u64> {
         let mut buffer = vec![0u8; MOST_CONVERSION_BYTES];
         macro_rules! convert {
             ($length:expr, $value:expr) => {{
-                let (format, value) = (with($length), $value);
+                let format = with($length);
+                let value = $value;
                 // SAFETY: the format is one conversion of this value's type, and the buffer is as long as is said.
                 unsafe { libc::snprintf(buffer.as_mut_ptr().cast(), buffer.len(), format.as_ptr(), value) }
             }};

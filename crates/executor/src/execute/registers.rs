@@ -69,9 +69,11 @@ pub fn for_all_lanes<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; 32] {
 
 /// For each mask of so many lanes, 32 bytes in which those lanes are all ones.
 const fn expanded_masks<const COUNT: usize>() -> [[u32; 8]; COUNT] {
-    let (mut table, mut index) = ([[0; 8]; COUNT], 0);
+    let mut table = [[0; 8]; COUNT];
+    let mut index = 0;
     while index < 8 * COUNT {
-        let (mask, lane) = (index / 8, index % 8 * COUNT.ilog2() as usize / 8);
+        let mask = index / 8;
+        let lane = index % 8 * COUNT.ilog2() as usize / 8;
         table[mask][index % 8] = (mask as u32 >> lane & 1).wrapping_neg();
         index += 1;
     }

@@ -166,7 +166,8 @@ pub struct Exact {
 impl Exact {
     /// None for a zero, an infinity or a NaN.
     fn of(value: f64) -> Option<Self> {
-        let (fraction, biased) = (value.to_bits() & ((1 << 52) - 1), (value.to_bits() >> 52 & 0x7ff) as i32);
+        let fraction = value.to_bits() & ((1 << 52) - 1);
+        let biased = (value.to_bits() >> 52 & 0x7ff) as i32;
         let significand = (fraction | u64::from(biased != 0) << 52).into();
         let exact = Self { negative: value < 0.0, significand, exponent: biased.max(1) - 1075 };
         (value.is_finite() && value != 0.0).then_some(exact)
@@ -184,12 +185,14 @@ impl Exact {
     }
 
     fn times(self, other: Self) -> Self {
-        let (significand, exponent) = (self.significand * other.significand, self.exponent + other.exponent);
+        let significand = self.significand * other.significand;
+        let exponent = self.exponent + other.exponent;
         Self { negative: self.negative != other.negative, significand, exponent }
     }
 
     fn plus(self, other: Self) -> Option<Self> {
-        let (a, b) = (self.raised_to(124), other.raised_to(124));
+        let a = self.raised_to(124);
+        let b = other.raised_to(124);
         let exponent = a.exponent.max(b.exponent);
         let aligned = |term: Self| {
             let shift = (exponent - term.exponent).min(127) as u32;
@@ -228,7 +231,9 @@ impl Exact {
         }
         let unit = leading.max(format.least_exponent()) - format.fraction_bits();
         let shift = (unit - exponent).min(127) as u32;
-        let (kept, lost, half) = (significand >> shift, significand & ((1 << shift) - 1), 1 << (shift - 1));
+        let kept = significand >> shift;
+        let lost = significand & ((1 << shift) - 1);
+        let half = 1 << (shift - 1);
         let rounds_out = match mode {
             Rounding::Nearest => lost > half || (lost == half && kept % 2 == 1),
             Rounding::NearestAway => lost >= half,

@@ -38,7 +38,8 @@ pub enum Special {
 
 /// The coordinates of a linear index, of which x varies fastest.
 pub fn unflatten(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
-    let (x, y) = (u64::from(x), u64::from(y));
+    let x = u64::from(x);
+    let y = u64::from(y);
     [index % x, index / x % y, index / x / y].map(|coordinate| coordinate as u32)
 }
 
@@ -88,7 +89,8 @@ impl Special {
     }
 
     pub fn value(self, grid: &Grid, block: [u32; 3], thread: u32) -> u64 {
-        let (launch, lane) = (grid.launch, thread % 32);
+        let launch = grid.launch;
+        let lane = thread % 32;
         let in_cluster = |axis: usize| block[axis] % launch.cluster[axis];
         let own = |or_equal: bool| u32::from(or_equal) << lane;
         u64::from(match self {

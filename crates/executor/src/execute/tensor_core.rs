@@ -32,7 +32,8 @@ impl TensorCore {
     fn add_at_once(self, a: &[f64], b: &[f64], addend: f64) -> f64 {
         let exponent =
             |value: f64, format: Format| ((value.to_bits() >> 52 & 0x7ff) as i32 - 1023).max(format.least_exponent());
-        let (mut largest, mut plain_sum) = (if addend == 0.0 { i32::MIN } else { exponent(addend, self.sum) }, addend);
+        let mut largest = if addend == 0.0 { i32::MIN } else { exponent(addend, self.sum) };
+        let mut plain_sum = addend;
         for (&a, &b) in a.iter().zip(b) {
             plain_sum += a * b;
             if a * b != 0.0 {

@@ -127,7 +127,8 @@ impl Warp {
     }
 
     pub fn restart(&mut self, grid: &Grid, serial: u32, block: [u32; 3]) {
-        let (program, index) = (&grid.kernel.program, self.order.warp);
+        let program = &grid.kernel.program;
+        let index = self.order.warp;
         for &(slot, special) in program.specials.iter().filter(|(_, special)| special.is_uniform()) {
             self.registers.fill(slot, ALL_LANES, special.value(grid, block, 0));
         }
@@ -214,7 +215,8 @@ impl Context<'_, '_> {
 
     /// Until the lanes part, wait, or come up to `limit`, where others are.
     fn run_group(&mut self, mut pc: usize, group: u32, limit: usize) -> Step {
-        let (operations, is_profiled) = (&self.grid.kernel.program.operations[..], self.grid.tally.is_some());
+        let operations = &self.grid.kernel.program.operations[..];
+        let is_profiled = self.grid.tally.is_some();
         while pc < limit {
             let operation = &operations[pc];
             let lanes = operation.guard.map_or(group, |guard| group & self.warp.registers.mask(guard));

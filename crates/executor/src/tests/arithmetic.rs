@@ -236,7 +236,8 @@ fn an_unknown_instruction_or_modifier_is_named_once_it_is_reached() {
             let body = format!(".file 1 \"/a/b.cu\"\n.loc 1 7 1\nsetp.eq.u32 %p1, %r0, 99; {guard} {instruction};");
             Bench::new(1, 1).with(&[0]).with(&[0]).run(&Module::parse(&kernel_text(&body)).unwrap(), "test").fault
         };
-        let (fault, name) = (run("").unwrap(), instruction.split(' ').next().unwrap());
+        let fault = run("").unwrap();
+        let name = instruction.split(' ').next().unwrap();
         assert_eq!(fault.kind, FaultKind::Unsupported);
         assert!(fault.message.contains(&format!("`{name}`")) && fault.message.ends_with("at b.cu:7"), "{fault}");
         assert_eq!(run("@%p1"), None);

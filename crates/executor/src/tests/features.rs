@@ -59,7 +59,8 @@ fn packed_halves() {
 fn tensor_cores_multiply_matrices() {
     let module = compiled(FIXTURE);
     let matrix = |seed: usize| (0..256).map(|index| (index * seed % 23) as f32 - 11.0).collect::<Vec<_>>();
-    let (a, b) = (matrix(5), matrix(7));
+    let a = matrix(5);
+    let b = matrix(7);
     let expected: Vec<f32> =
         (0..256).map(|at| (0..16).map(|k| a[at / 16 * 16 + k] * b[at % 16 * 16 + k]).sum()).collect();
     let [a, b] =

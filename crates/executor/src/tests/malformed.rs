@@ -45,7 +45,9 @@ fn mutants_of_real_kernels_never_panic() {
         .filter(|kernel| kernel.len() < 12_000)
         .map(|kernel| format!("{head}{kernel}"))
         .collect();
-    let (mut random, mut refused, mut ran) = (Pcg64Mcg::seed_from_u64(3), 0, 0);
+    let mut random = Pcg64Mcg::seed_from_u64(3);
+    let mut refused = 0;
+    let mut ran = 0;
     let mut bench = Bench::new(2, 32).with(&[1u32; 1024]).with(&[1u32; 1024]).with(&[1u32; 1024]);
     (bench.launch.options.time_limit, bench.launch.options.profiled, bench.launch.dynamic_shared_bytes) =
         (0.002, true, 1024);

@@ -36,8 +36,12 @@ struct Bench {
 
 impl Bench {
     fn new(grid: u32, block: u32) -> Self {
-        let (grid, block, options) = ([grid, 1, 1], [block, 1, 1], Options { time_limit: 20.0, ..Options::default() });
-        let (card, cluster, parameters) = (Card::H100, [1; 3], Vec::new());
+        let grid = [grid, 1, 1];
+        let block = [block, 1, 1];
+        let options = Options { time_limit: 20.0, ..Options::default() };
+        let card = Card::H100;
+        let cluster = [1; 3];
+        let parameters = Vec::new();
         let launch =
             Launch { card, grid, block, cluster, dynamic_shared_bytes: 0, cooperative: false, parameters, options };
         Self { launch, memory: Memory::default(), arena: vec![0; 1 << 16], used: 0 }
@@ -55,7 +59,8 @@ impl Bench {
         let start = (self.arena.as_ptr() as usize + self.used).next_multiple_of(256) - self.arena.as_ptr() as usize;
         let buffer = &mut bytemuck::cast_slice_mut::<_, u8>(&mut self.arena)[start..][..size_of_val(values)];
         buffer.copy_from_slice(bytemuck::cast_slice(values));
-        let (address, name) = (buffer.as_mut_ptr() as u64, format!("buffer {}", self.memory.live().len()));
+        let address = buffer.as_mut_ptr() as u64;
+        let name = format!("buffer {}", self.memory.live().len());
         // SAFETY: the arena is never resized, and lives as long as the memory.
         self.memory.insert(unsafe { Allocation::new(address, buffer.len() as u64, name, contents) });
         self.launch.parameters.extend(address.to_le_bytes());

@@ -23,7 +23,8 @@ fn dot_product(card: Card, format: Format) -> impl Fn(&[f64], &[f64], u32) -> u3
     );
     let module = Module::parse(&kernel_text(&body)).unwrap();
     move |a, b, addend| {
-        let (mut lanes, run) = ([[0u32; 8]; 32], 32 / format.bits() as usize);
+        let mut lanes = [[0u32; 8]; 32];
+        let run = 32 / format.bits() as usize;
         for (factor, first_register) in [(a, 0), (b, 2)] {
             for (k, &value) in factor.iter().enumerate() {
                 lanes[k / run % 4][first_register + k / run / 4] |= (format.encode(value) as u32) << (16 * (k % run));
@@ -61,7 +62,8 @@ fn every_recording_matches_bit_for_bit() {
 #[test]
 fn small_terms_are_cut_at_each_cards_own_bit() {
     // Eight products of 2^-25 add up to 2^-22, if bits that far below the addend's first are kept.
-    let (a, b) = ([2f64.powi(-12); 8], [2f64.powi(-13); 8]);
+    let a = [2f64.powi(-12); 8];
+    let b = [2f64.powi(-13); 8];
     let sum = |card| f32::from_bits(dot_product(card, Format::Bf16)(&a, &b, 1f32.to_bits()));
     assert_eq!([sum(Card::A100), sum(Card::H100)], [1.0, 1.0 + 2f32.powi(-22)]);
 }

@@ -68,7 +68,9 @@ impl<'a> Guards<'a> {
 
     fn allocate(&self, name: &str, sizes: &[i64], kind: Kind, device: Device) -> Result<Tensor> {
         let shift = i64::from([Misaligned::All, Misaligned::Only(name)].contains(&self.misaligned));
-        let ((integers, poison), start, length) = (as_integers(kind), self.margin + shift, sizes.iter().product());
+        let (integers, poison) = as_integers(kind);
+        let start = self.margin + shift;
+        let length = sizes.iter().product();
         let bits = Tensor::f_full([start + length + self.margin], poison, (integers, device))?;
         let tensor = bits.f_view_dtype(kind)?.f_narrow(0, start, length)?.f_view(sizes)?;
         self.buffers.borrow_mut().push(Buffer { name: name.into(), bits, start, length, poison, original: None });

@@ -12,7 +12,9 @@ const BUDGET: Duration = Duration::from_secs(3);
 
 /// The smallest corner of the trial's case found to fail too, or else the case itself.
 pub fn shrink(trial: &Trial, implementation: &dyn Implementation) -> Result<Case> {
-    let (began, op, case) = (Instant::now(), &trial.op, &trial.first.case);
+    let began = Instant::now();
+    let op = &trial.op;
+    let case = &trial.first.case;
     let fails = |dimensions: &Dimensions| {
         let rigour = if trial.rigour == Rigour::Timing { Rigour::Full } else { trial.rigour };
         let smaller = op.crop(case, dimensions).and_then(|case| Trial::new(op.clone(), case, rigour, trial.passes));

@@ -99,7 +99,8 @@ impl Target {
     }
 
     pub(super) fn bus_id(self) -> Result<String> {
-        let (handle, mut id) = (self.handle()?, [0_u8; 32]);
+        let handle = self.handle()?;
+        let mut id = [0_u8; 32];
         // SAFETY: the buffer is longer than is said, so the text ends with a zero.
         unsafe { sys::cuDeviceGetPCIBusId(id.as_mut_ptr().cast(), id.len() as i32 - 1, handle) }.result()?;
         Ok(CStr::from_bytes_until_nul(&id).unwrap_or_default().to_string_lossy().into_owned())

@@ -87,7 +87,8 @@ impl Target {
         LAST_FAULT.set(None);
         let Observation { profiled, exact, keeps_going, sampled } = OBSERVATION.get();
         // A sample skips the blocks that would write what its own read.
-        let (checked, time_limit) = (checked && sampled.is_none(), time_limit + allowance);
+        let checked = checked && sampled.is_none();
+        let time_limit = time_limit + allowance;
         let options = Some(Options { checked, time_limit, profiled, exact, keeps_going, sampled });
         let declaration =
             Declaration { options, architecture: Some(architecture), extents: Some(extents()), host_tensors: true };

@@ -103,12 +103,15 @@ impl Function {
             let most = *self.most_shared_bytes.get_or_init(|| self.allow_most_shared_memory());
             let most = most.map_err(refusal)?;
             if config.shared_mem_bytes > most {
-                let (entry, bytes) = (&self.entry, config.shared_mem_bytes);
+                let entry = &self.entry;
+                let bytes = config.shared_mem_bytes;
                 let cause = format!("it asks for {bytes} bytes of shared memory, and may have {most}");
                 return Ok(Err(Error::Failed(format!("launching {entry}: {cause}"))));
             }
         }
-        let (stream, argument, mut has_no_room) = (self.target.stream(&self.context)?, Argument(*argument), false);
+        let stream = self.target.stream(&self.context)?;
+        let argument = Argument(*argument);
+        let mut has_no_room = false;
         let launched = fault::noting_launch(self.target, Some(&self.entry), || {
             let mut launch = stream.launch_builder(&self.function);
             launch.arg(&argument);

@@ -15,7 +15,8 @@ const BETWEEN_NOTES: Duration = Duration::from_secs(5);
 
 /// Says now and then what is taking so long. After Ctrl-C it fails, whatever became of the work.
 pub fn announce<T>(observer: &dyn Observer, what: &str, work: impl FnOnce() -> T) -> Result<T> {
-    let ((finished, unfinished), began) = (mpsc::channel::<()>(), Instant::now());
+    let (finished, unfinished) = mpsc::channel::<()>();
+    let began = Instant::now();
     let outcome = thread::scope(|scope| {
         scope.spawn(move || {
             let mut next_note = FIRST_NOTE;

@@ -21,17 +21,20 @@ pub struct StoredAnswers {
 }
 
 pub fn judge(path: &Path, trial: &Trial) -> Result<StoredAnswers> {
-    let (reference, case) = (&trial.first, &trial.first.case);
+    let reference = &trial.first;
+    let case = &trial.first.case;
     let is_input = |key: &str| case.tensors().any(|(name, _)| name == key);
     let expected = |key: &str| reference.expected().iter().find(|answer| answer.name == key && !is_input(key));
     let Selection { tensors: stored, mut others } = tensors::select(path, |key| expected(key).is_some())?;
     let holds_all = |group: &NamedTensors| group.iter().all(|(name, _)| others.iter().any(|key| key == name));
-    let (has_inputs, has_incoming) = (holds_all(&case.inputs), holds_all(&case.incoming));
+    let has_inputs = holds_all(&case.inputs);
+    let has_incoming = holds_all(&case.incoming);
     others.retain(|key| !is_input(key));
 
     let mut answers = StoredAnswers { ignored: others, ..StoredAnswers::default() };
     for (answer, found) in stored.iter().filter_map(|(key, found)| Some((expected(key)?, found))) {
-        let (name, is_forward) = (&answer.name, answer.part == Part::Forward);
+        let name = &answer.name;
+        let is_forward = answer.part == Part::Forward;
         if trial.passes == if is_forward { Passes::Backward } else { Passes::Forward } {
             continue;
         }

@@ -18,12 +18,14 @@ const POLL: Duration = Duration::from_millis(200);
 pub fn start(index: usize, time_limit: f64, observer: &'static dyn Observer) -> Result<()> {
     static STARTED: Once = Once::new();
     let target = Target::Gpu(index);
-    let (stream, seconds_per_product) = (target.stream(&target.context()?)?, target.seconds_per_product());
+    let stream = target.stream(&target.context()?)?;
+    let seconds_per_product = target.seconds_per_product();
     let watch = move || {
         let limit = || time_limit + seconds_per_product * gpu::announced_work();
         let progress = || Progress { checks: interrupt::checks(), launches: gpu::launches() };
         wait_for_hang(progress, move || gpu::is_busy(&stream), limit);
-        let (kernel, seconds) = (gpu::unfinished_kernels(index), limit());
+        let kernel = gpu::unfinished_kernels(index);
+        let seconds = limit();
         let error =
             Error::Failed(format!("time limit: {kernel} is still running after {seconds:.1} s (see --time-limit)"));
         observer.fatal(&error);
@@ -49,14 +51,18 @@ fn wait_for_hang(
     is_busy: impl Fn() -> bool + Send + 'static,
     limit: impl Fn() -> f64,
 ) {
-    let ((ask, questions), (report_idle, idle_reports)) = (mpsc::sync_channel(1), mpsc::channel());
+    let (ask, questions) = mpsc::sync_channel(1);
+    let (report_idle, idle_reports) = mpsc::channel();
     thread::spawn(move || questions.iter().filter(|_| !is_busy()).try_for_each(|launches| report_idle.send(launches)));
     // Polls are counted, not the clock read, so that a suspended job does not come back to a hang.
-    let (mut checks, mut finished, mut stalled) = (0, 0, Duration::ZERO);
+    let mut checks = 0;
+    let mut finished = 0;
+    let mut stalled = Duration::ZERO;
     // The first question is answered one poll later.
     while stalled.saturating_sub(POLL).as_secs_f64() <= limit() {
         thread::sleep(POLL);
-        let (now, idle_after) = (progress(), idle_reports.try_iter().last());
+        let now = progress();
+        let idle_after = idle_reports.try_iter().last();
         finished = idle_after.unwrap_or(finished);
         if now.checks != checks || now.launches.begun == finished || idle_after.is_some() {
             (checks, stalled) = (now.checks, Duration::ZERO);

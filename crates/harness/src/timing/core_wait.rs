@@ -61,7 +61,8 @@ impl CoreWait {
 
     /// Does not count what happens during `work`.
     pub fn leave_out<T>(&mut self, work: impl FnOnce() -> T) -> T {
-        let (counted, outcome) = (self.counted(), work());
+        let counted = self.counted();
+        let outcome = work();
         self.start = (self.read)().zip(counted).map(|(now, counted)| now.since(counted));
         outcome
     }

@@ -34,12 +34,15 @@ pub struct Pace {
 
 pub fn warm_up(workload: &mut dyn Workload, clock: &mut dyn Clock, seconds: f64) -> Result<Pace, Halt> {
     clock.rehearse(workload, 1)?;
-    let (began, mut passes, mut run_before) = (clock.elapsed(), 1, f64::INFINITY);
+    let began = clock.elapsed();
+    let mut passes = 1;
+    let mut run_before = f64::INFINITY;
     // Only the first run is read, and only by a clock that may need more passes.
     let mut resolution = clock.resolution();
     loop {
         interrupt::check()?;
-        let (before, mut phases) = (clock.elapsed(), Vec::new());
+        let before = clock.elapsed();
+        let mut phases = Vec::new();
         run(workload, clock, passes, resolution.map(|_| &mut phases))?;
         if let Some(needed) = resolution.take().map(|step| passes_needed(&phases, step)).filter(|&needed| needed > 1) {
             passes = needed;

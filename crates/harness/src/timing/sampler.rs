@@ -159,7 +159,8 @@ fn sample(
         if let Runs::Spread(_) = sampling.runs {
             let stretch = stretches(runs_planned).find(|stretch| stretch.contains(&runs_done)).expect("they cover all");
             if runs_done > 0 && runs_done == stretch.start {
-                let (first, due) = (order[0], stretch_began + STRETCH_SECONDS);
+                let first = order[0];
+                let due = stretch_began + STRETCH_SECONDS;
                 if rest_until(due, workloads[first], clock, &paces[first], core_wait.as_deref_mut())? {
                     last_process = workloads[first].process();
                 }

@@ -12,8 +12,11 @@ pub fn grad(outputs: &[(&Tensor, &Tensor)], inputs: &[&Tensor], keep_graph: bool
     let (outputs, incoming): (Vec<_>, Vec<_>) = outputs.iter().map(|pair| (lend(pair.0), lend(pair.1))).unzip();
     let inputs: Vec<_> = inputs.iter().copied().map(lend).collect();
     let mut found = vec![ptr::null_mut(); inputs.len()];
-    let (output_count, input_count) = (outputs.len() as i32, inputs.len() as i32);
-    let (outputs, incoming, inputs) = (outputs.as_ptr(), incoming.as_ptr(), inputs.as_ptr());
+    let output_count = outputs.len() as i32;
+    let input_count = inputs.len() as i32;
+    let outputs = outputs.as_ptr();
+    let incoming = incoming.as_ptr();
+    let inputs = inputs.as_ptr();
     // SAFETY: each array is as long as its count, and the tensors are borrowed for the call.
     require(unsafe {
         ffi::lltm_grad(outputs, incoming, output_count, inputs, input_count, keep_graph, found.as_mut_ptr())

@@ -79,7 +79,8 @@ impl View {
 
     /// One step of a `[T, B, N]` tensor, as `select` would give it.
     pub fn step(mut self, step: usize) -> Option<Self> {
-        let ([steps, rows, columns], [step_stride, row_stride, column_stride]) = (self.raw.sizes, self.raw.strides);
+        let [steps, rows, columns] = self.raw.sizes;
+        let [step_stride, row_stride, column_stride] = self.raw.strides;
         self.raw.data = self.raw.data.wrapping_byte_add(step * step_stride as usize * self.element_bytes());
         (self.raw.sizes, self.raw.strides) = ([rows, columns, 0], [row_stride, column_stride, 0]);
         self.sizes = [rows as usize, columns as usize, 0, 0];

@@ -85,7 +85,8 @@ type Report<'r> = &'r mut dyn FnMut(Progress);
 impl<'a, S: Subject> Tuner<'a, S> {
     /// `worker` starts a process that calls [`serve`](super::serve) with the same subjects, of which there is at least one.
     pub fn new(subjects: &'a [S], options: Options, worker: Command) -> Self {
-        let (worker, began) = (Runner::new(worker), Instant::now());
+        let worker = Runner::new(worker);
+        let began = Instant::now();
         let subject = &subjects[0];
         Self { subjects, options, worker, log: None, earlier: Vec::new(), began, subject, architecture: None }
     }
@@ -292,7 +293,8 @@ impl<'a, S: Subject> Tuner<'a, S> {
 
     /// Kernels that are faster by one clock can be slower by another: events, for one, leave out the cost of launching.
     fn try_other_clocks(&mut self, winner: &Settings) -> Result<Vec<ClockKind>> {
-        let (own, settings) = (self.subject.clock_kind(), winner.to_string());
+        let own = self.subject.clock_kind();
+        let settings = winner.to_string();
         let has_others = self.subject.device().is_cuda() && !settings.is_empty();
         let effort = Effort::Final { seconds: SECONDS_FOR_ANOTHER_CLOCK };
         let mut held = Vec::new();

@@ -46,7 +46,8 @@ pub fn serve(subjects: &[impl Subject], seed: u64) -> Result<()> {
 fn serve_shape(line: &Line<Order>, subject: &impl Subject, seed: u64) -> Result<Option<Order>> {
     let key = subject.key()?;
     let trial = subject.trial(seed)?;
-    let (built_default, default) = (OnceCell::new(), OnceCell::new());
+    let built_default = OnceCell::new();
+    let default = OnceCell::new();
     let bench = Bench { line, subject, trial: &trial, built_default: &built_default, default: &default };
     line.answer(Ok(Opened { key: key.clone(), architecture: subject.target().map(Target::architecture).transpose()? }));
     loop {
@@ -145,7 +146,8 @@ fn final_rounds(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, secon
     // A GPU's events leave out most of the time that a run takes, so the first round goes by a budget of real time.
     let budget = Runs::Budget { seconds: seconds / FINAL_ROUNDS as f64, least: 2, most: MOST_RUNS_IN_A_ROUND };
     let mut sampling = Sampling { warm_up_seconds: 0.01, runs: budget };
-    let (mut order, mut samples) = (verified.to_vec(), vec![Vec::new(); verified.len()]);
+    let mut order = verified.to_vec();
+    let mut samples = vec![Vec::new(); verified.len()];
     for round in 0..FINAL_ROUNDS {
         for (place, found) in sample(&mut workloads(&order)?, pass, clock, &sampling)?.into_iter().enumerate() {
             sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(found.len()) };

@@ -56,7 +56,8 @@ pub struct Space {
 impl Request {
     /// One space for each pass that has something to vary.
     pub fn spaces(&self, subject: &impl Subject) -> Result<Vec<Space>> {
-        let (known, searched) = (subject.settable(), self.searched(subject)?);
+        let known = subject.settable();
+        let searched = self.searched(subject)?;
         let conditions = self.parse_conditions(subject, &known)?;
         let is_joint = searched.iter().any(|parameter| Pass::of(&parameter.name) == Pass::Both);
         let passes: &[Pass] = if is_joint { &[Pass::Both] } else { &[Pass::Forward, Pass::Backward] };

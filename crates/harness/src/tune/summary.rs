@@ -30,7 +30,8 @@ pub fn counts(standing: &Standing, size: Option<usize>) -> String {
         (None, 0) => format!("{count} timed"),
         (None, early) => format!("{count} timed ({early} stopped early)"),
     });
-    let (tried, out_of) = (standing.candidates.len(), size.map(|size| format!(" of {size}")).unwrap_or_default());
+    let tried = standing.candidates.len();
+    let out_of = size.map(|size| format!(" of {size}")).unwrap_or_default();
     format!("{tried}{out_of} candidates: {}", parts.collect::<Vec<_>>().join(", ")).trim_end_matches(": ").into()
 }
 

@@ -61,7 +61,8 @@ pub fn tuned<S: Subject>(subject: &S, key: &Key) -> Result<Option<S::Candidate>>
     if key.compiler != subject.key()?.compiler {
         return Err(Error::Invalid(format!("they were found with {}", key.compiler)));
     }
-    let (in_use, found_by) = (subject.clock_kind(), key.clock.unwrap_or_default());
+    let in_use = subject.clock_kind();
+    let found_by = key.clock.unwrap_or_default();
     if found_by != in_use.name() && !other_clocks.contains(&in_use) {
         let in_use = in_use.name();
         return Err(Error::Invalid(format!("they won by the {found_by} clock, and not by --clock {in_use}")));

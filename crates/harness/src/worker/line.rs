@@ -43,7 +43,8 @@ impl<Order: DeserializeOwned + Send + 'static> Line<Order> {
             low_level::exit(0);
         });
         let line = Self { orders, socket: Arc::new(Mutex::new(socket)), is_running: Arc::default() };
-        let (socket, is_running) = (line.socket.clone(), line.is_running.clone());
+        let socket = line.socket.clone();
+        let is_running = line.is_running.clone();
         thread::spawn(move || {
             loop {
                 let before = interrupt::checks();

@@ -131,7 +131,8 @@ impl Worker {
         if std::mem::take(&mut self.is_suspended) {
             self.signal(Signal::CONT);
         }
-        let (mut limit, mut progress) = (timeouts.at_first, None);
+        let mut limit = timeouts.at_first;
+        let mut progress = None;
         self.is_busy = true;
         let outcome = loop {
             match self.receive(limit, &mut || tick(progress))? {
@@ -150,7 +151,8 @@ impl Worker {
 
     fn receive<Answer: DeserializeOwned>(&mut self, seconds: f64, tick: &mut dyn FnMut()) -> Attempt<Reply<Answer>> {
         // Polls are counted, not the clock read, so that a suspended job does not come back to a hang.
-        let (mut line, mut waited) = (Vec::new(), 0.0);
+        let mut line = Vec::new();
+        let mut waited = 0.0;
         while waited < seconds {
             tick();
             interrupt::check()?;

@@ -168,7 +168,8 @@ fn fault(old: &Record, new: &Record, allowed_growth: f64) -> Option<String> {
     if old.failed.is_none() && new.failed.is_some() {
         return failure(new);
     }
-    let (before, after) = (old.numerical_error?, new.numerical_error?);
+    let before = old.numerical_error?;
+    let after = new.numerical_error?;
     // An error below one rounding is luck, and no standard to hold the next run to.
     (after > allowed_growth * before.max(new.epsilon()))
         .then(|| format!("less accurate: {}: the error grew from {before:.1e} to {after:.1e}", new.label()))

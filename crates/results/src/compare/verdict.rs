@@ -107,7 +107,8 @@ pub struct Evidence<'a> {
 impl Evidence<'_> {
     /// Each doubt only widens the interval, so none can make a verdict or reverse one.
     pub fn weigh(self, threshold: f64) -> Change {
-        let (ratio, drift) = (self.ratio.value, self.drift.map(|drift| drift.ratio));
+        let ratio = self.ratio.value;
+        let drift = self.drift.map(|drift| drift.ratio);
         let allowed = self.ratio.widened(self.allowance.ln_1p());
         let [low, high] = [allowed.low(), allowed.high()];
         let effect = self.drift.map_or(1.0, |drift| drift.ratio.powi(drift.sensitivity));

@@ -42,7 +42,8 @@ th, td { padding: .15em .6em; border-bottom: 1px solid #eee; text-align: left }
 "#;
 
 pub fn page(sections: &[Section]) -> String {
-    let (mut links, mut body) = (String::new(), String::new());
+    let mut links = String::new();
+    let mut body = String::new();
     for (index, section) in sections.iter().enumerate() {
         let title = escape(&section.title);
         links += &format!("<a href=\"#section-{index}\">{title}</a> ");

@@ -84,7 +84,8 @@ pub fn rows(rows: &[Row], x: Axis, guides: &[f64]) -> Result<Svg> {
     draw(rows.len() as u32 * ROW_HEIGHT + 70, |area| {
         let mut chart = frame(area, &x, &y, 80, guides)?;
         for (index, row) in rows.iter().enumerate() {
-            let (level, colour) = (index as f64, colour(row.colour));
+            let level = index as f64;
+            let colour = colour(row.colour);
             let upright = |at: f64, half: f64| vec![(at, level - half), (at, level + half)];
             if let Some([low, high]) = row.whiskers {
                 let strokes = [vec![(low, level), (high, level)], upright(low, 0.15), upright(high, 0.15)];
@@ -113,7 +114,8 @@ pub fn series(series: &[Series], x: Axis, y: Axis, guides: &[f64]) -> Result<Svg
         let mut chart = frame(area, &x, &y, legend_width, guides)?;
         for (index, (series, label)) in series.iter().zip(&labels).enumerate() {
             let colour = if series.mark == Mark::Roof { GUIDE } else { colour(series.colour) };
-            let (left, level) = ((WIDTH - legend_width) as i32 + 12, 20 + index as i32 * ROW_HEIGHT as i32);
+            let left = (WIDTH - legend_width) as i32 + 12;
+            let level = 20 + index as i32 * ROW_HEIGHT as i32;
             if matches!(series.mark, Mark::Line | Mark::Roof) {
                 chart.draw_series(LineSeries::new(series.points.iter().copied(), colour.stroke_width(2)))?;
                 area.draw(&PathElement::new([(left, level), (left + 20, level)], colour.stroke_width(2)))?;

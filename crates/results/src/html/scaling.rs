@@ -64,8 +64,10 @@ fn crossovers(lines: &[Series], shapes: &[String]) -> Vec<(f64, String)> {
         let spans: Vec<_> =
             lines.iter().filter_map(|line| Some((&line.label, [time(line, left)?, time(line, left + 1)?]))).collect();
         let leader = |side: usize| spans.iter().min_by(|first, second| first.1[side].total_cmp(&second.1[side]));
-        let ((before, old), (after, new)) = (leader(0)?, leader(1)?);
-        let (behind, ahead) = ((new[0] / old[0]).ln(), (old[1] / new[1]).ln());
+        let (before, old) = leader(0)?;
+        let (after, new) = leader(1)?;
+        let behind = (new[0] / old[0]).ln();
+        let ahead = (old[1] / new[1]).ln();
         let sentence = format!("{after} overtakes {before} between {} and {}.", shapes[left], shapes[left + 1]);
         let fraction = behind / (behind + ahead);
         (before != after && fraction.is_finite()).then_some((left as f64 + fraction, sentence))

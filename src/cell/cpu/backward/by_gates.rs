@@ -23,7 +23,8 @@ impl<T: Real> Pass<'_, T> {
     /// # Safety
     /// As for [`run`](Self::run). There is one step, and every part has state columns.
     pub(super) unsafe fn by_gates<S: Simd>(&self, simd: S, d_gates: Matrix<T>) {
-        let (Shape { batch, features, state, .. }, split) = (self.shape, self.plan.split);
+        let Shape { batch, features, state, .. } = self.shape;
+        let split = self.plan.split;
         // The columns of `[old_h, input]` whose gradients are wanted, which one GEMM gives.
         let first = if self.d_old_h.is_some() { 0 } else { state };
         let n = if self.d_input.is_some() { state + features } else { state } - first;

@@ -53,15 +53,21 @@ impl<T: Real> Pass<'_, T> {
     /// # Safety
     /// As for [`run`](Self::run), and `workspace` has [`workspace_elements`].
     pub(super) unsafe fn by_gradients<S: Simd>(&self, simd: S, d_gates: Matrix<T>, workspace: Matrix<T>) {
-        let (Shape { batch, features, state, .. }, timeline, steps) = (self.shape, self.timeline, self.timeline.steps);
-        let (split, blocking, lanes) = (self.plan.split, self.plan.blocking, lanes::<T, S>());
+        let Shape { batch, features, state, .. } = self.shape;
+        let timeline = self.timeline;
+        let steps = self.timeline.steps;
+        let split = self.plan.split;
+        let blocking = self.plan.blocking;
+        let lanes = lanes::<T, S>();
         let packed = workspace.with_stride(packed_elements_of_part::<T, S>(self.shape, self.plan));
-        let (k, is_packed) = (GATES * state, packed.stride > 0);
+        let k = GATES * state;
+        let is_packed = packed.stride > 0;
         let of_step = |time| d_gates.at(timeline.first_row(time), 0);
         let copy = self.new_h.filter(|_| timeline.is_packed()).map(|_| packed.at(split.parts, 0).with_stride(state));
         // SAFETY: each thread has its own rows of `d_gates`, its own row of `packed`, and its own steps of the copy.
         parallel(split.parts, |part| unsafe {
-            let (rows, columns) = (split.rows(part, timeline.batch_at(steps - 1)), split.columns(part, state, lanes));
+            let rows = split.rows(part, timeline.batch_at(steps - 1));
+            let columns = split.columns(part, state, lanes);
             self.gates(steps - 1).run(simd, rows.clone(), 0..state, of_step(steps - 1).at(rows.start, 0));
             if is_packed {
                 OperandB::pack(simd, self.weights.at(0, columns.start), k, columns.len(), packed.at(part, 0));

@@ -52,8 +52,11 @@ impl<T: Real> Pass<'_, T> {
     /// # Safety
     /// As for [`run`](Self::run). Every part has batch rows.
     pub(super) unsafe fn by_rows<S: Simd>(&self, simd: S, chunk_rows: usize, workspace: Matrix<T>) {
-        let (shape, split) = (self.shape, self.plan.split);
-        let (Shape { batch, features, state, .. }, gates, depth) = (shape, GATES * shape.state, shape.depth());
+        let shape = self.shape;
+        let split = self.plan.split;
+        let Shape { batch, features, state, .. } = shape;
+        let gates = GATES * shape.state;
+        let depth = shape.depth();
         let copies = workspace.with_stride(copy_elements(shape));
         let packed = |n| OperandB::<T>::packed_elements::<S>(gates, n);
         let strides = [d_gates_stride::<T>(shape), Operands::<T>::gathered_stride(depth)];
@@ -109,14 +112,16 @@ impl<T: Real> Pass<'_, T> {
 
     /// The operands of a step.
     fn operands(&self, time: usize) -> Operands<T> {
-        let (Shape { features, state, .. }, first_row) = (self.shape, |time| self.timeline.first_row(time));
+        let Shape { features, state, .. } = self.shape;
+        let first_row = |time| self.timeline.first_row(time);
         let old_h = self.new_h.filter(|_| time > 0).map_or(self.old_h, |new_h| new_h.at(first_row(time - 1), 0));
         Operands { state, features, old_h, input: self.input.at(first_row(time), 0), weights: self.weights }
     }
 
     /// Adds what a step of some rows will read from memory, and write to it.
     fn prefetch_step(&self, prefetch: &mut Prefetch, rows: &Range<usize>, time: usize) {
-        let (Shape { features, state, .. }, operands) = (self.shape, self.operands(time));
+        let Shape { features, state, .. } = self.shape;
+        let operands = self.operands(time);
         let rows = self.timeline.running(rows, time);
         let mut add = |matrix: Matrix<T>, columns| prefetch.add(matrix.at(rows.start, 0), rows.len(), columns);
         self.d_input.inspect(|d_input| add(d_input.at(self.timeline.first_row(time), 0), features));
@@ -141,11 +146,14 @@ impl<T: Real> Pass<'_, T> {
         next: Option<&Chunk>,
         is_first: bool,
     ) {
-        let (Shape { batch, features, state, .. }, depth) = (self.shape, self.shape.depth());
-        let (Chunk { rows, times }, gates) = (chunk, GATES * state);
+        let Shape { batch, features, state, .. } = self.shape;
+        let depth = self.shape.depth();
+        let Chunk { rows, times } = chunk;
+        let gates = GATES * state;
         let blocking = Blocking { streams: false, ..self.plan.blocking };
         let chunk_rows: usize = times.clone().map(|time| self.timeline.running(rows, time).len()).sum();
-        let (has_whole_batch, mut buffer_row) = (rows.len() == batch, chunk_rows);
+        let has_whole_batch = rows.len() == batch;
+        let mut buffer_row = chunk_rows;
         let mut prefetch = Prefetch::nothing();
         // SAFETY: the caller vouches for these rows and buffers.
         unsafe {
@@ -189,9 +197,11 @@ impl<T: Real> Pass<'_, T> {
                     );
                 }
             }
-            let (k, accumulate) = (chunk_rows, !is_first);
+            let k = chunk_rows;
+            let accumulate = !is_first;
             if let Some(c) = buffers.d_weights {
-                let (a, b) = (OperandA::transposed(buffers.d_gates), OperandB::padded::<S>(buffers.old_h_and_input));
+                let a = OperandA::transposed(buffers.d_gates);
+                let b = OperandB::padded::<S>(buffers.old_h_and_input);
                 Gemm { m: gates, n: depth, k, a, b, c, accumulate }.run_beside(simd, blocking, &mut prefetch);
             }
             if let Some(d_bias) = buffers.d_bias {

@@ -30,8 +30,10 @@ pub fn run<T: Element, S: Simd>(
     call: &Call,
     given: Backward,
 ) -> Result<PerInput<Option<Tensor>>> {
-    let (shape, timeline) = (call.problem.shape, call.timeline());
-    let (Shape { batch, features, state, .. }, rows) = (shape, timeline.rows());
+    let shape = call.problem.shape;
+    let timeline = call.timeline();
+    let Shape { batch, features, state, .. } = shape;
+    let rows = timeline.rows();
     let is_sequence = shape.step_count() > 1;
     let needed = if is_sequence { PerInput { old_h: true, old_cell: true, ..given.wanted } } else { given.wanted };
     let gradients = call.empty_gradients(needed)?;
@@ -129,7 +131,8 @@ impl<T: Real> Pass<'_, T> {
     }
 
     fn gates(&self, time: usize) -> BackwardGates<T> {
-        let (is_last, first_row) = (time + 1 == self.timeline.steps, self.timeline.first_row(time));
+        let is_last = time + 1 == self.timeline.steps;
+        let first_row = self.timeline.first_row(time);
         let of_step = |rows: Matrix<T>, stride| {
             if self.timeline.is_packed() { rows.at(first_row, 0) } else { rows.at(0, time * stride) }
         };
@@ -160,11 +163,13 @@ impl<T: Real> Pass<'_, T> {
         later_old_h: Option<Matrix<T>>,
         gates: Range<usize>,
     ) {
-        let (Shape { batch, features, state, .. }, rows) = (self.shape, self.timeline.rows());
+        let Shape { batch, features, state, .. } = self.shape;
+        let rows = self.timeline.rows();
         let d_gates = d_gates.at(0, gates.start);
         if let Some(d_weights) = self.d_weights {
-            let (a, c, in_place) =
-                (OperandA::transposed(d_gates), d_weights.at(gates.start, 0), OperandB::in_place::<S>);
+            let a = OperandA::transposed(d_gates);
+            let c = d_weights.at(gates.start, 0);
+            let in_place = OperandB::in_place::<S>;
             let first = Gemm { m: gates.len(), n: state, k: batch, a, b: in_place(self.old_h), c, accumulate: false };
             let later = |b| Gemm { k: rows - batch, a: a.at(0, batch), b: in_place(b), accumulate: true, ..first };
             let input = Gemm { n: features, k: rows, b: in_place(self.input), c: c.at(0, state), ..first };

@@ -30,12 +30,14 @@ pub unsafe fn step<T: Real, S: Simd>(
     columns: Range<usize>,
     epilogue: &impl Epilogue<T>,
 ) {
-    let (lanes, depth) = (lanes::<T, S>(), operands.depth());
+    let lanes = lanes::<T, S>();
+    let depth = operands.depth();
     let Some(vectors) = even_pieces(0..rows.len().div_ceil(lanes), most_vectors::<S>()).next() else { return };
     let (vectors, nr) = (vectors.len(), vectors.len() * lanes);
     let panels = (blocking.block_bytes / size_of::<T>() / (depth * nr)).clamp(1, rows.len().div_ceil(nr));
     let height = panels * nr;
-    let (b_elements, c_elements) = (depth * height, GATES * COLUMNS_AT_ONCE * height);
+    let b_elements = depth * height;
+    let c_elements = GATES * COLUMNS_AT_ONCE * height;
     // With one micro-panel no part of A is read twice, so shorter runs of k would gain nothing.
     let blocking = Blocking { kc: if panels == 1 { depth } else { blocking.kc }, nc: Some(height), ..blocking };
     with_scratch(1, b_elements + c_elements + lanes * GATES * COLUMNS_AT_ONCE, |scratch| {

@@ -72,7 +72,8 @@ unsafe fn tile<T: Real, S: Simd, const MR: usize>(
     target: Matrix<T>,
 ) {
     vectorized!(simd, {
-        let (lanes, state) = (lanes::<T, S>(), operands.state);
+        let lanes = lanes::<T, S>();
+        let state = operands.state;
         let zero = splat::<T, S>(simd, 0.0);
         let mut reduced = [[zero; MOST_LANES / NR]; MR];
         for group in 0..width.div_ceil(NR) {

@@ -54,8 +54,8 @@ impl<T: Real> Epilogue<T> for Projection<T> {
             let lanes = lanes::<T, S>();
             for row in rows.clone() {
                 for column in columns.clone().step_by(lanes) {
-                    let (sums, count) =
-                        (sums.at(row - rows.start, GATES * (column - columns.start)), columns.end - column);
+                    let sums = sums.at(row - rows.start, GATES * (column - columns.start));
+                    let count = columns.end - column;
                     for gate in 0..GATES {
                         // SAFETY: `count` keeps each access within its gate's columns.
                         unsafe {
@@ -141,7 +141,8 @@ impl<T: Real> ForwardGates<T> {
         count: usize,
         sums: Option<Matrix<T>>,
     ) -> HalfDone<Vector<T, S>> {
-        let (state, lanes) = (self.state, lanes::<T, S>());
+        let state = self.state;
+        let lanes = lanes::<T, S>();
         // SAFETY: `count` keeps each access within the row.
         unsafe {
             let mut gates = [splat::<T, S>(simd, 0.0); GATES];
@@ -260,7 +261,8 @@ impl<T: Real> BackwardGates<T> {
         vectorized!(simd, {
             for row in rows.clone() {
                 for column in columns.clone().step_by(lanes::<T, S>()) {
-                    let (slopes, d_gates) = (self.saved.at(row, column), d_gates.at(row - rows.start, column));
+                    let slopes = self.saved.at(row, column);
+                    let d_gates = d_gates.at(row - rows.start, column);
                     // SAFETY: `count` keeps each access within the columns.
                     with_count!(columns.end - column, lanes::<T, S>(), |count| unsafe {
                         let d_h = Incoming::load(self.grad_h, simd, row, column, count)

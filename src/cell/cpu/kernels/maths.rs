@@ -4,7 +4,9 @@
 use super::simd::{Lanes, Real, Simd, Vector, splat};
 
 const INVERSE_FACTORIALS: [f64; 14] = {
-    let (mut table, mut index, mut factorial) = ([1.0; 14], 1, 1.0);
+    let mut table = [1.0; 14];
+    let mut index = 1;
+    let mut factorial = 1.0;
     while index < table.len() {
         factorial *= index as f64;
         table[index] = 1.0 / factorial;
@@ -16,7 +18,8 @@ const INVERSE_FACTORIALS: [f64; 14] = {
 /// exp and expm1 of `x <= 0`. NaN stays NaN, and a subnormal result becomes 0.
 #[inline(always)]
 fn exp_and_expm1<T: Real, S: Simd>(simd: S, x: Vector<T, S>) -> (Vector<T, S>, Vector<T, S>) {
-    let (smallest, unclamped) = (splat::<T, S>(simd, T::SMALLEST_EXP_ARGUMENT), x);
+    let smallest = splat::<T, S>(simd, T::SMALLEST_EXP_ARGUMENT);
+    let unclamped = x;
     let x = x.if_below(smallest, smallest, x);
     // Adding this rounds to a whole number, and leaves it in the low bits as a biased exponent.
     let rounder = splat::<T, S>(simd, 1.5 * (1u64 << T::MANTISSA_BITS) as f64 + T::EXPONENT_BIAS);

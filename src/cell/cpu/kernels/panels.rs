@@ -46,10 +46,12 @@ impl<T: Real> Product<T> {
     /// # Safety
     /// The weights have these columns and this depth, and this thread alone has those micro-panels.
     pub unsafe fn pack<S: Simd>(&self, simd: S, columns: Range<usize>, depth: Range<usize>, target: OperandB<T>) {
-        let (lanes, Operands { weights, state, .. }) = (lanes::<T, S>(), self.operands);
+        let lanes = lanes::<T, S>();
+        let Operands { weights, state, .. } = self.operands;
         for gate in 0..GATES {
             for (panel, column) in columns.clone().step_by(lanes).enumerate() {
-                let (source, target) = (weights.at(gate * state + column, depth.start), target.panel(panel));
+                let source = weights.at(gate * state + column, depth.start);
+                let target = target.panel(panel);
                 let count = lanes.min(columns.end - column);
                 // SAFETY: the strip stops at this gate's last row.
                 unsafe { transpose::strip(simd, source, target.at(0, gate * lanes), count, depth.len()) }
@@ -64,7 +66,8 @@ impl<T: Real> Product<T> {
         if rows.is_empty() || columns.is_empty() {
             return;
         }
-        let (lanes, mr) = (lanes::<T, S>(), mr::<S>(GATES));
+        let lanes = lanes::<T, S>();
+        let mr = mr::<S>(GATES);
         let kc = self.depth.len().min(self.blocking.kc);
         let vectors = columns.start / lanes..columns.end.div_ceil(lanes);
         let most_panels =
@@ -76,7 +79,8 @@ impl<T: Real> Product<T> {
         let c_elements = if keeps_sums { MC.min(rows.len()) } else { mr } * c_stride;
         let b_elements = if self.packed.is_some() { 0 } else { most_panels * panel_elements::<T, S>(kc) };
         with_scratch(1, a_elements + c_elements + b_elements, |scratch| {
-            let (a, c) = (scratch.with_stride(a_stride), scratch.at(0, a_elements).with_stride(c_stride));
+            let a = scratch.with_stride(a_stride);
+            let c = scratch.at(0, a_elements).with_stride(c_stride);
             for rows in even_pieces(rows.clone(), if keeps_sums { MC } else { usize::MAX }) {
                 let mut groups = even_pieces(vectors.clone(), most_panels);
                 let groups = std::iter::from_fn(|| if self.is_reversed { groups.next_back() } else { groups.next() });
@@ -88,7 +92,8 @@ impl<T: Real> Product<T> {
                 let mut prefetch = Prefetch::nothing();
                 while let Some(block) = blocks.next() {
                     let Block { columns, depth } = &block;
-                    let (panels, is_last) = (columns.len().div_ceil(lanes), depth.end == self.depth.end);
+                    let panels = columns.len().div_ceil(lanes);
+                    let is_last = depth.end == self.depth.end;
                     let b = self.packed_block::<S>(&block).unwrap_or_else(|| {
                         let b = OperandB::packed::<S>(scratch.at(0, a_elements + c_elements), GATES, depth.len());
                         // SAFETY: the scratch has room for a block.
@@ -115,7 +120,9 @@ impl<T: Real> Product<T> {
                             prefetch.spread_over(panels, depth.len());
                         }
                         let c = if keeps_sums { c.at(tile.start - rows.start, 0) } else { c };
-                        let (m, n, k) = (tile.len(), panels * GATES * lanes, depth.len());
+                        let m = tile.len();
+                        let n = panels * GATES * lanes;
+                        let k = depth.len();
                         let accumulate = depth.start > self.depth.start;
                         // SAFETY: the tile lies within the caller's rows and columns, and the scratch has room for it.
                         unsafe {
@@ -138,7 +145,8 @@ impl<T: Real> Product<T> {
 
     /// Where a block's weights are read from.
     fn extent<S: Simd>(&self, block: &Block) -> impl Iterator<Item = Upcoming<T>> {
-        let (Block { columns, depth }, Operands { weights, state, .. }) = (block, self.operands);
+        let Block { columns, depth } = block;
+        let Operands { weights, state, .. } = self.operands;
         let packed = self.packed_block::<S>(block).map(|packed| Upcoming {
             matrix: packed.panel(0).with_stride(panel_elements::<T, S>(self.depth.len())),
             rows: columns.len().div_ceil(lanes::<T, S>()),

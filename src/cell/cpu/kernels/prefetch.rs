@@ -41,7 +41,8 @@ impl Prefetch {
             return;
         }
         let (rows, columns) = if columns == matrix.stride { (1, rows * columns) } else { (rows, columns) };
-        let (first, stride_bytes) = (matrix.hint().cast::<u8>(), matrix.stride * size_of::<T>());
+        let first = matrix.hint().cast::<u8>();
+        let stride_bytes = matrix.stride * size_of::<T>();
         // A row that starts within a line may end in one more.
         let is_aligned = (first.addr() | stride_bytes).is_multiple_of(LINE_BYTES);
         let row_bytes = columns * size_of::<T>() + if is_aligned { 0 } else { LINE_BYTES - 1 };

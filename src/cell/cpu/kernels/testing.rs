@@ -64,7 +64,8 @@ impl<T: Element> Buffer<T> {
     #[track_caller]
     pub fn assert_near(&self, expected: impl Fn(usize, usize) -> f64, tolerance: f64, what: &str) {
         for (row, column) in (0..self.values.len()).map(|index| (index / self.columns, index % self.columns)) {
-            let (found, expected) = (self.get(row, column), expected(row, column));
+            let found = self.get(row, column);
+            let expected = expected(row, column);
             assert!((found - expected).abs() <= tolerance, "{what}: {found} at [{row}, {column}], not {expected}");
         }
     }
@@ -74,8 +75,10 @@ impl<T: Element> Buffer<T> {
 pub fn assert_step_is_right<T: Element>(kernel: impl Fn(&Operands<T>, usize, &ForwardGates<T>)) {
     let small = (1..=9).map(|batch| [batch, 5, 19]);
     for [batch, features, state] in small.chain([[1, 0, 1], [16, 32, 16], [35, 17, 101], [67, 3, 8]]) {
-        let (mut old_h, mut old_cell) = (Buffer::<T>::exact(batch, state, 1), Buffer::<T>::exact(batch, state, 2));
-        let (mut input, mut bias) = (Buffer::<T>::exact(batch, features, 3), Buffer::<T>::exact(1, GATES * state, 4));
+        let mut old_h = Buffer::<T>::exact(batch, state, 1);
+        let mut old_cell = Buffer::<T>::exact(batch, state, 2);
+        let mut input = Buffer::<T>::exact(batch, features, 3);
+        let mut bias = Buffer::<T>::exact(1, GATES * state, 4);
         let mut weights = Buffer::<T>::exact(GATES * state, state + features, 5);
         let [mut new_h, mut new_cell, mut saved] = [1, 1, SLOPES].map(|n| Buffer::<T>::unwritten(batch, n * state));
         let operands =

@@ -14,7 +14,8 @@ pub unsafe fn strip<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix
     vectorized!(simd, {
         let lanes = lanes::<T, S>();
         for start in (0..columns).step_by(lanes) {
-            let (source, target) = (source.at(0, start), target.at(start, 0));
+            let source = source.at(0, start);
+            let target = target.at(start, 0);
             // SAFETY: the square is cut to the strip's edges. Constant sizes give the common case its own code.
             unsafe {
                 if rows == lanes && columns - start >= lanes {

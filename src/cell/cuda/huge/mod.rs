@@ -123,7 +123,8 @@ impl<'a> Candidate<'a> {
 
     /// As the file declares it. None if it has no such launch.
     fn launch(&self, shape: Shape, function: &'a Function) -> Option<SparseLaunch<'a>> {
-        let (scope, direction) = (self.kernel.launch.scope, self.kernel.launch.direction);
+        let scope = self.kernel.launch.scope;
+        let direction = self.kernel.launch.direction;
         let launches = self.file.launches((scope, direction), shape, self.dtype, PerInput::all(true)).ok()?;
         launches.kernels.iter().find(|&&kernel| std::ptr::eq(kernel, self.kernel))?;
         Some(SparseLaunch {
@@ -169,7 +170,8 @@ fn below_the_wrap(shape: Shape) -> Shape {
 }
 
 fn how_it_ran(launch: &SparseLaunch, declared: &SparseLaunch) -> String {
-    let (grid, shape) = (launch.config.grid_dim, launch.shape);
+    let grid = launch.config.grid_dim;
+    let shape = launch.shape;
     if shape == declared.shape && grid == declared.config.grid_dim {
         "Its inner loops were shortened, to get there sooner.".into()
     } else {

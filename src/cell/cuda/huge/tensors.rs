@@ -45,7 +45,8 @@ impl SparseArguments {
         let mut tensors = Tensors { dtype, extents: Vec::new() };
         let workspace = tensors.add_bytes("workspace", workspace_bytes).cast();
         let scratch = LltmScratch { workspace, ..LltmScratch::default() };
-        let (cells, parameters) = (batch * state, 3 * state * shape.depth());
+        let cells = batch * state;
+        let parameters = 3 * state * shape.depth();
         let forward = LltmForward {
             input: tensors.add("input", batch * features),
             weights: tensors.add("weights", parameters),

@@ -81,7 +81,9 @@ impl Model for FakeModel {
 
 fn measure_fake_model(runs: Runs) -> Record {
     let ones = || Tensor::ones([2], (Kind::Float, Device::Cpu));
-    let (now, graph, weight) = (Rc::default(), Rc::default(), ones().set_requires_grad(true));
+    let now = Rc::default();
+    let graph = Rc::default();
+    let weight = ones().set_requires_grad(true);
     let mut clock =
         FakeClock { now: Rc::clone(&now), started: 0.0, weight: weight.shallow_clone(), graph: Rc::clone(&graph) };
     let model = FakeModel { now, weight, graph, train: false, calls: Cell::new(0) };

@@ -41,7 +41,8 @@ fn fast_divide(a: f64, b: f64) -> f64 {
 }
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
-    let (opcode, is_full) = (decoder.instruction.opcode, decoder.one_of(&["approx", "full"]) == Some("full"));
+    let opcode = decoder.instruction.opcode;
+    let is_full = decoder.one_of(&["approx", "full"]) == Some("full");
     let floats = Floats::take(decoder)?;
     let format = floats.format;
     // The fast forms for f64 read and write only the upper 32 bits.
@@ -64,8 +65,10 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
         _ => return Err(decoder.unsupported()),
     };
     let most = if matches!(opcode, Opcode::Sin | Opcode::Cos | Opcode::Tanh) { 1.0 } else { f64::INFINITY };
-    let (target, first) = (decoder.destination(floats.kind)?, decoder.source(1, floats.kind)?);
-    let (divides, kept_bits) = (opcode == Opcode::Div, if is_coarse { u64::MAX << 32 } else { u64::MAX });
+    let target = decoder.destination(floats.kind)?;
+    let first = decoder.source(1, floats.kind)?;
+    let divides = opcode == Opcode::Div;
+    let kept_bits = if is_coarse { u64::MAX << 32 } else { u64::MAX };
     let sources = [first, if divides { decoder.source(2, floats.kind)? } else { first }];
     let relative_bound = if is_coarse { power_of_two(-20) } else { bound.error_at(1.0, format) };
     let site =
@@ -92,7 +95,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     };
     Ok(effect(move |context, lanes| {
         context.grid.approximated[index] = true;
-        let (registers, is_exact) = (&mut context.warp.registers, context.grid.launch.options.exact);
+        let registers = &mut context.warp.registers;
+        let is_exact = context.grid.launch.options.exact;
         for lane in each_lane(lanes) {
             let operands = registers.get_each(sources, lane).map(|bits| bits & kept_bits);
             registers.set(target, lane, floats.map(operands, |values| approximate(values, is_exact)) & kept_bits);

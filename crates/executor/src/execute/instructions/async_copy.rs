@@ -54,8 +54,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
 
 /// Lands the lanes' committed copies but for those of the `newest` groups; or else all their copies.
 pub fn land(context: &mut Context, lanes: u32, newest: Option<u64>) {
-    let (AsyncCopies { pending, committed }, block) =
-        (&mut context.warp.copies, &mut context.cluster.blocks[context.warp.rank]);
+    let AsyncCopies { pending, committed } = &mut context.warp.copies;
+    let block = &mut context.cluster.blocks[context.warp.rank];
     let is_due = |copy: &mut Pending| {
         lanes >> copy.lane & 1 != 0 && newest.is_none_or(|newest| u64::from(committed[copy.lane] - copy.group) > newest)
     };
@@ -118,7 +118,8 @@ fn fetch(
     lanes: u32,
 ) -> Step<[[u8; 16]; 32]> {
     let bytes = u64::from(context.grid.kernel.program.sites[whole_site].bytes);
-    let (mut data, whole) = ([[0; 16]; 32], lanes & mask_where(|lane| lengths[lane] >= bytes));
+    let mut data = [[0; 16]; 32];
+    let whole = lanes & mask_where(|lane| lengths[lane] >= bytes);
     let pointers = context.locate(whole_site, &addresses, whole)?;
     for lane in each_lane(whole) {
         // SAFETY: the site's bytes, of which there are at most 16, are readable at each lane's pointer.

@@ -50,9 +50,13 @@ fn take_update(decoder: &mut Decoder, kind: Type, space: Space) -> Decoded<Updat
 
 pub fn update(decoder: &mut Decoder) -> Decoded<Action> {
     ignore_cache_hints(decoder);
-    let (space, count, kind) = (decoder.space(), take_vector_length(decoder), decoder.kind()?);
-    let (releases, scope) = (take_ordering(decoder), take_scope(decoder).or(Some(Scope::Device)));
-    let (update, bytes) = (take_update(decoder, kind, space)?, kind.bytes());
+    let space = decoder.space();
+    let count = take_vector_length(decoder);
+    let kind = decoder.kind()?;
+    let releases = take_ordering(decoder);
+    let scope = take_scope(decoder).or(Some(Scope::Device));
+    let update = take_update(decoder, kind, space)?;
+    let bytes = kind.bytes();
     if count as u32 * bytes > 16 {
         return Err(decoder.unsupported());
     }
@@ -61,7 +65,8 @@ pub fn update(decoder: &mut Decoder) -> Decoded<Action> {
     let operands = decoder.source_vector(first + 1, count, kind)?;
     let last = if decoder.instruction.has("cas") { decoder.source(first + 2, kind)? } else { operands[0] };
     let (address, site) = decoder.site(first, space, Access::Atomic, count as u32 * bytes)?;
-    let (space, site) = (site.space, decoder.add_site(Site { scope, releases, ..site }));
+    let space = site.space;
+    let site = decoder.add_site(Site { scope, releases, ..site });
     Ok(effect(move |context, lanes| {
         let addresses = context.addresses(address, space);
         let pointers = context.locate(site, &addresses, lanes)?;

@@ -29,9 +29,11 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
             lanewise(decoder, kind, [kind, U32], move |[a, count]| (kind.integer(a) >> count.min(64)) as u64)
         }
         Opcode::Shf => {
-            let (is_left, clamps) = (decoder.one_of(&["l", "r"]) == Some("l"), clamps(decoder));
+            let is_left = decoder.one_of(&["l", "r"]) == Some("l");
+            let clamps = clamps(decoder);
             lanewise(decoder, U32, [U32; 3], move |[low, high, count]| {
-                let (both, count) = (high << 32 | low, limited(count, clamps));
+                let both = high << 32 | low;
+                let count = limited(count, clamps);
                 if is_left { both << count >> 32 } else { both >> count }
             })
         }
@@ -53,7 +55,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
             })
         }
         Opcode::Bfe => lanewise(decoder, kind, [kind, U32, U32], move |[a, start, length]| {
-            let (field, length) = ((kind.integer(a) >> (start & 0xff).min(64)) as u64, (length & 0xff).min(64) as u32);
+            let field = (kind.integer(a) >> (start & 0xff).min(64)) as u64;
+            let length = (length & 0xff).min(64) as u32;
             match length {
                 0 => 0,
                 _ => if kind.is_signed() { Type::Signed(length) } else { Type::Unsigned(length) }.extend(field),
@@ -84,7 +87,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
             })
         }
         Opcode::Fns => lanewise(decoder, U32, [U32, U32, Type::Signed(32)], |[mask, base, offset]| {
-            let (offset, base) = (offset as i64, base as i64 % 32);
+            let offset = offset as i64;
+            let base = base as i64 % 32;
             let (step, reach) = if offset == 0 { (0, 1) } else { (offset.signum(), 32) };
             let positions = (0..reach).map(|distance| base + step * distance).filter(|bit| (0..32).contains(bit));
             let mut set = positions.filter(|bit| mask >> bit & 1 != 0);

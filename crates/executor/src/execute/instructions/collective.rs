@@ -48,10 +48,11 @@ fn take_members(decoder: &mut Decoder) -> Decoded<Slot> {
 }
 
 pub fn shuffle(decoder: &mut Decoder) -> Decoded<Action> {
-    let (members, mode) = (take_members(decoder)?, decoder.one_of(&["up", "down", "bfly", "idx"]));
+    let members = take_members(decoder)?;
+    let mode = decoder.one_of(&["up", "down", "bfly", "idx"]);
     decoder.ignore(&["b32"]);
-    let ((target, in_range), [value, offset, bounds]) =
-        (decoder.destination_pair(Type::U32)?, decoder.sources([Type::U32; 3])?);
+    let (target, in_range) = decoder.destination_pair(Type::U32)?;
+    let [value, offset, bounds] = decoder.sources([Type::U32; 3])?;
     let [target, value, offset, bounds] = [target, value, offset, bounds].map(|slot| decoder.narrow(slot));
     let shuffle = Shuffle { target: target?, in_range, value: value?, offset: offset?, bounds: bounds?, members };
     let key = decoder.instruction.name.clone();
@@ -84,7 +85,8 @@ impl Shuffle {
     /// `fetch` takes a lane and the lane that it reads.
     #[inline(always)]
     fn run(self, registers: &mut Registers, lanes: u32, source: impl SourceLane, fetch: impl Fn(usize, usize) -> u32) {
-        let (offsets, bounds) = (registers.row::<i32>(self.offset), registers.row::<i32>(self.bounds));
+        let offsets = registers.row::<i32>(self.offset);
+        let bounds = registers.row::<i32>(self.bounds);
         // Negative where it is out of range, and the lane keeps its own value.
         let sources = for_all_lanes(
             #[inline(always)]
@@ -119,7 +121,9 @@ impl Shuffle {
             },
         );
         let Action::Compute(shortcut) = shortcut else { unreachable!("it was made as one") };
-        let (members, value, shortcut) = (Some(self.members), Some(self.value), Some(shortcut));
+        let members = Some(self.members);
+        let value = Some(self.value);
+        let shortcut = Some(shortcut);
         Action::Collective(Box::new(Collective { key, members, value, finish, shortcut }))
     }
 }
@@ -129,7 +133,8 @@ type Summary = Box<dyn Fn(usize, u32, &[u64; 32]) -> (u64, bool) + Send + Sync>;
 
 /// Votes, matches, reductions and elections.
 pub fn gather(decoder: &mut Decoder) -> Decoded<Action> {
-    let (opcode, members) = (decoder.instruction.opcode, take_members(decoder)?);
+    let opcode = decoder.instruction.opcode;
+    let members = take_members(decoder)?;
     let mode = decoder.one_of(&["all", "any", "uni", "ballot", "add", "min", "max", "and", "or", "xor"]);
     let kind = if opcode == Opcode::Elect { Type::U32 } else { decoder.kind()? };
     let equal = |members: u32, values: &[u64; 32], value: u64| members & mask_where(|lane| values[lane] == value);
@@ -174,7 +179,9 @@ pub fn gather(decoder: &mut Decoder) -> Decoded<Action> {
         .transpose()?;
     let depends_on_lane = matches!(opcode, Opcode::Match | Opcode::Elect);
     let finish = effect(move |context, lanes| {
-        let (registers, exchange, mut last) = (&mut context.warp.registers, &context.warp.exchange, None);
+        let registers = &mut context.warp.registers;
+        let exchange = &context.warp.exchange;
+        let mut last = None;
         for lane in each_lane(lanes) {
             let members = exchange.members[lane] & exchange.present;
             let known = last.filter(|&(same, _)| same == members && !depends_on_lane).map(|(_, result)| result);
@@ -204,7 +211,8 @@ pub fn barrier(decoder: &mut Decoder) -> Decoded<Action> {
     let is_aligned = decoder.flag("aligned") || decoder.instruction.opcode == Opcode::Bar;
     let mode = decoder.one_of(&["sync", "arrive", "wait", "red"]).ok_or_else(|| decoder.unsupported())?;
     if decoder.flag("cluster") {
-        let (orders_memory, waits) = (!decoder.flag("relaxed"), mode == "wait");
+        let orders_memory = !decoder.flag("relaxed");
+        let waits = mode == "wait";
         take_ordering(decoder);
         let finish = effect(move |context, _| {
             if waits {
@@ -217,7 +225,9 @@ pub fn barrier(decoder: &mut Decoder) -> Decoded<Action> {
         return Ok(together(decoder.instruction.name.clone(), None, None, finish));
     }
     decoder.ignore(&["cta"]);
-    let (mut numbers, mut reduction, mut vote) = (0..decoder.operand_count(), None, None);
+    let mut numbers = 0..decoder.operand_count();
+    let mut reduction = None;
+    let mut vote = None;
     if mode == "red" {
         let (how, kind) = match decoder.one_of(&["popc", "and", "or"]) {
             Some("popc") => (Reduction::Count, decoder.kind()?),

@@ -55,7 +55,8 @@ impl Comparison {
 pub fn compare(decoder: &mut Decoder) -> Decoded<Action> {
     let comparison = decoder.required(Comparison::named)?;
     let result = if decoder.instruction.opcode == Opcode::Set { decoder.kind()? } else { Type::Pred };
-    let (kind, logic) = (decoder.kind()?, decoder.one_of(&["and", "or", "xor"]));
+    let kind = decoder.kind()?;
+    let logic = decoder.one_of(&["and", "or", "xor"]);
     let floats = Floats::plain(kind).map(|floats| floats.with_modifiers(decoder));
     let [a, b] = decoder.sources([kind; 2])?;
     let other = if logic.is_some() { decoder.source(3, Type::Pred)? } else { decoder.number(Type::Pred, 1) };

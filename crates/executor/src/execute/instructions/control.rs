@@ -76,9 +76,10 @@ fn call(decoder: &mut Decoder) -> Decoded<Action> {
     let operands = &decoder.instruction.operands;
     let position = usize::from(matches!(operands.first(), Some(Operand::List(_))));
     let Operand::Name(name) = decoder.operand(position)? else { return Err(decoder.malformed("needs a function")) };
-    let (results, arguments) =
-        (places(decoder, operands[..position].first())?, places(decoder, operands.get(position + 1))?);
-    let (linker, frame) = (&decoder.linker, decoder.layout.frame);
+    let results = places(decoder, operands[..position].first())?;
+    let arguments = places(decoder, operands.get(position + 1))?;
+    let linker = &decoder.linker;
+    let frame = decoder.layout.frame;
     let function = linker.image.functions.get(name).filter(|&&index| !linker.image.unit.functions[index].is_kernel);
     let routine = function.and_then(|function| linker.linked.iter().position(|linked| linked == function));
     if let Some(callee) = decoder.register(name).map(Callee::Pointer).or(routine.map(Callee::Routine)) {

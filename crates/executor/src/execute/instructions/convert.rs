@@ -11,11 +11,13 @@ use crate::{
 };
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
-    let (to, from) = (decoder.kind()?, decoder.kind()?);
+    let to = decoder.kind()?;
+    let from = decoder.kind()?;
     let to_whole = decoder.take(|name| Rounding::named(name.strip_suffix('i')?));
     let mode = decoder.take(Rounding::named).unwrap_or(Rounding::Nearest);
     let Some(result) = Floats::plain(to) else { return to_integer(decoder, to, from, to_whole) };
-    let (mut result, stays_finite) = (result.with_modifiers(decoder), decoder.flag("satfinite"));
+    let mut result = result.with_modifiers(decoder);
+    let stays_finite = decoder.flag("satfinite");
     let Some(mut source) = Floats::plain(from) else {
         return lanewise(decoder, to, [from], move |[bits]| {
             result.write(Exact::scaled(from.integer(bits), 0).map_or(0.0, |exact| exact.round(result.format, mode)), 0)
@@ -47,7 +49,8 @@ fn to_integer(decoder: &mut Decoder, to: Type, from: Type, mode: Option<Rounding
             move |[bits]| if saturates { to.saturate(from.integer(bits)) as u64 } else { bits },
         );
     };
-    let (source, mode) = (source.with_modifiers(decoder), mode.ok_or_else(|| decoder.unsupported())?);
+    let source = source.with_modifiers(decoder);
+    let mode = mode.ok_or_else(|| decoder.unsupported())?;
     let for_nan = if source.format == Format::F64 || to.bits() == 64 { 1 << (to.bits() - 1) } else { 0 };
     lanewise(decoder, to, [from], move |[bits]| match source.read(bits, 0) {
         value if value.is_nan() => for_nan,

@@ -77,7 +77,8 @@ pub fn extreme(a: f64, b: f64, wants_least: bool) -> f64 {
 }
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
-    let (floats, mode) = (Floats::take(decoder)?, decoder.take(Rounding::named).unwrap_or(Rounding::Nearest));
+    let floats = Floats::take(decoder)?;
+    let mode = decoder.take(Rounding::named).unwrap_or(Rounding::Nearest);
     let format = floats.format;
     match decoder.instruction.opcode {
         Opcode::Add => floats.action(decoder, move |[a, b]| format.add(a, b, mode)),
@@ -91,7 +92,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
         Opcode::Neg => floats.action(decoder, |[a]| -a),
         Opcode::Copysign => floats.action(decoder, |[sign, magnitude]| magnitude.copysign(sign)),
         opcode => {
-            let (wants_least, keeps_nan) = (opcode == Opcode::Min, decoder.flag("NaN"));
+            let wants_least = opcode == Opcode::Min;
+            let keeps_nan = decoder.flag("NaN");
             let by_magnitude = decoder.flag("xorsign") && decoder.flag("abs");
             floats.action(decoder, move |[a, b]| match () {
                 () if keeps_nan && (a.is_nan() || b.is_nan()) => f64::NAN,

@@ -17,7 +17,8 @@ fn integer_kind(decoder: &mut Decoder) -> Decoded<Type> {
 
 /// A sum or difference, of which the first term may be a part of a product.
 pub fn sum(decoder: &mut Decoder) -> Decoded<Action> {
-    let (opcode, kind) = (decoder.instruction.opcode, integer_kind(decoder)?);
+    let opcode = decoder.instruction.opcode;
+    let kind = integer_kind(decoder)?;
     let multiplies = matches!(opcode, Opcode::Mul | Opcode::Mul24 | Opcode::Mad | Opcode::Mad24 | Opcode::Madc);
     let part = if multiplies { decoder.one_of(&["lo", "hi", "wide"]) } else { Some("lo") };
     let (factor, shift, result) = match (part, matches!(opcode, Opcode::Mul24 | Opcode::Mad24), kind) {
@@ -35,7 +36,8 @@ pub fn sum(decoder: &mut Decoder) -> Decoded<Action> {
     let saturates = decoder.flag("sat");
     let sets_carry = decoder.flag("cc");
     let takes_carry = matches!(opcode, Opcode::Addc | Opcode::Subc | Opcode::Madc);
-    let (zero, one) = (decoder.number(result, 0), decoder.number(kind, 1));
+    let zero = decoder.number(result, 0);
+    let one = decoder.number(kind, 1);
     let [left, right, addend] = match opcode {
         Opcode::Mul | Opcode::Mul24 => [decoder.source(1, kind)?, decoder.source(2, kind)?, zero],
         _ if multiplies => decoder.sources([kind, kind, result])?,
@@ -61,8 +63,10 @@ pub fn sum(decoder: &mut Decoder) -> Decoded<Action> {
 
 /// A card gives some value for a division by zero, so only a checked launch stops there.
 pub fn divide(decoder: &mut Decoder) -> Decoded<Action> {
-    let (kind, wants_remainder) = (integer_kind(decoder)?, decoder.instruction.opcode == Opcode::Rem);
-    let (target, sources) = (decoder.destination(kind)?, decoder.sources([kind; 2])?);
+    let kind = integer_kind(decoder)?;
+    let wants_remainder = decoder.instruction.opcode == Opcode::Rem;
+    let target = decoder.destination(kind)?;
+    let sources = decoder.sources([kind; 2])?;
     let may_divide_by_zero = decoder.linker.program.replicates_work;
     Ok(effect(move |context, lanes| {
         let mut last = None;
@@ -98,17 +102,16 @@ pub fn choose(decoder: &mut Decoder) -> Decoded<Action> {
             lanewise(decoder, kind, [kind; 3], move |[a, b, c]| ((integer(a) - integer(b)).abs() + integer(c)) as u64)
         }
         opcode => {
-            let (pick, floor) = (
-                if opcode == Opcode::Min { i128::min } else { i128::max },
-                if decoder.flag("relu") { 0 } else { i128::MIN },
-            );
+            let pick = if opcode == Opcode::Min { i128::min } else { i128::max };
+            let floor = if decoder.flag("relu") { 0 } else { i128::MIN };
             lanewise(decoder, kind, [kind; 2], move |[a, b]| pick(integer(a), integer(b)).max(floor) as u64)
         }
     }
 }
 
 pub fn dot(decoder: &mut Decoder) -> Decoded<Action> {
-    let (left, right) = (integer_kind(decoder)?, integer_kind(decoder)?);
+    let left = integer_kind(decoder)?;
+    let right = integer_kind(decoder)?;
     let count = if decoder.instruction.opcode == Opcode::Dp4a { 4 } else { 2 };
     let first_byte = if decoder.one_of(&["lo", "hi"]) == Some("hi") { 2 } else { 0 };
     let part = |kind: Type, bits: u32, index: u32, word: u64| {

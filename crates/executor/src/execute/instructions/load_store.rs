@@ -38,8 +38,11 @@ pub fn take_vector_length(decoder: &mut Decoder) -> usize {
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     ignore_cache_hints(decoder);
-    let (space, count, kind) = (decoder.space(), take_vector_length(decoder), decoder.kind()?);
-    let (releases, is_volatile) = (take_ordering(decoder), decoder.flag("volatile") | decoder.flag("mmio"));
+    let space = decoder.space();
+    let count = take_vector_length(decoder);
+    let kind = decoder.kind()?;
+    let releases = take_ordering(decoder);
+    let is_volatile = decoder.flag("volatile") | decoder.flag("mmio");
     let scope = take_scope(decoder).or(is_volatile.then_some(Scope::Device));
     let bytes = count as u32 * kind.bytes();
     if u64::from(bytes) > WIDEST_ACCESS {
@@ -53,7 +56,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     if site.space == Space::Parameter && access == Access::Read && address.base == decoder.number(Type::U64, 0) {
         return load_parameter(decoder, address.offset.wrapping_sub(ARGUMENTS), kind, slots);
     }
-    let (space, site) = (site.space, decoder.add_site(Site { scope, is_volatile, releases, ..site }));
+    let space = site.space;
+    let site = decoder.add_site(Site { scope, is_volatile, releases, ..site });
     let transfer = Transfer { address, space, site, slots };
     let fills = |width| {
         kind.bits() >= 32 && Width::of(kind.bits()) == width && transfer.slots.iter().all(|slot| slot.width == width)
@@ -76,8 +80,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
 
 /// Every lane reads the same bytes, which need no check at run time.
 fn load_parameter(decoder: &Decoder, start: u64, kind: Type, targets: Vec<Slot>) -> Decoded<Action> {
-    let (element, available) =
-        (kind.bytes() as usize, decoder.linker.program.parameters.last().map_or(0, |last| last.end));
+    let element = kind.bytes() as usize;
+    let available = decoder.linker.program.parameters.last().map_or(0, |last| last.end);
     if start.saturating_add((element * targets.len()) as u64) > available as u64 {
         return Err(decoder.malformed("reads past the parameters"));
     }

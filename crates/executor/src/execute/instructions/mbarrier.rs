@@ -57,11 +57,13 @@ fn operation(
     let releases = !decoder.flag("relaxed") && access == Access::Atomic;
     take_ordering(decoder);
     decoder.ignore(&["b64", "noComplete"]);
-    let (space, scope) = (decoder.space(), take_scope(decoder).unwrap_or(Scope::Block));
+    let space = decoder.space();
+    let scope = take_scope(decoder).unwrap_or(Scope::Block);
     let (address, site) = decoder.site(address_index, space, access, 8)?;
     // Initialisation is a plain write. Other blocks may arrive whatever scope this block's own threads name.
     let site = Site { scope: (access != Access::Write).then_some(Scope::Device), ..site };
-    let (space, site) = (site.space, decoder.add_site(site));
+    let space = site.space;
+    let site = decoder.add_site(site);
     Ok(move |context: &mut Context, lanes: u32| {
         if let Some(now) = context.tick().filter(|_| releases) {
             context.warp.order.fence(lanes, context.warp.alive, now, scope);
@@ -95,7 +97,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
         Some(name @ ("arrive" | "arrive_drop")) => {
             let count =
                 if decoder.operand_count() > 2 { decoder.source(2, Type::U32)? } else { decoder.number(Type::U32, 1) };
-            let (target, drops) = (decoder.destination(Type::U64)?, name == "arrive_drop");
+            let target = decoder.destination(Type::U64)?;
+            let drops = name == "arrive_drop";
             let arrive = move |state: State, count| {
                 let expected = state.expected.checked_sub(if drops { count } else { 0 })?;
                 Some((State { expected, ..state }.after_arrivals(count)?, state.pack()))
@@ -104,8 +107,8 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
         }
         Some(_) => {
             let by_parity = decoder.flag("parity");
-            let (target, operand) =
-                (decoder.destination(Type::Pred)?, decoder.source(2, if by_parity { Type::U32 } else { Type::U64 })?);
+            let target = decoder.destination(Type::Pred)?;
+            let operand = decoder.source(2, if by_parity { Type::U32 } else { Type::U64 })?;
             let test = move |state: State, operand| {
                 let phase = if by_parity { operand } else { State::unpack(operand).phase };
                 Some((state, (state.phase ^ phase) & 1))

@@ -50,8 +50,8 @@ impl Fragment {
         (format, elements): (Format, usize),
         place: impl Fn(usize, usize) -> usize,
     ) -> Decoded<Self> {
-        let (kind, count) =
-            (Type::Bits(format.bits().max(32)), if format.bits() == 16 { elements / 2 } else { elements });
+        let kind = Type::Bits(format.bits().max(32));
+        let count = if format.bits() == 16 { elements / 2 } else { elements };
         let slots = if is_written {
             decoder.destination_vector(count, kind)?
         } else {
@@ -102,7 +102,10 @@ pub fn product(decoder: &mut Decoder, Shape { n, k, .. }: Shape, [d, a, b, c]: [
 pub fn multiply(decoder: &mut Decoder) -> Decoded<Action> {
     let shape @ Shape { m, n, k } = decoder.required(Shape::named)?;
     let [d, a, b, c] = [(); 4].map(|()| Fragment::take_format(decoder));
-    let (d, a, b, c) = (d?, a?, b?, c?);
+    let d = d?;
+    let a = a?;
+    let b = b?;
+    let c = c?;
     let is_known = matches!(
         (a, d, (m, n, k)),
         (Format::F16, Format::F16 | Format::F32, (16, 8, 8 | 16))
@@ -121,7 +124,8 @@ pub fn multiply(decoder: &mut Decoder) -> Decoded<Action> {
     // Four lanes share a row. Each has `run` neighbouring columns, and further elements lie 8 rows down, then across.
     let layout = |rows: usize, columns: usize, run: usize| {
         move |lane: usize, element: usize| {
-            let (tile, tiles_down) = (element / run, rows / 8);
+            let tile = element / run;
+            let tiles_down = rows / 8;
             (lane / 4 + 8 * (tile % tiles_down)) * columns
                 + 4 * run * (tile / tiles_down)
                 + run * (lane % 4)
@@ -141,7 +145,8 @@ pub fn multiply(decoder: &mut Decoder) -> Decoded<Action> {
 /// Where a lane's element lies among 8×8 matrices that follow each other.
 fn place_in_tiles(is_transposed: bool) -> impl Fn(usize, usize) -> usize {
     move |lane, element| {
-        let (row, column) = (lane / 4, 2 * (lane % 4) + element % 2);
+        let row = lane / 4;
+        let column = 2 * (lane % 4) + element % 2;
         64 * (element / 2) + if is_transposed { 8 * column + row } else { 8 * row + column }
     }
 }
@@ -155,11 +160,13 @@ pub fn transfer(decoder: &mut Decoder) -> Decoded<Action> {
     require_tiles_of_halves(decoder)?;
     let count: usize =
         decoder.required(|name| name.strip_prefix('x')?.parse().ok().filter(|count| [1, 2, 4].contains(count)))?;
-    let (space, place, loads) =
-        (decoder.space(), place_in_tiles(decoder.flag("trans")), decoder.instruction.opcode == Opcode::Ldmatrix);
+    let space = decoder.space();
+    let place = place_in_tiles(decoder.flag("trans"));
+    let loads = decoder.instruction.opcode == Opcode::Ldmatrix;
     let fragment = Fragment::decode(decoder, (1, loads), (Format::F16, 2 * count), place)?;
     let (address, site) = decoder.site(loads.into(), space, if loads { Access::Read } else { Access::Write }, 16)?;
-    let (space, site) = (site.space, decoder.add_site(site));
+    let space = site.space;
+    let site = decoder.add_site(site);
     Ok(whole_warp(decoder, move |context| {
         order_memory(context, ALL_LANES);
         let rows = context.locate(site, &context.addresses(address, space), ALL_LANES >> (32 - 8 * count))?;

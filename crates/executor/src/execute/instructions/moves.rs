@@ -19,7 +19,8 @@ pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
     match (decoder.operand(0)?, decoder.operand(1)?) {
         (Operand::Vector(parts), _) if [2, 4].contains(&parts.len()) && kind.bits() >= 16 => {
             let part = part_of(parts);
-            let (targets, whole) = (decoder.destination_vector(parts.len(), part)?, decoder.source(1, kind)?);
+            let targets = decoder.destination_vector(parts.len(), part)?;
+            let whole = decoder.source(1, kind)?;
             if let [low, high] = targets[..]
                 && are_halves(whole, [low, high])
                 && kind.bits() == 64
@@ -44,7 +45,8 @@ pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
         }
         (_, Operand::Vector(parts)) if [2, 4].contains(&parts.len()) && kind.bits() >= 16 => {
             let part = part_of(parts);
-            let (target, sources) = (decoder.destination(kind)?, decoder.source_vector(1, parts.len(), part)?);
+            let target = decoder.destination(kind)?;
+            let sources = decoder.source_vector(1, parts.len(), part)?;
             if let [low, high] = sources[..]
                 && are_halves(target, [low, high])
                 && kind.bits() == 64
@@ -52,7 +54,8 @@ pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
                 return Ok(vector_compute(
                     #[inline(always)]
                     move |registers, lanes| {
-                        let (low, high) = (registers.row::<u32>(low), registers.row::<u32>(high));
+                        let low = registers.row::<u32>(low);
+                        let high = registers.row::<u32>(high);
                         registers.write(
                             target,
                             lanes,
@@ -70,7 +73,8 @@ pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
         }
         // Instructions stand in for time, so that a timed wait ends and a run repeats.
         (_, Operand::Name(name)) if name.starts_with("%clock") || name.starts_with("%globaltimer") => {
-            let (target, shift) = (decoder.destination(kind)?, if name.ends_with("_hi") { 32 } else { 0 });
+            let target = decoder.destination(kind)?;
+            let shift = if name.ends_with("_hi") { 32 } else { 0 };
             Ok(effect(move |context, lanes| {
                 context.warp.registers.fill(target, lanes, kind.extend(context.grid.instructions >> shift));
                 Ok(())
@@ -106,7 +110,8 @@ fn add_offset(decoder: &mut Decoder, kind: Type, Sum { base, offset }: Sum) -> D
 }
 
 pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
-    let (to_space, space) = (decoder.flag("to"), decoder.space());
+    let to_space = decoder.flag("to");
+    let space = decoder.space();
     let rank_bits = (WINDOW_BYTES - 1) >> RANK_SHIFT << RANK_SHIFT;
     match decoder.instruction.opcode {
         Opcode::Cvta => {
@@ -115,7 +120,8 @@ pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
                 Space::Local => LOCAL,
                 _ => 0,
             };
-            let (kind, Sum { base, offset }) = (decoder.kind()?, decoder.sum(decoder.operand(1)?)?);
+            let kind = decoder.kind()?;
+            let Sum { base, offset } = decoder.sum(decoder.operand(1)?)?;
             let offset = if to_space { offset.wrapping_sub(window) } else { offset.wrapping_add(window) };
             add_offset(decoder, kind, Sum { base, offset })
         }
@@ -132,11 +138,12 @@ pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
         }
         Opcode::Mapa => {
             let kind = decoder.kind()?;
-            let (target, sources) = (decoder.destination(kind)?, decoder.sources([kind, Type::U32])?);
+            let target = decoder.destination(kind)?;
+            let sources = decoder.sources([kind, Type::U32])?;
             Ok(effect(move |context, lanes| {
                 for lane in each_lane(lanes) {
-                    let ([address, rank], blocks) =
-                        (context.warp.registers.get_each(sources, lane), context.cluster.blocks.len());
+                    let [address, rank] = context.warp.registers.get_each(sources, lane);
+                    let blocks = context.cluster.blocks.len();
                     if rank >= blocks as u64 {
                         let cause = format!("out-of-bounds rank {rank} in a cluster of {blocks} blocks");
                         return Err(context.fault(lane, FaultKind::IllegalAddress, &cause));
@@ -149,9 +156,11 @@ pub fn address(decoder: &mut Decoder) -> Decoded<Action> {
         }
         Opcode::Getctarank => {
             let kind = decoder.kind()?;
-            let (target, address) = (decoder.destination(Type::U32)?, decoder.source(1, kind)?);
+            let target = decoder.destination(Type::U32)?;
+            let address = decoder.source(1, kind)?;
             Ok(effect(move |context, lanes| {
-                let (registers, own) = (&mut context.warp.registers, context.warp.rank as u64);
+                let registers = &mut context.warp.registers;
+                let own = context.warp.rank as u64;
                 for lane in each_lane(lanes) {
                     let tag = (registers.get(address, lane) & rank_bits) >> RANK_SHIFT;
                     registers.set(target, lane, tag.checked_sub(1).unwrap_or(own));

@@ -24,7 +24,8 @@ lanes!(u32 => Type::U32, i32 => Type::S32, f32 => Type::F32, u64 => Type::U64, i
 
 /// The destination and the sources, if they are all the operands and each is as wide as its type.
 fn operands<const N: usize>(decoder: &mut Decoder, result: Type, kinds: [Type; N]) -> Option<(Slot, [Slot; N])> {
-    let (target, sources) = (decoder.destination(result).ok()?, decoder.sources(kinds).ok()?);
+    let target = decoder.destination(result).ok()?;
+    let sources = decoder.sources(kinds).ok()?;
     let fits = |(slot, kind): (&Slot, Type)| slot.width == Width::of(kind.bits());
     let all_fit = sources.iter().zip(kinds).chain([(&target, result)]).all(fits);
     (all_fit && decoder.operand_count() == N + 1).then_some((target, sources))
@@ -148,7 +149,8 @@ pub fn decode(decoder: &mut Decoder) -> Option<Action> {
 /// Each `expf` has one. The product is exact in f64, and the sum's error is recovered as in Knuth's two-sum.
 #[inline(always)]
 fn multiply_add_down(a: f32, b: f32, c: f32) -> f32 {
-    let (product, addend) = (f64::from(a) * f64::from(b), f64::from(c));
+    let product = f64::from(a) * f64::from(b);
+    let addend = f64::from(c);
     // Negated, so that zeros of opposite signs add up to -0.
     let sum = -(-product - addend);
     let error = (product - (sum - (sum - product))) + (addend - (sum - product));
@@ -188,8 +190,10 @@ fn compare<T: Lane>(
     Some(vector_compute(
         #[inline(always)]
         move |registers, lanes| {
-            let (a, b) = (registers.row::<T>(a), registers.row::<T>(b));
-            let (less, equal) = (mask_where(|lane| a[lane] < b[lane]), mask_where(|lane| a[lane] == b[lane]));
+            let a = registers.row::<T>(a);
+            let b = registers.row::<T>(b);
+            let less = mask_where(|lane| a[lane] < b[lane]);
+            let equal = mask_where(|lane| a[lane] == b[lane]);
             let greater = if T::KIND.is_float() { mask_where(|lane| a[lane] > b[lane]) } else { !(less | equal) };
             let ordered = less & if_less | equal & if_equal | greater & if_greater;
             registers.write_mask(target, lanes, ordered | !(less | equal | greater) & if_unordered);

@@ -45,7 +45,8 @@ impl Matrix {
         shape: Shape,
         format: Format,
     ) -> Decoded<Fragment> {
-        let (Shape { m, n, k }, (rows, columns)) = (shape, self.sizes(shape));
+        let Shape { m, n, k } = shape;
+        let (rows, columns) = self.sizes(shape);
         let is_known = match ((m, n, k), self == Self::Accumulator) {
             ((16, 16, 16) | (32, 8, 16) | (8, 32, 16), false) => matches!(format, Format::F16 | Format::Bf16),
             ((16, 16, 16) | (32, 8, 16) | (8, 32, 16), true) => matches!(format, Format::F16 | Format::F32),
@@ -97,9 +98,11 @@ fn transfer(decoder: &mut Decoder, shape: Shape, loads: bool) -> Decoded<Action>
         _ => Matrix::Accumulator,
     };
     let is_by_rows = (decoder.one_of(&["row", "col"]) == Some("row")) != (matrix == Matrix::B);
-    let (space, format) = (decoder.space(), Fragment::take_format(decoder)?);
+    let space = decoder.space();
+    let format = Fragment::take_format(decoder)?;
     let fragment = matrix.fragment(decoder, (1, loads), shape, format)?;
-    let ((rows, columns), element) = (matrix.sizes(shape), format.bits() as usize / 8);
+    let (rows, columns) = matrix.sizes(shape);
+    let element = format.bits() as usize / 8;
     let line_length = if is_by_rows { columns } else { rows };
     let stride = if decoder.operand_count() > 2 {
         decoder.source(2, Type::U32)?
@@ -108,11 +111,13 @@ fn transfer(decoder: &mut Decoder, shape: Shape, loads: bool) -> Decoded<Action>
     };
     let (address, site) =
         decoder.site(loads.into(), space, if loads { Access::Read } else { Access::Write }, PIECE_BYTES as u32)?;
-    let (space, site) = (site.space, decoder.add_site(site));
-    let (pieces, pieces_in_line) = (rows * columns * element / PIECE_BYTES, line_length * element / PIECE_BYTES);
+    let space = site.space;
+    let site = decoder.add_site(site);
+    let pieces = rows * columns * element / PIECE_BYTES;
+    let pieces_in_line = line_length * element / PIECE_BYTES;
     Ok(whole_warp(decoder, move |context| {
-        let (starts, stride) =
-            (context.addresses(address, space), context.warp.registers.get(stride, 0) * element as u64);
+        let starts = context.addresses(address, space);
+        let stride = context.warp.registers.get(stride, 0) * element as u64;
         if let Some(lane) = (1..32).find(|&lane| starts[lane] != starts[0]) {
             return Err(context.fault(
                 lane,

@@ -136,7 +136,8 @@ impl Unit<'_> {
         };
         let Some(code) = output else {
             job.stage.require_room()?;
-            let (name, compiler) = (self.name(), toolchain.name());
+            let name = self.name();
+            let compiler = toolchain.name();
             return Err(Error::Invalid(format!("{name} does not compile with {compiler}:\n{}", errors(&printed))));
         };
         let fingerprint = inputs.map_or_else(|| cache::hash_bytes(&code), |inputs| inputs.fingerprint());

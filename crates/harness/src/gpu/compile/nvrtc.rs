@@ -89,11 +89,12 @@ impl Nvrtc {
             unsafe {
                 let library = Library::new(&path).ok()?;
                 let getter = |name: &str| {
-                    let (size, bytes) =
-                        (library.get(format!("nvrtcGet{name}Size")), library.get(format!("nvrtcGet{name}")));
+                    let size = library.get(format!("nvrtcGet{name}Size"));
+                    let bytes = library.get(format!("nvrtcGet{name}"));
                     Some(Getter { size: *size.ok()?, bytes: *bytes.ok()? })
                 };
-                let (mut major, mut minor) = (0, 0);
+                let mut major = 0;
+                let mut minor = 0;
                 library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion").ok()?(
                     &mut major, &mut minor,
                 );
@@ -147,8 +148,8 @@ impl Nvrtc {
 
     /// Also gives the PTX.
     fn run(&self, source: &CString, options: &[CString], product: Product) -> (Compiled, String) {
-        let (mut program, options) =
-            (ptr::null_mut(), options.iter().map(|option| option.as_ptr()).collect::<Vec<_>>());
+        let mut program = ptr::null_mut();
+        let options = options.iter().map(|option| option.as_ptr()).collect::<Vec<_>>();
         // SAFETY: every string ends with a zero and outlives the calls, and each buffer has the size that NVRTC asked
         // for. Its calls refuse a null program.
         unsafe {

@@ -63,7 +63,8 @@ impl Stage {
 
 /// The file is not to blame.
 pub fn trouble(cause: io::Error) -> Error {
-    let (folder, megabytes) = (env::temp_dir(), ROOM_BYTES >> 20);
+    let folder = env::temp_dir();
+    let megabytes = ROOM_BYTES >> 20;
     Error::NotJudged(format!(
         "cannot compile in {}: {cause}; free {megabytes} MiB on that disk, or set TMPDIR to another",
         folder.display()

@@ -83,8 +83,10 @@ impl<T: Real> Gemm<T> {
         simd: S,
         prefetch: &mut Prefetch,
     ) {
-        let (lanes, Self { c, n, k, .. }) = (lanes::<T, S>(), self);
-        let (a, b) = (self.a.rows, self.b.rows);
+        let lanes = lanes::<T, S>();
+        let Self { c, n, k, .. } = self;
+        let a = self.a.rows;
+        let b = self.b.rows;
         let mut sums = [[splat::<T, S>(simd, 0.0); VECTORS]; MR];
         // SAFETY: the caller vouches for the operands, and writes stop at the last column.
         unsafe {
@@ -157,10 +159,12 @@ unsafe fn store_edge_tile<T: Real, S: Simd>(
     accumulate: bool,
 ) {
     vectorized!(simd, {
-        let (mut row, mut index) = (0, 0);
+        let mut row = 0;
+        let mut index = 0;
         for &sum in sums {
             let column = index * lanes::<T, S>();
-            let (c, count) = (c.at(row, column), n - column);
+            let c = c.at(row, column);
+            let count = n - column;
             // SAFETY: the caller vouches for `n` elements in each row.
             unsafe { c.store::<S>(if accumulate { sum + c.load(simd, count) } else { sum }, count) }
             (row, index) = if index + 1 == vectors { (row + 1, 0) } else { (row, index + 1) };

@@ -112,7 +112,8 @@ impl<T: Real> Gemm<T> {
         if self.m == 0 || self.n == 0 {
             return;
         }
-        let (lanes, element) = (lanes::<T, S>(), size_of::<T>());
+        let lanes = lanes::<T, S>();
+        let element = size_of::<T>();
         let nr = self.b.vectors * lanes;
         let is_large = |bytes| !self.b.is_packed && self.k * self.b.rows.stride * element > bytes;
         let packs_b = self.m >= PACK_FROM_M && is_large(FITS_IN_L1_BYTES);
@@ -135,7 +136,8 @@ impl<T: Real> Gemm<T> {
             .peekable();
         let packed_a_elements = kc * MOST_LANES;
         with_scratch(1, packed_a_elements + kc * widest * nr, |scratch| {
-            let (packed_a, packed_b) = (scratch, scratch.at(0, packed_a_elements));
+            let packed_a = scratch;
+            let packed_b = scratch.at(0, packed_a_elements);
             while let Some(block) = blocks.next() {
                 let next = blocks.peek().map(Self::extent_of_b::<S>);
                 let streams = blocking.streams;
@@ -185,7 +187,8 @@ impl<T: Real> Gemm<T> {
         next_b: Option<Upcoming<T>>,
         prefetch: &mut Prefetch,
     ) {
-        let (lanes, mr) = (lanes::<T, S>(), mr::<S>(self.b.vectors));
+        let lanes = lanes::<T, S>();
+        let mr = mr::<S>(self.b.vectors);
         let panels = self.n.div_ceil(self.b.vectors * lanes);
         // In place, a transposed A has a line for each step of k, and those do not stay in L1 from tile to tile.
         let packs_a = self.a.layout == Layout::Transposed && self.k * LINE_BYTES > FITS_IN_L1_BYTES / 4 && panels > 2;
@@ -239,7 +242,8 @@ pub unsafe fn sum_rows<T: Real, S: Simd>(
     vectorized!(simd, {
         for first in (0..rows).step_by(GROUP) {
             for column in (0..columns).step_by(lanes::<T, S>()) {
-                let (target, count) = (target.at(0, column), columns - column);
+                let target = target.at(0, column);
+                let count = columns - column;
                 let mut sum = splat::<T, S>(simd, 0.0);
                 // SAFETY: each access stops at the last column.
                 unsafe {

@@ -95,11 +95,14 @@ impl<T: Real> OperandB<T> {
         // With one row at a time, consecutive stores would be a micro-panel apart, and compete for a set of L1.
         const ROWS_AT_ONCE: usize = 8;
         vectorized!(simd, {
-            let (lanes, nr) = (lanes::<T, S>(), Self::nr::<S>());
+            let lanes = lanes::<T, S>();
+            let nr = Self::nr::<S>();
             let packed = Self::packed::<S>(buffer, Self::usual_vectors::<S>(), k);
             for first_row in (0..k).step_by(ROWS_AT_ONCE) {
                 for panel in 0..n.div_ceil(nr) {
-                    let (source, target, width) = (source.at(0, panel * nr), packed.panel(panel), n - panel * nr);
+                    let source = source.at(0, panel * nr);
+                    let target = packed.panel(panel);
+                    let width = n - panel * nr;
                     for row in first_row..k.min(first_row + ROWS_AT_ONCE) {
                         for column in (0..nr).step_by(lanes).filter(|&column| column < width) {
                             // SAFETY: the load stops at the last column, and each micro-panel has `k` whole rows.

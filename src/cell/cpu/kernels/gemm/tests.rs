@@ -6,8 +6,9 @@ use super::{
 /// Holds `multiply` to exact answers, with A lying both ways, and with and without `accumulate`. B has `b_columns`.
 fn assert_exact<T: Element, S: Simd>([m, n, k]: [usize; 3], b_columns: usize, multiply: impl Fn(Gemm<T>)) {
     for (is_transposed, accumulate) in [(false, false), (false, true), (true, false), (true, true)] {
-        let (mut a, mut b, before) =
-            (Buffer::<T>::exact(m, k, 1), Buffer::exact(k, b_columns, 2), Buffer::<T>::exact(m, n, 3));
+        let mut a = Buffer::<T>::exact(m, k, 1);
+        let mut b = Buffer::exact(k, b_columns, 2);
+        let before = Buffer::<T>::exact(m, n, 3);
         let mut transposed = Buffer::of(k, m, |row, column| a.get(column, row));
         let mut c = if accumulate { Buffer::exact(m, n, 3) } else { Buffer::unwritten(m, n) };
         let of_a =
@@ -53,7 +54,8 @@ fn a_product_is_exact_whether_packed_streamed_or_in_place() {
 fn rows_are_summed_across_groups() {
     fn test<T: Element, S: Simd>(simd: S) {
         for (rows, columns) in [(1, 1), (16, 32), (35, 21)] {
-            let (mut terms, mut target) = (Buffer::<T>::exact(rows, columns, 1), Buffer::unwritten(1, columns));
+            let mut terms = Buffer::<T>::exact(rows, columns, 1);
+            let mut target = Buffer::unwritten(1, columns);
             for (accumulate, times) in [(false, 1.0), (true, 2.0)] {
                 // SAFETY: the buffers have these sizes.
                 unsafe { sum_rows(simd, target.matrix(), terms.matrix(), rows, columns, accumulate) };

@@ -105,7 +105,9 @@ macro_rules! vector {
                 const FIRST_CHOOSES_SECOND_OR_THIRD: i32 = 0xca;
                 // SAFETY: the CPU has the instructions.
                 Self(unsafe {
-                    let (sign_bit, sign, value) = ($to_bits($splat(-0.0)), $to_bits(sign.0), $to_bits(self.0));
+                    let sign_bit = $to_bits($splat(-0.0));
+                    let sign = $to_bits(sign.0);
+                    let value = $to_bits(self.0);
                     $from_bits(_mm512_ternarylogic_epi32::<FIRST_CHOOSES_SECOND_OR_THIRD>(sign_bit, sign, value))
                 })
             }
