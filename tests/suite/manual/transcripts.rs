@@ -134,12 +134,12 @@ fn follow(path: &str) {
     assert!(failures.is_empty(), "{path}:\n{}", failures.join("\n\n"));
 }
 
-#[test]
+#[test(slow)]
 fn the_readme() {
     follow("README.md");
 }
 
-#[test]
+#[test(slow)]
 fn time_the_lltm() {
     follow("docs/guides/time-the-lltm.md");
 }
@@ -149,7 +149,7 @@ fn sanitise_cuda() {
     follow("docs/guides/sanitise-cuda.md");
 }
 
-#[test]
+#[test(slow)]
 fn check_an_op() {
     follow("docs/guides/check-an-op.md");
 }
@@ -159,7 +159,7 @@ fn kernel_files() {
     follow("docs/reference/kernel-files.md");
 }
 
-#[test]
+#[test(slow)]
 fn tuning() {
     follow("docs/reference/tuning.md");
 }
