@@ -1,4 +1,4 @@
-//! The command line. It parses and prints, and only it prints.
+//! The command line. It parses and prints.
 
 mod all;
 mod cells;

@@ -1,7 +1,7 @@
-//! Checks, times and tunes implementations of any op. It knows nothing of the LLTM, which is one of its clients.
+//! Checks, times and tunes implementations of any op. The LLTM is one of its clients.
 //!
-//! Imports go one way: `runner, tune → bench, worker → check → op → timing → gpu → torch`. Any release may change
-//! this crate.
+//! Imports go one way: `runner → tune → worker → bench → check → op → tensors → timing → gpu → torch`.
+//! Any release may change this crate.
 
 #[cfg(feature = "runner")]
 pub mod bench;

@@ -1,4 +1,4 @@
-//! The only comparison of tensors.
+//! Compares an answer with the true one.
 
 use approx::abs_diff_eq;
 use tch::{Device, Kind, Tensor};

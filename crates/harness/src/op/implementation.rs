@@ -21,7 +21,7 @@ pub trait Implementation {
     /// The outputs, and the wanted gradients, by name. All of its work has finished.
     fn call(&self, call: &Call) -> Attempt<NamedTensors>;
 
-    /// A forward and a backward phase. Only [`Verified`](crate::check::Verified) calls this.
+    /// A forward and a backward phase. A timing reaches it through [`Verified`](crate::check::Verified).
     fn workload(&self, case: &Case, mode: Mode) -> Result<Box<dyn Workload + '_>>;
 
     fn has_backward(&self) -> bool {
