@@ -6,7 +6,7 @@ use super::{INPUT_NAMES, implementation::through_autograd, tolerance::cannot_be_
 use crate::{
     Error, Result,
     cell::{
-        Dtype, Shape,
+        Dtype, PerInput, Shape,
         naive::{self, Arithmetic},
     },
     check::{largest_finite, values},
@@ -69,9 +69,9 @@ impl Rounding {
             allow(self.simulate(case, simulated, 0.5_f64.powf((run as f64 + 0.5) / runs as f64))?, margin * scale)?;
         }
         if matches!(self, Self::Stored(_)) && !is_long {
-            for arithmetic in [Arithmetic::LIBTORCH, ON_A_CARD] {
-                allow(as_plain_pytorch(case, arithmetic)?, MARGIN_OF_PLAIN)?;
-            }
+            allow(as_plain_pytorch(case)?, MARGIN_OF_PLAIN)?;
+            // It follows a card's every rounding, so the one step that is allowed anyway is margin enough.
+            allow(as_module_on_a_card(case)?, 1.0)?;
         }
         for (answer, allowance) in answers.iter_mut().zip(allowances) {
             let largest = largest_finite(values(&answer.values)?);
@@ -116,11 +116,34 @@ fn zero_with_slope_one(x: &Tensor) -> Result<Tensor> {
 }
 
 /// With the gate maths in 16 bits too. The products stay in f32, since many CPUs have no fast 16-bit ones.
-fn as_plain_pytorch(case: &Case, arithmetic: Arithmetic) -> Result<NamedTensors> {
+fn as_plain_pytorch(case: &Case) -> Result<NamedTensors> {
     let is_of_product = |name: &str| ["input", "weights", "bias"].contains(&name);
     let mixed = case
         .map(|name, tensor| Ok(tensor.f_to_kind(if is_of_product(name) { Kind::Float } else { tensor.kind() })?))?;
-    answers_of(&mixed, Arithmetic { store: &|tensor| Ok(tensor.f_to_kind(case.kind())?), ..arithmetic })
+    answers_of(&mixed, Arithmetic { store: &|tensor| Ok(tensor.f_to_kind(case.kind())?), ..Arithmetic::LIBTORCH })
+}
+
+/// A module is called once for each step, so autograd also sums the steps' gradients in 16 bits.
+fn as_module_on_a_card(case: &Case) -> Result<NamedTensors> {
+    let arithmetic = Arithmetic { store: &|tensor| Ok(tensor.f_to_kind(case.kind())?), ..ON_A_CARD };
+    let step = |inputs: PerInput<&Tensor>| {
+        let [input, weights, bias] = [inputs.input, inputs.weights, inputs.bias].map(|one| one.f_to_kind(Kind::Float));
+        naive::forward(PerInput { input: &input?, weights: &weights?, bias: &bias?, ..inputs }, Dtype::F32, arithmetic)
+    };
+    through_autograd(&Call::through_autograd(case, &INPUT_NAMES), |inputs| {
+        if inputs.input.dim() == 2 {
+            return step(inputs);
+        }
+        let mut outputs: Vec<Tensor> = Vec::new();
+        let mut cell = inputs.old_cell.shallow_clone();
+        for input in inputs.input.f_unbind(0)? {
+            let old_h = outputs.last().unwrap_or(inputs.old_h);
+            let (new_h, new_cell) = step(PerInput { input: &input, old_h, old_cell: &cell, ..inputs })?;
+            outputs.push(new_h);
+            cell = new_cell;
+        }
+        Ok((Tensor::f_stack(&outputs, 0)?, cell))
+    })
 }
 
 fn answers_of(case: &Case, arithmetic: Arithmetic) -> Result<NamedTensors> {
