@@ -95,7 +95,7 @@ def install(component: Component) -> Path:
         partial = root / "partial"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        command = [*pip_command(root), "install", "--quiet", "--no-cache-dir", "--no-compile"]
+        command = [*pip_command(root), "install", "--quiet", "--no-cache-dir"]
         command += ["--no-warn-conflicts", "--target", str(partial / "site"), *component.packages]
         command += [] if component.with_dependencies else ["--no-deps"]
         # pip unpacks into TMPDIR first, which is often too small for PyTorch.
