@@ -46,8 +46,8 @@ mod run;
 pub use layer::Lltm;
 pub use lltm_harness::{Error, Result};
 #[cfg(feature = "cli")]
-use lltm_harness::{bench, check, host, interrupt, memory, runner, tensors, timing, tune, worker};
-use lltm_harness::{expression, gpu, op, torch};
+use lltm_harness::{bench, check, host, memory, runner, tensors, timing, tune, worker};
+use lltm_harness::{expression, gpu, interrupt, op, torch};
 #[cfg(feature = "cli")]
 use lltm_results as report;
 use lltm_system::files;

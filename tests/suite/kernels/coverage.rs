@@ -34,7 +34,7 @@ fn wide_inputs_and_long_sums() {
 fn a_declared_value_that_is_wrong() {
     let kernel = with_new_h(&NEW_H.replace(';', " * (WIDE == 32 ? 2 : 1);"));
     kernel.passes(SMALL, &["Only its parameters' defaults were tried. --all-values tries the rest."]);
-    let phrases = ["my.cu with WIDE=32: FAILED", "my.cu with HIGH=8: Ok", "my.cu: Ok", "--config WIDE=32"];
+    let phrases = ["my.cu with WIDE=32: FAILED", "my.cu with HIGH=8: Ok", "my.cu: Ok", "--config 'WIDE=32'"];
     let failure = expect(&mut kernel.command(&format!("check --emulate --all-values {SMALL}")), 1, &phrases);
     kernel.replays(&failure, &["my.cu: FAILED"]);
 }

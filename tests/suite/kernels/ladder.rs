@@ -5,13 +5,13 @@ use crate::support::{bench, expect};
 
 fn written(rung: &str) -> Kernel {
     let kernel = Kernel::named("my.cu", String::new());
-    expect(bench(&format!("new-kernel --f --from {rung}")).arg(&kernel.path), 0, &["Wrote"]);
+    expect(bench(&format!("new-kernel --force --from {rung}")).arg(&kernel.path), 0, &["Wrote"]);
     kernel
 }
 
 macro_rules! tests {
     ($($name:ident),*) => {$(
-        #[test]
+        #[test(slow)]
         fn $name() {
             let kernel = written(&stringify!($name).replace('_', "-"));
             for architecture in [75, 86, 90] {
