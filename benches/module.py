@@ -45,8 +45,9 @@ def take_turn(cell: Any, samples: Samples) -> None:
 
 def signal_with_worker(process: int, number: int) -> None:
     with suppress(ProcessLookupError, FileNotFoundError):
-        for one in [process, *map(int, Path(f"/proc/{process}/task/{process}/children").read_text().split())]:
-            os.kill(one, number)
+        os.kill(process, number)
+        for child in Path(f"/proc/{process}/task/{process}/children").read_text().split():
+            signal_with_worker(int(child), number)
 
 
 def contest(program: str, path: Path) -> tuple[Samples, Samples]:

@@ -32,7 +32,8 @@ impl Run {
         let mut parent = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let mut notes = BufReader::new(parent.stderr.as_mut().unwrap()).lines();
         assert!(notes.any(|line| line.unwrap().starts_with("[2/3]")));
-        let job = eventually(|| child_of(parent.id()));
+        // The job's own parent is a reaper.
+        let job = eventually(|| child_of(child_of(parent.id())?.parse().ok()?));
         Self { parent, job, folder }
     }
 

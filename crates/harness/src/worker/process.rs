@@ -167,7 +167,9 @@ impl Worker {
     }
 
     fn death(&mut self) -> Fault {
-        let Ok(Some(status)) = self.tree.wait_timeout(DYING) else {
+        // An error means that its reaper was killed, which kills the worker too.
+        let killed = ExitStatus::from_raw(Signal::KILL.as_raw());
+        let Some(status) = self.tree.wait_timeout(DYING).unwrap_or(Some(killed)) else {
             return Fault::new(Defect::Death { status: 0 }, "the worker sent nonsense");
         };
         let mut last_words = Vec::new();
