@@ -34,7 +34,7 @@ fn a_wrong_dtype_is_named() {
     assert_refused("bias", |_| Tensor::new(), &["`bias` is undefined"]);
 }
 
-#[test]
+#[test(slow)]
 fn a_tensor_on_another_device_is_named() {
     // MKL-DNN's opaque layout is the one foreign kind of memory that every machine has.
     assert_refused("weights", |weights| weights.to_device(Device::Cpu).to_mkldnn(), &["`weights`", "expected a dense"]);

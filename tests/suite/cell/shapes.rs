@@ -80,7 +80,7 @@ fn any_shape() -> impl Strategy<Value = Shape> {
 proptest! {
     #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
-    #[test]
+    #[test(slow)]
     fn any_shape_is_right_on_every_path(shape in any_shape(), double: bool, seed: u64, values in 0..4_usize) {
         let values = [Values::Normal, Values::Tiny, Values::Normal, Values::Saturating][values];
         assert_all_pass(&every_variant(), Recipe { values, ..Recipe::new(shape, DTYPES[usize::from(double)], Rigour::Once) }, seed);

@@ -25,7 +25,7 @@ fn the_line_keeps_its_form_and_the_clock_is_named() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn every_implementation_is_timed_by_every_clock_on_a_gpu() {
     if !on_gpu() {
         return;

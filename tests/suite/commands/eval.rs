@@ -12,7 +12,7 @@ fn eval(implementation: &str, inputs: &Path, output: &Path) -> assert_cmd::Comma
     command
 }
 
-#[test]
+#[test(slow)]
 fn real_files_are_read_and_the_results_match_pytorch() {
     let Some(mut writer) = python("numpy,safetensors,torch") else { return };
     let folder = tempfile::tempdir().unwrap();

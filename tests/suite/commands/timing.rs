@@ -46,7 +46,7 @@ fn all_shows_no_time_for_emulated_kernels() {
     assert!(rows.iter().all(|row| !row.contains(" us") && !row.contains(" ms")), "{}", found.stdout);
 }
 
-#[test]
+#[test(slow)]
 fn the_whole_suite_passes() {
     expect(&mut bench("check"), 0, &["py: Ok", "cpp: Ok", "cuda: Ok"]);
 }

@@ -22,12 +22,12 @@ fn tritons_kernels_give_pytorchs_answers() {
     run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Triton", 0, &["Ran 4 tests"]);
 }
 
-#[test]
+#[test(slow)]
 fn compiled_and_fused_models_run() {
     run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Compilers", 0, &["Ran 3 tests"]);
 }
 
-#[test]
+#[test(slow)]
 fn faults_among_tensors_are_found_with_their_python_lines() {
     for (test, phrase) in [
         ("overrun_within_the_allocators_block", "past the end of a tensor"),
@@ -40,7 +40,7 @@ fn faults_among_tensors_are_found_with_their_python_lines() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn an_ordinary_extension_builds_and_passes_gradcheck() {
     // PyTorch waits for ever on the lock of a build that was killed.
     let _ = std::fs::remove_file(program().with_file_name("test-extensions/swiglu_kernels/lock"));

@@ -26,17 +26,17 @@ fn the_op_works_eagerly_on_the_cpu() {
     run("op_eager", "cpu");
 }
 
-#[test]
+#[test(slow)]
 fn the_op_works_eagerly_on_a_gpu() {
     run("op_eager", "cuda");
 }
 
-#[test]
+#[test(slow)]
 fn the_op_compiles_on_the_cpu() {
     run("op_compile", "cpu");
 }
 
-#[test]
+#[test(slow)]
 fn the_op_compiles_on_a_gpu() {
     run("op_compile", "cuda");
 }
@@ -51,22 +51,22 @@ fn higher_derivatives_are_right_on_a_gpu() {
     run("op_derivatives", "cuda");
 }
 
-#[test]
+#[test(slow)]
 fn the_python_layer_agrees_with_a_plain_loop_on_the_cpu() {
     run("layer_answers", "cpu");
 }
 
-#[test]
+#[test(slow)]
 fn the_python_layer_agrees_with_a_plain_loop_on_a_gpu() {
     run("layer_answers", "cuda");
 }
 
-#[test]
+#[test(slow)]
 fn the_python_layer_trains_on_the_cpu() {
     run("layer_training", "cpu");
 }
 
-#[test]
+#[test(slow)]
 fn the_python_layer_trains_on_a_gpu() {
     run("layer_training", "cuda");
 }

@@ -29,7 +29,7 @@ fn entries(folder: &Path) -> usize {
     fs::read_dir(folder).unwrap().count()
 }
 
-#[test]
+#[test(slow)]
 fn a_killed_run_leaves_no_compiler_and_the_next_clears_its_files() {
     let Some(_) = nvcc() else { return };
     let (kernel, temporary) = (slow_kernel(), tempfile::tempdir().unwrap());
@@ -97,7 +97,7 @@ fn nothing_is_executed_from_the_cache() {
     expect(&mut without_execution(&format!("\"$0\" check --emulate {SMALL} --kernel \"$1\"")), 0, &["my.cu: Ok"]);
 }
 
-#[test]
+#[test(slow)]
 fn without_nvcc_libtorchs_own_compiler_serves() {
     if !tch::utils::has_cudart() {
         return skip("this libtorch has no CUDA half");

@@ -48,7 +48,7 @@ fn a_cell_state_that_is_carried_in_16_bits_is_found() {
     kernel.is_rejected("--dtype bf16 -b 4 -f 3 -s 20 --steps 128", &["is wrong"]);
 }
 
-#[test]
+#[test(slow)]
 fn a_file_may_have_no_backward() {
     let kernel = edited("LLTM_GATES_BACKWARD(gates_backward, types(f32, bf16), block(THREADS), grid(blocks));", "");
     kernel.passes(SEQUENCE, &["Ok, forward only", "no gradient was checked"]);

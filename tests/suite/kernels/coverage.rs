@@ -54,7 +54,7 @@ fn a_variable_is_named_with_its_own_size() {
     kernel.is_rejected(SMALL, &["past the end of `buf` (512 bytes)"]);
 }
 
-#[test]
+#[test(slow)]
 fn four_defects_are_found_in_one_run() {
     let kernel = Kernel::edited(
         PER_ELEMENT,

@@ -25,7 +25,7 @@ fn row<'a>(table: &'a str, entry: &str) -> Vec<&'a str> {
     line.split("  ").map(str::trim).filter(|cell| !cell.is_empty()).skip(1).collect()
 }
 
-#[test]
+#[test(slow)]
 fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
     let Some(cuobjdump) = beside_nvcc("cuobjdump") else { return };
     let listing_of = |source: &Source, architecture| {
@@ -106,7 +106,7 @@ fn each_limiter_is_named() {
     assert_eq!(hopper.occupancy(256, 32, 200_000), (0.125, "shared memory"));
 }
 
-#[test]
+#[test(slow)]
 fn the_table_follows_the_settings() {
     let Some(_) = nvcc() else { return };
     let table = expect(&mut bench("inspect --config BACKWARD_ROWS=4,FORWARD_GATE_THREADS=96"), 0, &[]).stdout;
@@ -140,7 +140,7 @@ fn bad_requests_are_named() {
     expect(&mut bench("inspect --config FORWARD_THREADS=48"), 2, &["LLTM_REQUIRE(FORWARD_THREADS % 32 == 0"]);
 }
 
-#[test]
+#[test(slow)]
 fn plain_kernels_are_listed_alone_or_beside_a_files_launches() {
     let plain = "template <int N> __global__ void __launch_bounds__(N) scale(float* x) { x[threadIdx.x] *= 2; }
         template __global__ void scale<64>(float*);

@@ -23,7 +23,7 @@ macro_rules! tests {
 
 tests![naive, gates, tiled, tensor_cores, persistent];
 
-#[test]
+#[test(slow)]
 fn the_tiled_kernels_take_every_released_value() {
     let kernel = written("tiled");
     kernel.passes("--all-values -b 5 -f 9 -s 35", &["with FORWARD_LANES=32", "with BACKWARD_SLICES=64"]);

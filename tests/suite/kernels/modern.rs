@@ -49,7 +49,7 @@ fn tensor_cores() {
     );
 }
 
-#[test]
+#[test(slow)]
 fn cooperative_groups_and_cub() {
     is_checked(
         "cooperative_groups.h",
@@ -101,7 +101,7 @@ fn the_branch_that_a_gpu_gets_is_the_one_that_is_checked() {
     kernel.is_rejected(SMALL, &["`new_h` is wrong"]);
 }
 
-#[test]
+#[test(slow)]
 fn what_the_emulator_lacks_is_named_and_nothing_runs_in_its_place() {
     let lacking = "if (a.state > 0) a.new_h[at] = tex1Dfetch<float>(cudaTextureObject_t(a.bias), 0);";
     let kernel = with_new_h(lacking);
@@ -117,7 +117,7 @@ fn what_the_emulator_lacks_is_named_and_nothing_runs_in_its_place() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn the_cards_own_branch_and_limits_apply() {
     let kernel = with_new_h(&format!("\n#if __CUDA_ARCH__ >= 800\n{NEW_H}\n#endif\n"));
     kernel.passes(&format!("{SMALL} --arch sm_86"), &[]);
@@ -127,7 +127,7 @@ fn the_cards_own_branch_and_limits_apply() {
     expect(&mut with_new_h(large).command("check --emulate"), 2, &["too much static shared memory"]);
 }
 
-#[test]
+#[test(slow)]
 fn products_in_tf32_pass_only_when_they_are_allowed() {
     let product = "fma(joined(a, row, k), __ldg(a.weights + unit * depth + k), gate[g])";
     let cut = "template <typename T> __device__ T cut(T x) { return __uint_as_float(__float_as_uint(x) & MASK); }\n";

@@ -51,7 +51,7 @@ fn a_sequence_sums_each_kernels_launches_and_lines_add_up() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn the_built_in_kernels_waste_little() {
     for shape in ["", "-b 1", "-b 64 -f 256 -s 512", "--steps 16", "-s 512 --steps 8"] {
         let profile = saved(bench(&format!("profile --unchecked {shape}")), &[]);
@@ -96,7 +96,7 @@ fn a_wrong_file_is_not_counted_and_no_file_is_lost() {
     assert_eq!(fs::read_to_string(&kernel.path).unwrap(), kernel.text);
 }
 
-#[test]
+#[test(slow)]
 fn the_manuals_tuning_step_removes_the_conflicts() {
     let original = Kernel::starter(&[]);
     let manual = fs::read_to_string("docs/guides/time-the-lltm.md").unwrap();

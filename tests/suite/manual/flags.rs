@@ -66,7 +66,7 @@ impl Help {
     }
 }
 
-#[test]
+#[test(slow)]
 fn every_flag_exists() {
     let help = Help::read();
     let wrong = "`--rounds` and `--runs`; `check --runs` and `all --runs`; `pip install --user`\n\n    \

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::support::{bench, expect, on_gpu, python, succeed};
 
-#[test]
+#[test(slow)]
 fn stdout_json_and_the_csv_that_pandas_reads_hold_the_same_figures() {
     let folder = tempfile::tempdir().unwrap();
     let arguments = "models --model RESNET18,MobileNetv3,resnet18 --image-size 33 --budget 0.001 --threads 1 \
@@ -59,7 +59,7 @@ fn stdout_json_and_the_csv_that_pandas_reads_hold_the_same_figures() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn bad_arguments_exit_2_before_anything_is_timed() {
     for (arguments, phrase) in [
         ("--model resnet19", "unknown model `resnet19`: expected all, convnext_tiny,"),

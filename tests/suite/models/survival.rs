@@ -100,7 +100,7 @@ fn a_killed_job_is_recorded_and_the_rest_still_run() {
     assert_eq!(run.filled_csv_cells(), [true, true, false, false, true, true]);
 }
 
-#[test]
+#[test(slow)]
 fn ctrl_c_keeps_what_is_finished() {
     // A terminal signals the whole group; `kill` signals the parent alone.
     for group in ["-", ""] {

@@ -3,7 +3,7 @@
 use super::saved_records;
 use crate::support::{bench, expect, python, succeed};
 
-#[test]
+#[test(slow)]
 fn users_modules_are_timed_and_their_failures_explained() {
     let Some(mut python) = python("numpy,torch") else { return };
     let folder = tempfile::tempdir().unwrap();

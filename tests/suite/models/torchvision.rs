@@ -32,7 +32,7 @@ struct Fresh {
     largest: f64,
 }
 
-#[test]
+#[test(slow)]
 fn every_network_matches_torchvision() {
     if let Some(folder) = std::env::var_os(REFERENCE_FOLDER) {
         return ARCHITECTURES.iter().for_each(|architecture| compare(architecture, Path::new(&folder)));

@@ -23,7 +23,7 @@ def get_init_inputs():
     return [width]
 ";
 
-#[test]
+#[test(slow)]
 fn integers_booleans_scalars_and_several_outputs_are_judged() {
     let Some(project) = Project::new() else { return };
     project.write("reference.py", MIXED).write("mine.py", MIXED);
@@ -34,7 +34,7 @@ fn integers_booleans_scalars_and_several_outputs_are_judged() {
     project.write("mine.py", ignores_weight).check("", 1, &["`output_0` is wrong"]);
 }
 
-#[test]
+#[test(slow)]
 fn inputs_that_are_all_positive_do_not_hide_a_missing_relu() {
     let Some(project) = Project::new() else { return };
     project.softmax("return x.clone()");
@@ -42,7 +42,7 @@ fn inputs_that_are_all_positive_do_not_hide_a_missing_relu() {
     project.check("", 1, &["mixed signs"]);
 }
 
-#[test]
+#[test(slow)]
 fn what_cannot_be_judged_is_neither_passed_nor_timed() {
     let Some(project) = Project::new() else { return };
     for (body, reason) in [("torch.dropout(x, 0.5, True)", "the reference is random"), ("x * 0", "zeros would pass")] {
@@ -52,7 +52,7 @@ fn what_cannot_be_judged_is_neither_passed_nor_timed() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn sixteen_bit_references_pass_when_right_and_fail_with_a_small_error() {
     let Some(project) = Project::new() else { return };
     for (dtype, factor) in [("bfloat16", 1.05), ("float16", 1.01)] {
@@ -67,7 +67,7 @@ fn sixteen_bit_references_pass_when_right_and_fail_with_a_small_error() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn an_lltm_may_be_a_function_or_an_autograd_function() {
     let Some(project) = Project::new() else { return };
     project.write(
@@ -88,7 +88,7 @@ class Cell(torch.autograd.Function):
     project.expect("check --module forms.py:Cell -b 3", 0, &["Ok, forward only", "defines none"]);
 }
 
-#[test]
+#[test(slow)]
 fn slopes_that_are_rounded_as_on_a_card_pass_in_16_bits() {
     let Some(project) = Project::new() else { return };
     project.write("card.py", include_str!("../../fixtures/modules/card_slopes.py"));

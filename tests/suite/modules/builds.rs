@@ -39,7 +39,7 @@ impl Project {
     }
 }
 
-#[test]
+#[test(slow)]
 fn a_build_that_is_ended_leaves_nothing_in_the_next_ones_way() {
     let Some(project) = Project::with_extension() else { return };
     // The compiler waits at this header for ever.
@@ -66,7 +66,7 @@ fn a_build_that_is_ended_leaves_nothing_in_the_next_ones_way() {
     assert_eq!(project.temporary_folders(), 0);
 }
 
-#[test]
+#[test(slow)]
 fn a_live_builds_lock_is_waited_for_and_a_changed_include_path_builds_again() {
     let Some(project) = Project::with_extension() else { return };
     for (folder, factor) in [("right", 1), ("wrong", 2)] {

@@ -2,7 +2,7 @@
 
 use super::{Project, SOFTMAX};
 
-#[test]
+#[test(slow)]
 fn a_bad_file_is_refused() {
     let Some(project) = Project::new() else { return };
     project.expect("check --module absent.py", 2, &["absent.py", "No such file"]);
@@ -30,7 +30,7 @@ fn what_the_machine_lacks_is_named() {
     project.expect("check --module lltm.py --python ./bare", 3, &["has no PyTorch", "--python"]);
 }
 
-#[test]
+#[test(slow)]
 fn an_exception_a_crash_and_a_hang_fail_with_their_line_and_no_time() {
     let Some(project) = Project::new() else { return };
     for (body, cause) in [
@@ -48,7 +48,7 @@ fn an_exception_a_crash_and_a_hang_fail_with_their_line_and_no_time() {
     project.softmax("os._exit(0)").check("", 1, &["FAILED", "its process crashed (exit status: 0)"]);
 }
 
-#[test]
+#[test(slow)]
 fn sizes_too_large_for_memory_point_to_set() {
     let Some(project) = Project::new() else { return };
     project.softmax("return x.softmax(-1)").write("reference.py", SOFTMAX.replace("rows = 4", "rows = 10**11"));
@@ -58,7 +58,7 @@ fn sizes_too_large_for_memory_point_to_set() {
     project.softmax("return torch.empty(10**15)").check("", 2, &["mine.py:4", "--set"]);
 }
 
-#[test]
+#[test(slow)]
 fn a_fault_in_the_reference_is_not_the_modules() {
     let Some(project) = Project::new() else { return };
     project.softmax("return x.softmax(-1)").write("reference.py", SOFTMAX.replace("(-1)", "(5)"));

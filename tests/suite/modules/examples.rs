@@ -22,7 +22,7 @@ fn run_as_in_the_readme(owner: &str, arguments: &str, phrases: &[&str]) {
     expect(bench(arguments).env("TORCH_EXTENSIONS_DIR", builds(owner)), 0, phrases);
 }
 
-#[test]
+#[test(slow)]
 fn the_plain_cell_passes_the_suite() {
     let Some(_) = python("torch") else { return };
     run_as_in_the_readme("python", "all --module examples/lltm/python/lltm.py", &["lltm.py"]);
@@ -31,7 +31,7 @@ fn the_plain_cell_passes_the_suite() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn the_cpp_extension_is_checked_and_timed() {
     let Some(_) = python("torch") else { return };
     run_as_in_the_readme("cpp", "all --module examples/lltm/cpp/lltm.py", &["lltm.py", "backward"]);
@@ -42,7 +42,7 @@ fn the_cpp_extension_is_checked_and_timed() {
     );
 }
 
-#[test]
+#[test(slow)]
 fn the_cuda_extension_is_checked_timed_and_profiled() {
     let Some(_) = python("torch") else { return };
     let module = "--module examples/lltm/cuda/lltm.py";
@@ -51,7 +51,7 @@ fn the_cuda_extension_is_checked_timed_and_profiled() {
     expect(bench(&format!("profile {module}")).env("TORCH_EXTENSIONS_DIR", builds("cuda")), 0, &phrases);
 }
 
-#[test]
+#[test(slow)]
 fn another_op_is_checked_and_timed() {
     let Some(_) = python("torch") else { return };
     let arguments = "all --module examples/extension/swiglu.py --reference examples/extension/reference.py --emulate";
@@ -70,7 +70,7 @@ struct Edit {
     new: String,
 }
 
-#[test]
+#[test(slow)]
 fn each_of_the_tutorials_faults_is_caught() {
     let Some(_) = python("torch") else { return };
     let builds = builds("planted");

@@ -7,7 +7,7 @@ fn on_gpu() -> &'static str {
     if has_gpu() { "-c" } else { "--emulate" }
 }
 
-#[test]
+#[test(slow)]
 fn every_clock_times_a_module() {
     let Some(project) = Project::new() else { return };
     project.write("lltm.py", PLAIN_CELL);
@@ -71,7 +71,7 @@ class ModelNew(torch.nn.Module):
         return y
 ";
 
-#[test]
+#[test(slow)]
 fn work_left_on_a_stream_in_the_current_ones_queue_is_found() {
     let Some(project) = Project::new() else { return };
     project.write("reference.py", SOFTMAX).write("mine.py", EIGHT_QUEUES.replace("JOIN", ""));
@@ -80,7 +80,7 @@ fn work_left_on_a_stream_in_the_current_ones_queue_is_found() {
     project.check(on_gpu(), 0, &["mine.py: Ok"]);
 }
 
-#[test]
+#[test(slow)]
 fn work_left_on_another_stream_is_found() {
     let Some(project) = Project::new() else { return };
     let aside = "main, side = torch.cuda.current_stream(), torch.cuda.Stream(); side.wait_stream(main)
@@ -108,7 +108,7 @@ class ModelNew(torch.nn.Module):
         return Double.apply(x)
 ";
 
-#[test]
+#[test(slow)]
 fn tritons_kernels_are_sanitised_and_profiled() {
     let (Some(_), Some(project)) = (python("triton"), Project::new()) else { return };
     project.write("reference.py", SOFTMAX.replace("x.softmax(-1)", "x + x")).write("mine.py", TRITON);

@@ -41,7 +41,7 @@ fn passes_when_right_and_fails_when_slightly_wrong(name: &str) {
 
 macro_rules! tests {
     ($($op:ident),*) => {$(
-        #[test]
+        #[test(slow)]
         fn $op() {
             passes_when_right_and_fails_when_slightly_wrong(stringify!($op));
         }

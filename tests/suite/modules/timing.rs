@@ -21,7 +21,7 @@ fn a_modules_prints_stay_out_of_ours() {
     assert!(found.stderr.contains("raw"));
 }
 
-#[test]
+#[test(slow)]
 fn results_go_into_json_compare_and_report() {
     let Some(project) = Project::new() else { return };
     project.write("lltm.py", super::PLAIN_CELL).expect(
@@ -48,7 +48,7 @@ fn results_go_into_json_compare_and_report() {
     assert!(page.contains("mine.py") && page.contains("lltm.py"));
 }
 
-#[test]
+#[test(slow)]
 fn a_module_that_goes_wrong_while_it_is_timed_gets_no_time() {
     let Some(project) = Project::new() else { return };
     project.softmax("self.calls = getattr(self, 'calls', 0) + 1; return x.softmax(-1 if self.calls < 30 else 0)");

@@ -2,7 +2,7 @@
 
 use super::Project;
 
-#[test]
+#[test(slow)]
 fn each_way_of_cheating_or_slipping_is_caught() {
     let Some(project) = Project::new() else { return };
     for (body, phrases) in [
@@ -21,7 +21,7 @@ fn each_way_of_cheating_or_slipping_is_caught() {
     }
 }
 
-#[test]
+#[test(slow)]
 fn failing_inputs_are_replayed() {
     let Some(project) = Project::new() else { return };
     let failure = project.softmax("return x.exp() / x.exp().sum(-1, keepdim=True)").check("--set rows=2", 1, &[]);
@@ -33,7 +33,7 @@ fn failing_inputs_are_replayed() {
     project.replay(&failure, 1, &["is wrong"]);
 }
 
-#[test]
+#[test(slow)]
 fn a_module_with_no_backward_says_so() {
     let Some(project) = Project::new() else { return };
     project.softmax("return x.detach().softmax(-1)");

@@ -108,7 +108,7 @@ fn each_process_adds_its_samples() {
 fn precision_stops_at_the_first_look_or_at_its_time_limit() {
     let runs = |flags| saved(&format!("cpp -b 2 -f 3 -s 4 {flags}"))[0].samples("forward").len();
     assert!((30..40).contains(&runs("--precision 1e300 --max-time 600")));
-    assert!((1..=10).contains(&runs("--pr 1e-9 --max-time 1e-9")));
+    assert!((1..=10).contains(&runs("--precision 1e-9 --max-time 1e-9")));
 }
 
 #[test]

@@ -141,7 +141,7 @@ fn a_stalled_run_is_unclear_and_the_table_and_the_page_say_why() {
     save(&file(record(31.6e-6, 1e-5)), folder.path(), "old.json");
     save(&file(record(10.6e-3, 417e-5)), folder.path(), "new.json");
     let phrases = ["335", "unclear", "warning: ", "417 times as long", "--versus"];
-    expect(bench("compare old.json new.json").current_dir(&folder), 0, &phrases);
+    expect(bench("compare old.json new.json").current_dir(&folder), 2, &phrases);
     expect(bench("report old.json new.json -o page.html").current_dir(&folder), 0, &[]);
     let page = std::fs::read_to_string(folder.path().join("page.html")).unwrap();
     let first_section = page.split("<h2").nth(1).unwrap();

@@ -31,7 +31,7 @@ fn shards_cover_the_space_once_and_merge_into_a_search_that_needs_only_its_final
     assert_eq!(fs::read(home.path("all")).unwrap(), log, "a finished search measures nothing more");
 }
 
-#[test]
+#[test(slow)]
 fn benchmarks_use_a_stored_winner_unless_told_not_to_or_it_is_damaged() {
     let home = Home::new();
     expect(&mut home.bench(&format!("{SMALL_SEARCH} --candidates 1")), 0, &["1 of 8 candidates", "stored"]);

@@ -29,7 +29,7 @@ fn search(home: &Home, arguments: &str) -> assert_cmd::Command {
     command
 }
 
-#[test]
+#[test(slow)]
 fn every_kind_of_failure_is_named_and_the_search_goes_on() {
     let home = Home::new();
     let space = "--param FORWARD_FAULT=0,1,2,3,4,5 --param FORWARD_THREADS=32,33,2048 --param BACKWARD_FAULT=0,1";
@@ -86,7 +86,7 @@ fn a_worker_that_dies_or_sleeps_is_replaced() {
     assert_eq!(crash, (Fault::Crash, "the worker died (exit status: 9)"));
 }
 
-#[test]
+#[test(slow)]
 fn an_edited_kernel_is_measured_afresh() {
     let home = Home::new();
     let text = fs::read_to_string(KERNEL).unwrap();

@@ -8,7 +8,7 @@ use std::{
         fd::OwnedFd,
         unix::{fs::FileExt, net::UnixStream, process::ExitStatusExt},
     },
-    process::{Command, Stdio},
+    process::{Command, ExitStatus, Stdio},
     time::Duration,
 };
 
