@@ -82,7 +82,7 @@ pub fn select(path: &Path, wanted: impl Fn(&str) -> bool) -> Result<Selection> {
     .map_err(|cause| Error::file(path, cause))
 }
 
-/// Fails as [`write`] would, before there is anything to write.
+/// Fails as [`write()`] would, before there is anything to write.
 pub fn check_writable(path: &Path) -> Result<()> {
     format_of(path)?;
     Ok(files::check_writable(path)?)
