@@ -13,6 +13,7 @@ Cell = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 # The benchmark replaces these two.
 is_sequence = False
+takes_sequences = True
 library = "liblltm.so"
 
 

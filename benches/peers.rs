@@ -16,7 +16,7 @@ use lltm::unstable::{
         Cell, Dtype, Settings, Shape, cpu, cuda,
         op::{LltmOp, Recipe},
     },
-    check::{Passes, Rigour, Trial, Verified},
+    check::{Audited, Passes, Rigour, Trial, Verified},
     gpu,
     op::{Implementation, Mode, Op},
     report::{
@@ -150,21 +150,21 @@ fn start_contenders<'a>(
         ("library".into(), serde_json::to_string(&library)?),
         ("is_sequence".into(), if shape.steps.is_some() { "True" } else { "False" }.into()),
     ];
-    let setup = Setup { target: cell.target(), takes_sequences: true, time_limit: TIME_LIMIT, ..Setup::default() };
+    let setup = Setup { target: cell.target(), is_peer: true, time_limit: TIME_LIMIT, ..Setup::default() };
     let mut started = Vec::new();
     // They import PyTorch at the same time.
-    let idles = contenders.iter().map(|_| IdleWorker::importing(&setup)).collect::<Result<Vec<_>, _>>()?;
-    for (&&Contender { name, file, function, standing }, idle) in contenders.iter().zip(idles) {
+    let workers = contenders.iter().map(|_| IdleWorker::importing(&setup)).collect::<Result<Vec<_>, _>>()?;
+    for (&&Contender { name, file, function, standing }, worker) in contenders.iter().zip(workers) {
         let setup = Setup { values: if file == TORCH { values.clone() } else { Vec::new() }, ..setup.clone() };
         let entry = Entry { path: file.into(), name: Some(function.into()) };
-        let module = Module::start_in(Some(idle), &setup, &entry, &LltmOp)?;
+        let module = Module::start_in(Some(worker), &setup, &entry, &LltmOp)?;
         let own = match standing {
             Standing::Peer => Some(for_peers),
             Standing::Ours => Some(trial),
             Standing::Yardstick => None,
         };
         let checked = own.map(|own| Verified::new(&module, own).map(drop)).transpose();
-        match checked.and_then(|_| module.workload(&trial.first.case, Mode::Autograd).map(drop)) {
+        match checked.and_then(|_| unjudged(&module, trial).map(drop)) {
             Ok(()) => started.push(Started { name, module, trial: own }),
             Err(cause) => {
                 println!("skipped {name} at {shape}: {}", cause.to_string().lines().next().unwrap_or_default())
@@ -172,6 +172,11 @@ fn start_contenders<'a>(
         }
     }
     Ok(started)
+}
+
+/// A peer may have been checked in another dtype, or be no LLTM, so its timed runs have no true answers.
+fn unjudged<'a>(module: &'a Module, trial: &'a Trial) -> lltm::Result<Audited<'a>> {
+    Audited::never(module, trial.op.signature(), &trial.first.case, Mode::Autograd)
 }
 
 fn contest(
@@ -195,7 +200,7 @@ fn contest(
         ("py".into(), py.workload(Mode::Autograd)?),
     ];
     for Started { name, module, .. } in &contenders {
-        workloads.push(((*name).into(), module.workload(&trial.first.case, Mode::Autograd)?));
+        workloads.push(((*name).into(), Box::new(unjudged(module, trial)?)));
     }
     if let Some(target) = cell.target() {
         workloads.push(("empty launch".into(), Box::new(EmptyLaunch::new(target)?)));

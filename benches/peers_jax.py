@@ -17,6 +17,7 @@ from jax import Array
 jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
 # Every call is waited for, so handing it to another thread would only add time.
 jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
+takes_sequences = True
 
 
 def lltm(input: Array, weights: Array, bias: Array, old_h: Array, old_cell: Array) -> tuple[Array, Array]:

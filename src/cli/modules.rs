@@ -44,6 +44,8 @@ impl ModuleArgs {
             reference: self.reference.clone(),
             values: self.set.iter().flat_map(|assignments| assignments.0.clone()).collect(),
             python: self.python.clone(),
+            is_inference: false,
+            may_shrink: false,
             observer: &Terminal,
         }
     }

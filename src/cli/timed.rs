@@ -13,7 +13,7 @@ use crate::{
     Result,
     op::Mode,
     report::ClockKind,
-    run::Sweep,
+    run::{Sweep, UserCode},
     runner::{Pacing, ResultFiles, RunCount, Saver, Timing, processes},
 };
 
@@ -38,6 +38,9 @@ pub struct SweepArgs {
     /// Time the forward and backward calls themselves, with no loss and no autograd engine
     #[arg(long)]
     direct: bool,
+    /// Check and time forward alone: in eval mode, with gradients off, and with weights that are fixed before a module is built
+    #[arg(long, conflicts_with = "direct")]
+    inference: bool,
     /// What times the runs. All but `wall` read a GPU's events, and leave out the cost of launching
     #[arg(long, default_value = "wall", value_parser = clock_kind())]
     clock: ClockKind,
@@ -101,7 +104,7 @@ impl SweepArgs {
     pub fn sweep(&self) -> Sweep {
         Sweep {
             choice: self.cells.choice(),
-            code: self.modules.code(),
+            code: UserCode { is_inference: self.inference, ..self.modules.code() },
             numbers: self.dtype.numbers(),
             timing: self.timing(),
             uses_winners: !self.no_tuned,
@@ -118,7 +121,11 @@ impl SweepArgs {
         Timing {
             runs,
             pacing: self.pacing.unwrap_or(usual_pacing),
-            mode: if self.direct { Mode::Direct } else { Mode::Autograd },
+            mode: match (self.inference, self.direct) {
+                (true, _) => Mode::Inference,
+                (false, true) => Mode::Direct,
+                (false, false) => Mode::Autograd,
+            },
             clock: self.clock,
             is_repeat: self.processes.worker,
             observer: &Terminal,

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, rc::Rc};
 
 use super::{
-    Choice, DEFAULT_SHAPE, Numbers, UserCode,
+    Choice, Numbers, UserCode,
     user::{Request, User},
 };
 use crate::{
@@ -17,10 +17,9 @@ use crate::{
     gpu::Target,
     op::{Case, Dtype, Implementation, Op, Parameter, Settings, Value},
     runner::{
-        Event, Examination, Policy, Verdict,
+        AnyOpSuite, Event, Examination, Policy, Verdict,
         stored::{self, StoredAnswers},
     },
-    worker::python::{UserOp, Variation},
 };
 
 pub struct Check {
@@ -39,6 +38,8 @@ pub struct Check {
     pub stops_at_first_failure: bool,
     /// Leave out the shapes at which only addresses are checked.
     pub skips_huge: bool,
+    /// A module is meant for its reference's sizes alone.
+    pub has_fixed_shape: bool,
 }
 
 pub struct Checked {
@@ -69,14 +70,12 @@ impl Check {
         let lltm_inputs = self.inputs.as_deref().filter(|_| self.code.reference.is_none());
         let read = |path| cell::op::read(path, self.numbers.chosen, Some(self.choice.machine.seed));
         let own_case = lltm_inputs.map(read).transpose()?.map(|(case, _)| case);
-        let shape = own_case.as_ref().map_or(self.shape.unwrap_or(DEFAULT_SHAPE), |case| (&case.dimensions).into());
-        let request =
-            Request { on_gpu: false, shape, is_shape_given: self.shape.is_some(), dtype: self.numbers.chosen };
+        let request = Request { on_gpu: false, is_shape_given: self.shape.is_some(), dtype: self.numbers.chosen };
         let Some(user) = self.code.start_alone(&self.choice, request)? else {
             return self.check_cells(own_case, listener);
         };
         let checked = self.check_module(&user, own_case, listener);
-        let has_failed = |checked: &Checked| checked.verdicts.iter().any(|verdict| verdict.has_failed);
+        let has_failed = |checked: &Checked| checked.verdicts.iter().any(Verdict::has_failed);
         if checked.as_ref().map_or_else(|error| !matches!(error, Error::Interrupted), has_failed) {
             self.code.suggest_gpu(user.module.target());
         }
@@ -118,15 +117,30 @@ impl Check {
         own_case: Option<Case>,
         listener: &mut dyn FnMut(Event) -> Result<()>,
     ) -> Result<Checked> {
-        self.require_backward(&user.module)?;
         let coverage = Coverage { dtypes: vec![Dtype::F32, Dtype::F64], has_sequences: false };
         let mut examination = Examination::new(self.policy(), listener);
         examination.enter(user.module.identity().name.clone(), &user.module, Settings::default());
-        let stored = match &user.own_op {
-            Some(op) => self.put_own_op(op, &mut examination),
-            None => self.put_lltm(own_case, &coverage, &mut examination),
-        }?;
-        Ok(Checked { verdicts: examination.verdicts(), stored, has_untried_values: false })
+        let mut notes = Vec::new();
+        let stored = match (&user.own_op, &self.inputs) {
+            (None, _) => self.put_lltm(own_case, &coverage, &mut examination)?,
+            (Some(op), Some(path)) => self.put_inputs(op.clone(), op.read(path)?, &mut examination)?,
+            (Some(op), None) => {
+                let suite = AnyOpSuite {
+                    op,
+                    passes: self.passes,
+                    seed: self.choice.machine.seed,
+                    has_fixed_shape: self.has_fixed_shape,
+                    observer: self.choice.observer,
+                };
+                notes = suite.put(&mut examination)?;
+                StoredAnswers::default()
+            }
+        };
+        // Only its calls show whether it has one.
+        self.require_backward(&user.module)?;
+        let mut verdicts = examination.verdicts();
+        verdicts.iter_mut().for_each(|verdict| verdict.caveats.extend(notes.iter().cloned()));
+        Ok(Checked { verdicts, stored, has_untried_values: false })
     }
 
     /// Each declared name and value that is not a default, of the parameters that are not set by hand.
@@ -161,24 +175,8 @@ impl Check {
         Ok(())
     }
 
-    fn put_own_op(&self, op: &Rc<UserOp>, examination: &mut Examination) -> Result<StoredAnswers> {
-        if let Some(path) = &self.inputs {
-            return self.put_inputs(op.clone(), op.read(path)?, examination);
-        }
-        for variation in op.variations() {
-            if examination.is_over() {
-                break;
-            }
-            let case = op.case(&variation, self.choice.machine.seed)?;
-            let label = format!("{case}{variation}");
-            let rigour = if variation == Variation::None { Rigour::Full } else { Rigour::Once };
-            examination.put(&Trial::new(op.clone(), case, rigour, self.passes)?, &label)?;
-        }
-        Ok(StoredAnswers::default())
-    }
-
     fn put_inputs(&self, op: Rc<dyn Op>, case: Case, examination: &mut Examination) -> Result<StoredAnswers> {
-        let label = case.to_string();
+        let label = op.label(&case);
         let trial = Trial::new(op, case, Rigour::Exhaustive, self.passes)?;
         let stored = self.inputs.as_deref().map(|path| stored::judge(path, &trial)).transpose()?;
         examination.put(&trial, &label)?;
@@ -219,7 +217,7 @@ impl Check {
             }
         }
         // A failure says more.
-        let has_failure = examination.verdicts().iter().any(|verdict| verdict.has_failed);
+        let has_failure = examination.verdicts().iter().any(Verdict::has_failed);
         doubt.filter(|_| !has_failure).map_or(Ok(StoredAnswers::default()), Err)
     }
 }

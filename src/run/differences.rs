@@ -30,12 +30,14 @@ impl GradientCheck {
             return Err(Error::Invalid("--batch-size 0 would prove nothing; it must be at least 1".into()));
         }
         let on_gpu = self.built_in == BuiltIn::Cuda;
-        let request = Request { on_gpu, shape, is_shape_given: self.shape.is_some(), dtype: Some(Dtype::F64) };
+        let request = Request { on_gpu, is_shape_given: self.shape.is_some(), dtype: Some(Dtype::F64) };
         let Some(user) = self.code.start_alone(&self.choice, request)? else {
             let case = generate(shape, Dtype::F64, Values::Normal, self.choice.machine.seed)?;
             return self.check(&self.choice.one(self.built_in)?, &LltmOp, &case);
         };
-        self.check(&user.module, &*user.op(), &user.case(shape, Dtype::F64)?)
+        let case = user.case(shape, Dtype::F64)?;
+        user.module.look_for_backward(&case)?;
+        self.check(&user.module, &*user.op(), &case)
             .inspect_err(|error| self.code.hint_at_gpu(user.module.target(), error))
     }
 

@@ -25,6 +25,7 @@ pub struct Pair {
     /// They differ, even for two files of one name.
     names: [String; 2],
     seed: u64,
+    passes: Passes,
 }
 
 pub fn has_kernels(entry: &Entry) -> bool {
@@ -65,7 +66,7 @@ impl Pair {
             let second = if first == second.to_string() { format!("{first} again") } else { second.to_string() };
             names = [first, second];
         }
-        Ok(Self { contestants, names, seed: choice.machine.seed })
+        Ok(Self { contestants, names, seed: choice.machine.seed, passes: code.timed_passes() })
     }
 
     pub fn both(&self) -> [&dyn Implementation; 2] {
@@ -75,7 +76,7 @@ impl Pair {
     pub fn trial(&self, shape: Shape, dtype: Dtype) -> Result<Trial> {
         match &self.contestants[0] {
             Contestant::Module(user) => user.timing_trial(shape, dtype),
-            Contestant::Kernels(_) => Recipe::new(shape, dtype, Rigour::Timing).trial(self.seed, Passes::Both),
+            Contestant::Kernels(_) => Recipe::new(shape, dtype, Rigour::Timing).trial(self.seed, self.passes),
         }
     }
 

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Result,
     cell::{Cell, Shape, cpu, op::Recipe},
-    check::{Passes, Rigour, Trial},
+    check::{Rigour, Trial},
     op::Implementation,
     runner::{Purpose, Saver, Timing, require_right},
     timing::measure_ceiling,
@@ -39,7 +39,7 @@ impl Sweep {
             }
             require_right(saver.records())
         };
-        let request = Request { on_gpu, shape, is_shape_given, dtype: self.numbers.chosen };
+        let request = Request { on_gpu, is_shape_given, dtype: self.numbers.chosen };
         if let Some(user) = self.code.start_alone(&self.choice, request)? {
             let timed = time(&user.module, &|| user.timing_trial(shape, self.numbers.dtype()));
             return timed.inspect_err(|error| self.code.hint_at_gpu(user.module.target(), error));
@@ -66,6 +66,9 @@ impl Sweep {
             Some(_) => self.code.start_alone(&self.choice, self.request(shapes)),
             None => self.code.start(&self.choice, self.request(shapes)),
         }?;
+        if user.iter().flat_map(|user| &user.own_op).any(|op| op.is_random_in_training()) {
+            self.code.observer.note("the reference is random in training mode, so both are timed in eval mode");
+        }
         let swept = match &user {
             Some(user @ User { own_op: Some(op), module, .. }) => {
                 self.contest(&[&op.baseline(), module], || user.timing_trial(shapes[0], self.numbers.dtype()), saver)
@@ -81,16 +84,12 @@ impl Sweep {
     }
 
     fn request(&self, shapes: &[Shape]) -> Request {
-        Request {
-            on_gpu: false,
-            shape: shapes[0],
-            is_shape_given: shapes != [DEFAULT_SHAPE],
-            dtype: self.numbers.chosen,
-        }
+        Request { on_gpu: false, is_shape_given: shapes != [DEFAULT_SHAPE], dtype: self.numbers.chosen }
     }
 
     fn trial(&self, shape: Shape) -> Result<Trial> {
-        Recipe::new(shape, self.numbers.dtype(), Rigour::Timing).trial(self.choice.machine.seed, Passes::Both)
+        Recipe::new(shape, self.numbers.dtype(), Rigour::Timing)
+            .trial(self.choice.machine.seed, self.code.timed_passes())
     }
 
     fn tuned(&self, cell: &Cell, shape: Shape) -> Cell {

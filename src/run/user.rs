@@ -11,7 +11,7 @@ use crate::{
     },
     check::{Passes, Rigour, Trial},
     gpu::Target,
-    op::{Case, Dtype, Implementation, Op},
+    op::{Case, Dtype, Op},
     runner::Observer,
     worker::python::{Entry, IdleWorker, Module, Setup, UserOp, Variation},
 };
@@ -24,6 +24,10 @@ pub struct UserCode {
     /// Module-level names, each with the text that replaces its value.
     pub values: Vec<(String, String)>,
     pub python: Option<PathBuf>,
+    /// Forward alone, in eval mode, with weights that are fixed before the module is built.
+    pub is_inference: bool,
+    /// The reference's sizes may be made smaller, if a check of them would take too much memory or time.
+    pub may_shrink: bool,
     pub observer: &'static dyn Observer,
 }
 
@@ -33,14 +37,14 @@ pub struct User {
     /// Absent for the LLTM.
     pub own_op: Option<Rc<UserOp>>,
     seed: u64,
+    passes: Passes,
 }
 
 /// What a command asks of the user's module.
 #[derive(Clone, Copy)]
 pub struct Request {
     pub on_gpu: bool,
-    /// Of the LLTM; and whether the user gave it.
-    pub shape: Shape,
+    /// The user has given a shape of the LLTM.
     pub is_shape_given: bool,
     /// Absent if the user has not chosen one.
     pub dtype: Option<Dtype>,
@@ -68,7 +72,7 @@ impl UserCode {
         // The files themselves run one after the other, since both may build an extension of one name.
         let idle = IdleWorker::importing(&setup)?;
         let first = self.start_with(&setup, request)?.expect("the caller has seen --module");
-        let second = self.start_user(Some(idle), &setup, second, first.own_op.clone(), request)?;
+        let second = self.start_user(Some(idle), &setup, second, first.own_op.clone())?;
         Ok([first, second])
     }
 
@@ -91,8 +95,22 @@ impl UserCode {
     }
 
     pub fn setup(&self, target: Option<Target>, time_limit: f64, seed: u64) -> Setup {
-        let (interpreter, reference) = (self.python.clone(), self.reference.clone());
-        Setup { interpreter, reference, values: self.values.clone(), target, time_limit, seed, ..Setup::default() }
+        Setup {
+            interpreter: self.python.clone(),
+            reference: self.reference.clone(),
+            values: self.values.clone(),
+            is_inference: self.is_inference,
+            may_shrink: self.may_shrink,
+            target,
+            time_limit,
+            seed,
+            ..Setup::default()
+        }
+    }
+
+    /// What is checked before a timing.
+    pub fn timed_passes(&self) -> Passes {
+        if self.is_inference { Passes::Forward } else { Passes::Both }
     }
 
     pub fn start_with(&self, setup: &Setup, request: Request) -> Result<Option<User>> {
@@ -102,8 +120,10 @@ impl UserCode {
                 "-b, -f, -s and --steps are the LLTM's; with --reference, choose sizes with --set NAME=VALUE,...";
             return Err(Error::Invalid(cause.into()));
         }
+        // The module's worker imports PyTorch while the reference's is studied.
+        let idle = self.reference.as_ref().map(|_| IdleWorker::importing(setup)).transpose()?;
         let own_op = self.reference.as_ref().map(|_| UserOp::load(setup, request.dtype).map(Rc::new)).transpose()?;
-        self.start_user(None, setup, entry, own_op, request).map(Some)
+        self.start_user(idle, setup, entry, own_op).map(Some)
     }
 
     fn start_user(
@@ -112,17 +132,13 @@ impl UserCode {
         setup: &Setup,
         entry: &Entry,
         own_op: Option<Rc<UserOp>>,
-        request: Request,
     ) -> Result<User> {
         let op = own_op.clone().map_or_else(LltmOp::shared, |op| op as _);
+        let shrunk = own_op.iter().flat_map(|op| op.shrunk());
+        let setup = &Setup { values: setup.values.iter().chain(shrunk).cloned().collect(), ..setup.clone() };
         let module =
             Module::start_in(idle, setup, entry, &*op).inspect_err(|error| self.hint_at_gpu(setup.target, error))?;
-        let mut user = User { module, own_op, seed: setup.seed };
-        let case = user.case(request.shape, request.dtype.unwrap_or(Dtype::F32))?;
-        if let Some(reason) = user.module.look_for_backward(&case)? {
-            self.observer.note(&format!("{} has no backward: {reason}", user.module.identity().name));
-        }
-        Ok(user)
+        Ok(User { module, own_op, seed: setup.seed, passes: self.timed_passes() })
     }
 
     pub fn hint_at_gpu(&self, target: Option<Target>, error: &Error) {
@@ -156,6 +172,6 @@ impl User {
     }
 
     pub fn timing_trial(&self, shape: Shape, dtype: Dtype) -> Result<Trial> {
-        Trial::new(self.op(), self.case(shape, dtype)?, Rigour::Timing, Passes::Both)
+        Trial::new(self.op(), self.case(shape, dtype)?, Rigour::Timing, self.passes)
     }
 }

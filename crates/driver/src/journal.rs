@@ -13,7 +13,7 @@ use std::{
 use lltm_protocol::{
     Fault, FaultKind, KernelProfile, Profile,
     control::{SESSION_VARIABLE, Session},
-    journal::{Entry, PROFILE_EXTENSION, SETUP_FILE},
+    journal::{Entry, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION, SETUP_FILE},
 };
 
 use super::{
@@ -76,6 +76,15 @@ pub fn say_once(text: &str) {
 pub fn record_fault(fault: &Fault) {
     let heading = if fault.is_limitation() { "not supported" } else { "kernel fault" };
     record(&format!("{heading}: {fault}"), Entry::Fault(fault.clone()));
+}
+
+pub fn note_launch(kernel: &str, refused: Option<String>) {
+    let Some(session) = session() else { return };
+    let line = serde_json::to_string(&LaunchNote { kernel: kernel.into(), refused }).unwrap_or_default() + "\n";
+    if is_new(&line) {
+        let file = File::options().create(true).append(true).open(session.journal.join(LAUNCHES_FILE));
+        let _ = file.and_then(|mut file| file.write_all(line.as_bytes()));
+    }
 }
 
 /// Reports what the calling thread asked for and cannot have.

@@ -228,7 +228,11 @@ fn launch(function: Handle, configuration: Configuration, arguments: Arguments, 
     if function.device != device || stream.device != device {
         return Err(Status::InvalidHandle);
     }
-    configuration.check(&function)?;
+    let checked = configuration.check(&function);
+    let Configuration { grid, block, shared_bytes, .. } = configuration;
+    let refused = checked.is_err().then(|| format!("grid {grid:?}, block {block:?}, {shared_bytes} shared bytes"));
+    journal::note_launch(function.kernel.name(), refused);
+    checked?;
     let launch = Launch {
         card: declared::card(),
         grid: configuration.grid,

@@ -90,7 +90,7 @@ pub fn run(args: Args, tools: KnownTools) -> Result<ExitCode> {
         if cause.kind() == ErrorKind::NotFound { Error::Unavailable(text) } else { Error::Invalid(text) }
     })?;
 
-    let Journal { faults, profile } = Journal::read(folder.path())?;
+    let Journal { faults, profile, .. } = Journal::read(folder.path())?;
     if let Some(path) = &args.profile {
         files::write_atomically(path, |file| {
             serde_json::to_writer_pretty(&mut *file, &profile).map_err(Into::into).and(writeln!(file))

@@ -7,7 +7,9 @@ use std::{
 
 use lltm_protocol::{
     Fault, Profile,
-    journal::{ENTRIES_FILE, ENTRIES_FILE_BYTES, Entry, Header, PROFILE_EXTENSION, SETUP_FILE},
+    journal::{
+        ENTRIES_FILE, ENTRIES_FILE_BYTES, Entry, Header, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION, SETUP_FILE,
+    },
 };
 
 use crate::{Error, Result};
@@ -19,6 +21,8 @@ pub struct Journal {
     pub faults: Vec<Fault>,
     /// Summed over the processes.
     pub profile: Profile,
+    /// Each different one, once for each process.
+    pub launches: Vec<LaunchNote>,
 }
 
 /// Takes the disk space now, while a lack of it can still be refused.
@@ -47,7 +51,9 @@ impl Journal {
         }
         let faults =
             entries.into_iter().filter_map(|entry| if let Entry::Fault(fault) = entry { Some(fault) } else { None });
-        Ok(Self { faults: faults.collect(), profile: read_profile(folder)? })
+        let launches = fs::read_to_string(folder.join(LAUNCHES_FILE)).unwrap_or_default();
+        let launches = launches.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        Ok(Self { faults: faults.collect(), profile: read_profile(folder)?, launches })
     }
 
     /// Whether a process is waiting for PyTorch's hooks to be compiled. That time must not count towards a hang.

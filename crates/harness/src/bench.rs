@@ -4,7 +4,7 @@ use tch::Device;
 
 use crate::{
     Error, Result,
-    check::{Verified, when},
+    check::{Audited, Verified, when},
     gpu,
     op::{Case, Costs, Identity, Implementation, Mode, Op, kind_name},
     report::{ClockKind, Phase, Record},
@@ -17,13 +17,24 @@ use crate::{
 
 /// A workload that remembers whether it was the one to fail.
 struct Watched<'a> {
-    workload: Box<dyn Workload + 'a>,
+    workload: Audited<'a>,
     has_failed: bool,
 }
 
 impl<'a> Watched<'a> {
     fn new(verified: &Verified<'a>, mode: Mode) -> Result<Self> {
-        Ok(Self { workload: verified.workload(mode)?, has_failed: false })
+        Ok(Self { workload: verified.audited(mode)?, has_failed: false })
+    }
+
+    /// The cause, if a closing run fails.
+    fn close(mut self, clock: &mut dyn Clock, passes: usize) -> Result<Option<String>> {
+        let closed = self.workload.close(&mut Stopwatch::idle(clock, passes));
+        // No closing run is a sample.
+        clock.take_spoiled();
+        match closed.map_err(when("in the runs that follow the timed ones")) {
+            Err(Error::Failed(cause)) => Ok(Some(cause)),
+            other => other.map(|()| None),
+        }
     }
 }
 
@@ -146,14 +157,23 @@ pub fn time(
         }
         (other, _) => other?,
     };
-    drop(contestants);
+    let mut late_faults = Vec::new();
+    for ((contestant, verified), phases) in contestants.into_iter().zip(verified).zip(&measured) {
+        let passes = phases.first().and_then(|phase| phase.passes).unwrap_or(1);
+        // Another's fault may have ended its device.
+        let can_run = verified.implementation().why_lost().is_none();
+        late_faults.push(if can_run { contestant.close(clock, passes)? } else { None });
+    }
     let mut others = measured.split_off(verified.len()).into_iter().flatten();
     let (control, product_control) = (control.and_then(|_| others.next()), product.and_then(|_| others.next()));
     let empty_kernel = others.next();
     let throttled = throttle.is_some_and(|throttle| throttle.clock_dropped());
 
-    let record = |(verified, mut phases): (&Verified, Vec<Phase>)| {
+    let record = |((verified, mut phases), failed): ((&Verified, Vec<Phase>), Option<String>)| {
         let record = untimed(verified);
+        if failed.is_some() {
+            return Ok(Record { failed, ..record });
+        }
         if let Some(reason) = verified.implementation().why_lost() {
             return Ok(Record { skipped: Some(reason), ..record });
         }
@@ -176,5 +196,5 @@ pub fn time(
             ..record
         })
     };
-    verified.iter().zip(measured).map(record).collect()
+    verified.iter().zip(measured).zip(late_faults).map(record).collect()
 }

@@ -19,6 +19,18 @@ pub const SETUP_FILE: &str = "setup";
 /// The extension of the files that each hold a `KernelProfile`. Their names sort by age.
 pub const PROFILE_EXTENSION: &str = "profile";
 
+/// The file with a line of JSON for each different [`LaunchNote`]. No verdict depends on it.
+pub const LAUNCHES_FILE: &str = "launches";
+
+/// That a kernel was launched.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LaunchNote {
+    /// The kernel's name.
+    pub kernel: String,
+    /// The grid and the block, if they were refused.
+    pub refused: Option<String>,
+}
+
 /// The start of [`ENTRIES_FILE`].
 #[derive(Debug)]
 #[repr(C)]

@@ -31,8 +31,19 @@ class Passes:
             leaf.requires_grad_(name in wanted).grad = None
         self.bound, self.forward, self.is_direct = bound, bound.forward, is_direct
         self.leaves = [bound.leaves[name] for name in wanted]
-        self.incoming = {output: incoming.get(subject.incoming_name(output)) for output in self.outputs(self.forward())}
-        self.incoming = {output: gradient for output, gradient in self.incoming.items() if gradient is not None}
+        self.wanted, self.has_backward = wanted, bool(wanted)
+        self.incoming_of: Callable[[str], Any] = lambda output: incoming.get(subject.incoming_name(output))
+        # What the last timed forward and backward returned.
+        self.results: tuple[Any, Any] | None = None
+
+    def take_results(self) -> tuple[Any, Any] | None:
+        results, self.results = self.results, None
+        return results
+
+    def named(self, returned: Any, gradients: Any) -> Tensors:
+        """`gradients` is what backward returned, which is nothing unless it is direct."""
+        pairs = zip(self.wanted, gradients or [leaf.grad for leaf in self.leaves], strict=True)
+        return self.outputs(returned) | {f"d_{name}": gradient for name, gradient in pairs if gradient is not None}
 
     def outputs(self, returned: Any) -> Tensors:
         return self.bound.name_outputs(returned)
@@ -40,17 +51,13 @@ class Passes:
     def prepare_backward(self, returned: Any) -> Callable[[], Any]:
         """All that is ours happens here, before the clock starts."""
         named = self.outputs(returned)
-        used = [name for name in self.incoming if named[name].requires_grad]
-        outputs, incoming = [named[name] for name in used], [self.incoming[name] for name in used]
+        used = [name for name in named if named[name].requires_grad and self.incoming_of(name) is not None]
+        outputs, incoming = [named[name] for name in used], [self.incoming_of(name) for name in used]
         if self.is_direct:
             return functools.partial(torch.autograd.grad, outputs, self.leaves, incoming, allow_unused=True)
         return lambda: functools.reduce(operator.add, map(Tensor.sum, outputs)).backward()  # type: ignore[no-untyped-call]
 
     def clear(self) -> None:
-        for parameter in self.bound.parameters:
-            parameter.grad = None
-
-    def clear_all(self) -> None:
         for leaf in self.leaves:
             leaf.grad = None
 
@@ -62,20 +69,21 @@ class Passes:
         return results
 
 
-def by_wall(passes: Passes, has_backward: bool, wait: Callable[[], object]) -> Run:
+def by_wall(passes: Passes, wait: Callable[[], object]) -> Run:
     passes.clear()
     wait()
     started = perf_counter()
     returned = passes.forward()
     wait()
     run: Run = [perf_counter() - started]
-    if has_backward:
+    gradients = None
+    if passes.has_backward:
         backward = passes.prepare_backward(returned)
         started = perf_counter()
         gradients = backward()
         wait()
         run.append(perf_counter() - started)
-        del gradients
+    passes.results = returned, gradients
     return run
 
 
@@ -99,14 +107,14 @@ def between_events(work: Callable[[], Any], hold_seconds: float) -> tuple[Any, f
 
 
 class EventClock:
-    def __init__(self, passes: Passes, has_backward: bool, count: int, flushes: bool) -> None:
-        self.passes, self.has_backward, self.count = passes, has_backward, count
+    def __init__(self, passes: Passes, count: int, flushes: bool) -> None:
+        self.passes, self.has_backward, self.count = passes, passes.has_backward, count
         cache_bytes = cuda.get_device_properties().L2_cache_size
         self.flush = torch.empty(FLUSHED_CACHES * cache_bytes, dtype=torch.uint8, device="cuda") if flushes else None
         # First calls load modules and allocate, which may wait for the device.
         for _ in range(REHEARSALS):
             for returned in [passes.forward() for _ in range(count)]:
-                if has_backward:
+                if self.has_backward:
                     passes.prepare_backward(returned)()
 
     def phase(self, works: list[Callable[[], Any]]) -> tuple[list[Any], float | None]:
@@ -125,17 +133,20 @@ class EventClock:
     def __call__(self) -> Run:
         returned, forward = self.phase([self.passes.forward] * self.count)
         if not self.has_backward:
+            self.passes.results = returned[-1], None
             return [forward]
-        return [forward, self.phase(list(map(self.passes.prepare_backward, returned)))[1]]
+        gradients, backward = self.phase(list(map(self.passes.prepare_backward, returned)))
+        self.passes.results = returned[-1], gradients[-1]
+        return [forward, backward]
 
 
 class GraphClock:
     """As in Rust, each phase of each run is captured afresh on a side stream, uploaded, and launched once."""
 
-    def __init__(self, passes: Passes, has_backward: bool, count: int) -> None:
+    def __init__(self, passes: Passes, count: int) -> None:
         if not hasattr(cuda.CUDAGraph, "raw_cuda_graph_exec"):
             raise Unavailable(f"PyTorch {torch.__version__} is too old for --clock graph-replay; use 2.11 or newer")
-        self.passes, self.has_backward, self.count = passes, has_backward, count
+        self.passes, self.has_backward, self.count = passes, passes.has_backward, count
         self.stream, self.pool = cuda.Stream(), cuda.graph_pool_handle()
         self.graphs: list[Any] = []
         cuda.synchronize()
@@ -144,11 +155,11 @@ class GraphClock:
         self.require_whole_capture()
 
     def require_whole_capture(self) -> None:
-        self.passes.clear_all()
+        self.passes.clear()
         eager = self.both(1, lambda work: work())
         cuda.synchronize()
         expected = [one.clone() for one in eager]
-        self.passes.clear_all()
+        self.passes.clear()
         results = self.capture_run(1)
         for result in results:
             result.data.zero_()
@@ -163,6 +174,7 @@ class GraphClock:
 
     def capture_run(self, count: int) -> list[Tensor]:
         # The pool lasts only while a graph uses it.
+        self.passes.take_results()
         previous, self.graphs = self.graphs, []
         results = self.both(count, self.capture)
         del previous
@@ -185,13 +197,14 @@ class GraphClock:
         """The last pass's outputs and gradients. `run` is given each phase."""
         with cuda.stream(self.stream):
             returned = run(lambda: [self.passes.forward() for _ in range(count)])
-            results = list(self.passes.outputs(returned[-1]).values())
+            results, gradients = list(self.passes.outputs(returned[-1]).values()), None
             if self.has_backward:
                 backwards = list(map(self.passes.prepare_backward, returned))
                 gradients = run(lambda: self.passes.run_each(backwards))[-1]
                 gradients = gradients or [leaf.grad for leaf in self.passes.leaves]
                 # The gradient of a sum can be one element, expanded, which cannot be overwritten.
                 results += [one for one in gradients if one is not None and one.is_contiguous()]
+        self.passes.results = returned[-1], gradients
         return [result.detach() for result in results]
 
     def launch(self) -> list[float]:
@@ -202,12 +215,12 @@ class GraphClock:
         return [seconds / self.count for seconds in self.launch()]
 
 
-def clock_of(kind: str, passes: Passes, has_backward: bool, count: int, device: torch.device) -> Callable[[], Run]:
+def clock_of(kind: str, passes: Passes, count: int, device: torch.device) -> Callable[[], Run]:
     """`count` is the number of passes in a reading."""
     for leaf in passes.leaves:
         forget_stream(leaf)
     if kind == "wall":
-        return functools.partial(by_wall, passes, has_backward, cuda.synchronize if device.type == "cuda" else tuple)
+        return functools.partial(by_wall, passes, cuda.synchronize if device.type == "cuda" else tuple)
     if kind == "graph-replay":
-        return GraphClock(passes, has_backward, count)
-    return EventClock(passes, has_backward, count, flushes=kind == "device-flushed")
+        return GraphClock(passes, count)
+    return EventClock(passes, count, flushes=kind == "device-flushed")

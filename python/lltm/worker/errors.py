@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 MOST_CHARACTERS = 4000
-LIBRARY_FOLDERS = [str(Path(__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
+LIBRARY_FOLDERS = [str(Path(__file__).parents[1]), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")]
 
 
 class Refused(Exception):
@@ -20,7 +20,7 @@ class Unavailable(Exception):
 
 
 class Fault(Exception):
-    """The user's implementation is wrong. `defect` is a `Defect` of src/op/fault.rs."""
+    """The user's implementation is wrong. `defect` is a `Defect` of the harness's op/fault.rs."""
 
     def __init__(self, defect: Any, message: str) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Tensors to and from the file that both processes share. src/worker/python/exchange.rs is the other side."""
+"""Tensors to and from the file that both processes share. The harness's exchange.rs is the other side."""
 
 from __future__ import annotations
 
@@ -45,9 +45,19 @@ class Exchange:
             memory.copy_(on_host)
         return view
 
+    def memory_of(self, place: Place) -> Tensor:
+        return self.mirrors[place["name"]][1]
+
+    def receive_copy(self, place: Place, device: torch.device) -> Tensor:
+        """A dense tensor that is no mirror."""
+        tensor = torch.empty(place["sizes"], dtype=getattr(torch, place["dtype"]))
+        self.file.seek(place["start"])
+        self.file.readinto(bytes_of(tensor))
+        return tensor.to(device)
+
     def hand_back(self, place: Place) -> None:
         """The allocation as it is now, so that lltm-bench sees any write to it."""
-        on_host = self.mirrors[place["name"]][1].cpu()
+        on_host = self.memory_of(place).cpu()
         self.file.seek(place["start"])
         self.file.write(bytes_of(on_host))
         self.file.flush()

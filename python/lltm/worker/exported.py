@@ -31,7 +31,7 @@ class ExportedSession(Session):
         if self.program.example_inputs is None:
             raise Refused(f"{path}: it was saved without its example inputs")
         self.arguments, self.structure = pytree.tree_flatten(self.program.example_inputs)
-        return {"sizes": [], "elements": 0, "names": {}}
+        return {"sizes": [], "names": {}}
 
     def examples(self) -> list[Place]:
         named = zip(self.program.graph_signature.user_inputs, self.arguments)

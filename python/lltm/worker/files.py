@@ -7,7 +7,7 @@ import importlib.util
 import linecache
 import sys
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from .errors import Refused
@@ -24,6 +24,16 @@ def bound_names(node: ast.AST) -> list[str]:
     return [name for child in ast.iter_child_nodes(node) for name in bound_names(child)]
 
 
+def defined_names(statement: ast.stmt) -> set[str]:
+    is_definition = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+    return {getattr(statement, "name", "")} if is_definition else set(bound_names(statement))
+
+
+def read_names(statement: ast.stmt) -> set[str]:
+    """Also inside its functions, since a later statement may call one."""
+    return {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+
+
 def literal(name: str, text: str) -> ast.expr:
     try:
         return ast.parse(repr(ast.literal_eval(text)), mode="eval").body
@@ -31,10 +41,10 @@ def literal(name: str, text: str) -> ast.expr:
         raise Refused(f"--set {name}={text}: expected a number, or another Python literal such as (3,4)") from None
 
 
-def with_values(tree: ast.Module, values: dict[str, str]) -> ast.Module:
+def with_values(statements: list[ast.stmt], values: dict[str, str]) -> ast.Module:
     """Assigns each value again after every statement that binds its name, so that sizes derived from it follow."""
     body: list[ast.stmt] = []
-    for statement in tree.body:
+    for statement in statements:
         body.append(statement)
         for name in values.keys() & bound_names(statement):
             assignment = ast.Assign([ast.Name(name, ast.Store())], literal(name, values[name]))
@@ -45,11 +55,29 @@ def with_values(tree: ast.Module, values: dict[str, str]) -> ast.Module:
 class UserFile:
     def __init__(self, path: str, values: dict[str, str]) -> None:
         self.path = path
-        source = Path(path).read_bytes()
-        tree = ast.parse(source, path)
-        self.names = list(dict.fromkeys(name for statement in tree.body for name in bound_names(statement)))
-        self.code = compile(with_values(tree, values), path, "exec", dont_inherit=True)
+        self.source = Path(path).read_bytes()
+        self.statements = ast.parse(self.source, path).body
+        self.names = list(dict.fromkeys(name for statement in self.statements for name in bound_names(statement)))
+        self.values = values
+        # The names that `resize` has changed for now.
+        self.resized: set[str] = set()
+        self.code = self.compiled(self.statements, values)
         self.module = ModuleType("")
+
+    def compiled(self, statements: list[ast.stmt], values: dict[str, str]) -> CodeType:
+        return compile(with_values(statements, values), self.path, "exec", dont_inherit=True)
+
+    def resize(self, values: dict[str, str]) -> None:
+        """Replaces these values until the next call. Only the statements that depend on one run again."""
+        self.resized |= values.keys()
+        changed, again = self.resized & set(self.names), []
+        for statement in self.statements:
+            is_future = isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
+            if is_future or changed & (defined_names(statement) | read_names(statement)):
+                again.append(statement)
+                changed |= defined_names(statement)
+        exec(self.compiled(again, self.values | values), vars(self.module))  # noqa: S102 (running it is the job)
+        self.resized = set(values)
 
     def run(self) -> None:
         """As an import would, so that `if __name__ == "__main__"` is left out."""
@@ -80,3 +108,9 @@ class UserFile:
         }
         is_size = {name: all(type(size) is int and 0 <= size < 2**63 for size in lists[name]) for name in lists}
         return {name: sizes for name, sizes in lists.items() if sizes and is_size[name]}
+
+    def free_sizes(self) -> list[str]:
+        """Those that are not computed from another."""
+        sizes = self.sizes()
+        derived = {name for one in self.statements if read_names(one) & sizes.keys() for name in bound_names(one)}
+        return [name for name in sizes if name not in derived]

@@ -40,36 +40,47 @@ def name_outputs(returned: Any) -> Tensors:
 
 
 class Model:
-    def __init__(self, model_class: Any, path: str, reference: Reference, seed: int) -> None:
+    def __init__(self, model_class: Any, path: str, reference: Reference, seed: int, device: str) -> None:
+        """`device` is where it is going to run."""
         self.model_class, self.path, self.reference, self.seed = model_class, path, reference, seed
         original = reference.construct(reference.model_class, seed)
         self.parameter_shapes = shapes(dict(original.named_parameters()))
         self.buffer_shapes = shapes(float_buffers(original))
         # Arguments that are no tensors keep the values that they have here.
         self.arguments, _ = reference.draw_arguments(original, seed)
-        self.instances: dict[tuple[torch.device, bool], nn.Module] = {}
-        self.pairs(self.instance(torch.device("cpu"), is_double=False))
+        self.instances: dict[tuple[torch.device, torch.dtype | None, bool], nn.Module] = {}
+        self.unused = original if model_class is reference.model_class else self.construct(device)
+        self.pairs(self.unused)
 
     def incoming_name(self, output: str) -> str:
         return f"grad_{output}"
 
-    def instance(self, device: torch.device, is_double: bool) -> nn.Module:
-        def moved(tensor: Tensor) -> Tensor:
-            return tensor.to(device, torch.float64 if is_double and tensor.is_floating_point() else tensor.dtype)
+    def construct(self, device: str) -> nn.Module:
+        # Random numbers depend on the dtype that they are drawn in.
+        torch.set_default_dtype(torch.float32)
+        return self.reference.construct(self.model_class, self.seed, device)
 
-        if (device, is_double) not in self.instances:
-            # Random numbers depend on the dtype that they are drawn in.
-            torch.set_default_dtype(torch.float32)
-            model = self.reference.construct(self.model_class, self.seed).to(device)
+    def instance(self, device: torch.device, dtype: torch.dtype | None, is_eval: bool) -> nn.Module:
+        """`dtype` converts the tensors that it keeps. Without `is_eval`, each part has the mode that it was built in."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+        if (device, dtype, is_eval) not in self.instances:
+            model = (self.construct(device.type) if self.instances else self.unused).to(device, dtype)
             for part in model.modules():
                 vars(part).update({key: moved(one) for key, one in vars(part).items() if isinstance(one, Tensor)})
-            self.instances[device, is_double] = model.double() if is_double else model
-        return self.instances[device, is_double]
+            if is_eval:
+                model.eval()
+            self.instances[device, dtype, is_eval] = model
+        return self.instances[device, dtype, is_eval]
 
     def pairs(self, model: nn.Module) -> dict[str, str]:
         own = shapes(dict(model.named_parameters()))
         pairs = match(self.parameter_shapes, own)
-        if missing := [name for name in self.parameter_shapes if name not in pairs]:
+        missing = [name for name in self.parameter_shapes if name not in pairs]
+        # For inference it may keep a weight only in its packed form.
+        if missing and not self.reference.is_inference:
             listed = ", ".join(f"{name} {list(shape)}" for name, shape in own.items()) or "none"
             raise Refused(
                 f"{self.path}: no parameter can take the reference's `{missing[0]}` "
@@ -77,10 +88,12 @@ class Model:
             )
         return pairs
 
-    def bind(self, inputs: Tensors, device: torch.device) -> Bound:
-        floats = [tensor.dtype for tensor in inputs.values() if tensor.is_floating_point()]
-        is_double = bool(floats) and all(dtype == torch.float64 for dtype in floats)
-        model = self.instance(device, is_double)
+    def bind(self, inputs: Tensors, device: torch.device, is_eval: bool) -> Bound:
+        dtypes = {tensor.dtype for tensor in inputs.values() if tensor.is_floating_point()}
+        is_double = dtypes == {torch.float64}
+        # What it has packed must follow its weights into 16 bits.
+        follows = is_double or (self.reference.is_inference and len(dtypes) == 1 and torch.float32 not in dtypes)
+        model = self.instance(device, dtypes.pop() if follows else None, is_eval)
         torch.set_default_dtype(torch.float64 if is_double else torch.float32)
         parameters = {name: adopt(model.get_parameter(own), inputs[name]) for name, own in self.pairs(model).items()}
         buffers = match(self.buffer_shapes, shapes(float_buffers(model)))
@@ -93,6 +106,5 @@ class Model:
             forward=partial(model, *arguments),
             name_outputs=name_outputs,
             leaves=inputs | parameters,
-            parameters=list(parameters.values()),
             buffers=lambda: {name: model.get_buffer(own) for name, own in buffers.items()},
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import random
 import sys
@@ -12,11 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from .devices import Redirection
 from .errors import Refused
 from .files import UserFile
 from .subject import Tensors
+from .weights import constants_scattered
 
 
 @dataclass(frozen=True)
@@ -48,30 +50,27 @@ def leaves_of(value: Any) -> list[Any]:
     return found
 
 
-def count_elements(value: Any) -> int:
-    return sum(leaf.numel() for leaf in leaves_of(value) if isinstance(leaf, Tensor))
-
-
-class LargestResult(TorchFunctionMode):
-    elements = 0
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, Tensor):
-            self.elements = max(self.elements, result.untyped_storage().nbytes() // result.element_size())
-        return result
+def on_cpu(file: UserFile) -> contextlib.AbstractContextManager[Any]:
+    """The true answers are computed on the CPU, also for a reference that names a GPU."""
+    return Redirection("cpu") if b"cuda" in file.source else contextlib.nullcontext()
 
 
 class Reference:
-    def __init__(self, file: UserFile, name: str) -> None:
-        self.path = file.path
+    def __init__(self, file: UserFile, name: str, is_inference: bool = False) -> None:
+        self.path, self.is_inference = file.path, is_inference
+        self.on_cpu = functools.partial(on_cpu, file)
         self.model_class = file.get(name, ". Choose one with --reference FILE.py:NAME")
         self.get_inputs = file.get("get_inputs")
         self.get_init_inputs = getattr(file.module, "get_init_inputs", list)
 
-    def construct(self, model_class: Any, seed: int) -> nn.Module:
+    def construct(self, model_class: Any, seed: int, device: str = "cpu") -> nn.Module:
+        """`device` is where it is going to run."""
         seed_everything(seed)
-        model = model_class(*self.get_init_inputs())
+        with (
+            self.on_cpu() if device == "cpu" else contextlib.nullcontext(),
+            constants_scattered() if self.is_inference else contextlib.nullcontext(),
+        ):
+            model = model_class(*self.get_init_inputs())
         if not isinstance(model, nn.Module):
             raise Refused(f"`{model_class.__name__}` gives a {type(model).__name__}; expected a torch.nn.Module")
         return model
@@ -79,7 +78,8 @@ class Reference:
     def draw_arguments(self, model: nn.Module, seed: int) -> tuple[list[Any], Tensors]:
         """The arguments with a `Slot` for each tensor, and the tensors, named as `forward` names them."""
         seed_everything(seed)
-        arguments = self.get_inputs()
+        with self.on_cpu():
+            arguments = self.get_inputs()
         if not isinstance(arguments, list | tuple):
             raise Refused(f"{self.path}: get_inputs() returned a {type(arguments).__name__}; expected a list")
         parameters = inspect.signature(model.forward).parameters.values()
@@ -95,15 +95,3 @@ class Reference:
             return Slot(name)
 
         return [map_leaves(one, name, set_aside) for one, name in zip(arguments, names, strict=False)], tensors
-
-    def estimate_elements(self) -> float:
-        """Of the inputs, the parameters and the largest result, found without allocating any."""
-        elements, largest = 0, LargestResult()
-        # Code that needs values cannot run on the meta device. What was counted until then still holds.
-        with contextlib.suppress(Exception), torch.device("meta"), largest:
-            arguments = self.get_inputs()
-            elements += count_elements(arguments)
-            model = self.model_class(*self.get_init_inputs())
-            elements += count_elements(model.state_dict())
-            model(*arguments)
-        return float(elements + largest.elements)

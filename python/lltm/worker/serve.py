@@ -83,7 +83,7 @@ class Server:
         except Fault as fault:
             return {"Failed": {"defect": fault.defect, "message": str(fault)}}
         except BaseException as error:  # noqa: BLE001 (the user's code may raise anything, and call sys.exit)
-            return self.reply_to(error, is_running=kind not in ("Load", "Construct", "Feed"))
+            return self.reply_to(error, is_running=kind not in ("Load", "Fit", "Construct", "Feed"))
 
     def reply_to(self, error: BaseException, is_running: bool) -> Any:
         message = errors.describe(error, self.paths)
@@ -101,6 +101,8 @@ class Server:
 def main() -> None:
     # A shell's background job ignores SIGINT, by which lltm-bench lets a build remove its lock.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # An environment that is not activated has its ninja beside its interpreter.
+    os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     server = Server()
     with contextlib.suppress(KeyboardInterrupt, ConnectionError):

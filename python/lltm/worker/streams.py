@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .errors import Refused
+from .errors import Fault, Refused
 
 # PyTorch hands out this many streams of each priority, in turn.
 POOL_SIZE = 32
@@ -26,6 +26,21 @@ cuda: Any = torch.cuda
 def call_driver(function: str, *arguments: Any) -> None:
     if status := getattr(ctypes.CDLL("libcuda.so.1"), function)(*arguments):
         raise RuntimeError(f"the CUDA driver answered {status} to {function}")
+
+
+@functools.cache
+def runtime() -> ctypes.CDLL:
+    """The one that PyTorch has loaded, which its extensions share."""
+    library = ctypes.CDLL(f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}")
+    library.cudaGetErrorString.restype = ctypes.c_char_p
+    return library
+
+
+def require_launches() -> None:
+    """A launch that is refused raises nothing. It only leaves its output unwritten."""
+    if status := runtime().cudaGetLastError():
+        cause = runtime().cudaGetErrorString(status).decode()
+        raise Fault("Launch", f"a kernel's launch was refused, and nothing checked for it: {cause}")
 
 
 def upload(graph: Any, stream: Any) -> None:
@@ -51,6 +66,21 @@ def hold(stream: Any, limit_seconds: float) -> Iterator[None]:
         release.close()
         cuda.synchronize()
         libc.fclose(file)
+
+
+@contextlib.contextmanager
+def inputs_late(memories: list[torch.Tensor], limit_seconds: float) -> Iterator[None]:
+    """The memories hold zeros until the block has ended, and the current stream has restored them. So work that does
+    not wait for that stream reads zeros."""
+    saved = [memory.clone() for memory in memories]
+    for memory in memories:
+        memory.zero_()
+    cuda.synchronize()
+    with hold(cuda.current_stream(), limit_seconds):
+        for memory, values in zip(memories, saved, strict=True):
+            memory.copy_(values)
+        yield
+        time.sleep(PROBE_SECONDS)
 
 
 def priorities() -> range:

@@ -21,14 +21,14 @@ class Bound:
     name_outputs: Callable[[Any], Tensors]
     # By input, the tensor that gets its gradient.
     leaves: Tensors
-    # Their gradients are cleared between timed runs.
-    parameters: list[Tensor]
     # What a call may update, such as running statistics.
     buffers: Callable[[], Tensors] = field(default=dict)
 
 
 class Subject(Protocol):
-    def bind(self, inputs: Tensors, device: torch.device) -> Bound: ...
+    """A reference makes one of any module. An op that is built in supplies its own, as `Adapter`."""
+
+    def bind(self, inputs: Tensors, device: torch.device, is_eval: bool) -> Bound: ...
 
     def incoming_name(self, output: str) -> str: ...
 

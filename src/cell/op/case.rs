@@ -42,12 +42,13 @@ pub fn leaves(case: &Case, device: Device) -> Result<NamedTensors> {
         .map(|_, tensor| Ok(tensor.f_to_device_(device, tensor.kind(), false, true)?.f_set_requires_grad(true)?))
 }
 
-/// Bytes that checking and timing a shape may hold at once: several copies of each tensor, most in f64.
+/// Bytes that checking and timing a shape may hold at once: several copies of each tensor, most in f64, and as
+/// many again for the tolerances and for the timed runs' true answers.
 pub fn memory_needed(shape: Shape) -> f64 {
     let [batch, features, state, steps] =
         [shape.batch, shape.features, shape.state, shape.step_count()].map(|size| size as f64);
     let graph_per_step = 30_000.0;
-    8.0 * (16.0 * 3.0 * state * (state + features) + steps * batch * (50.0 * state + 20.0 * features))
+    2.0 * 8.0 * (16.0 * 3.0 * state * (state + features) + steps * batch * (50.0 * state + 20.0 * features))
         + steps * graph_per_step
 }
 
@@ -78,7 +79,7 @@ pub fn generate(shape: Shape, dtype: Dtype, values: Values, seed: u64) -> Result
         let _ = inputs["bias"].f_chunk(3, 1)?[2].f_fill_(candidate)?;
         incoming = incoming.map(|_, gradient| Ok(gradient.f_ones_like()?))?;
     }
-    Case { inputs, incoming, dimensions: shape.into() }.to_kind(dtype.kind())
+    Case::new(inputs, incoming, shape.into()).to_kind(dtype.kind())
 }
 
 fn random_incoming(random: &mut Random, shape: Shape, scale: f64) -> Result<NamedTensors> {
@@ -109,7 +110,7 @@ pub fn read(path: &Path, dtype: Option<Dtype>, seed: Option<u64>) -> Result<(Cas
     if let Some(seed) = seed.filter(|_| gradients.is_empty()) {
         gradients = random_incoming(&mut Random::new(seed), problem.shape, 1.0)?;
     }
-    let case = Case { inputs: given, incoming: gradients, dimensions: problem.shape.into() };
+    let case = Case::new(given, gradients, problem.shape.into());
     Ok((case.map(|_, tensor| Ok(tensor.f_to_kind(problem.dtype.kind())?.f_contiguous()?))?, file.others))
 }
 

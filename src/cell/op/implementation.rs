@@ -2,19 +2,25 @@
 
 use tch::{Device, Tensor};
 
-use super::{OUTPUT_NAMES, incoming, inputs, workload::CellWorkload};
+use super::{OUTPUT_NAMES, incoming, inputs, workload::CellCalls};
 use crate::{
     Result,
     cell::{Cell, Direct, PerInput},
     gpu::{self, Target},
-    op::{Attempt, Call, Case, Dimensions, Identity, Implementation, Mode, NamedTensors, Route, gradient_name},
-    timing::Workload,
+    op::{
+        Abilities, Attempt, Call, Dimensions, Identity, Implementation, NamedTensors, Route, TimedCalls, Timetable,
+        gradient_name,
+    },
     torch,
 };
 
 impl Implementation for Cell {
     fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities { has_direct_calls: true, ..Abilities::default() }
     }
 
     fn device(&self) -> Device {
@@ -39,8 +45,8 @@ impl Implementation for Cell {
         Ok(answers)
     }
 
-    fn workload(&self, case: &Case, mode: Mode) -> Result<Box<dyn Workload + '_>> {
-        Ok(Box::new(CellWorkload::new(self, case, mode)?))
+    fn timed_calls(&self, timetable: &Timetable) -> Result<Box<dyn TimedCalls + '_>> {
+        Ok(Box::new(CellCalls::new(self, timetable)?))
     }
 
     fn has_backward(&self) -> bool {
@@ -58,15 +64,12 @@ impl Cell {
         let forward = direct.forward(inputs, !call.wanted.is_empty())?;
         // A fault is then known to be one pass's.
         gpu::synchronize(self.device)?;
-        let mut answers = named_outputs(&forward.new_h, &forward.new_cell)?;
-        if !call.wanted.is_empty() {
-            let wanted = PerInput::NAMES.map(|name| call.wanted.contains(&name));
-            let gradients = direct.backward(inputs, &forward, incoming(&call.case.incoming), wanted)?;
-            for (name, gradient) in PerInput::GRADIENT_NAMES.zip(gradients) {
-                gradient.into_iter().for_each(|gradient| answers.insert(name, gradient));
-            }
+        if call.wanted.is_empty() {
+            return named_outputs(&forward.new_h, &forward.new_cell);
         }
-        Ok(answers)
+        let wanted = PerInput::NAMES.map(|name| call.wanted.contains(&name));
+        let gradients = direct.backward(inputs, &forward, incoming(&call.case.incoming), wanted)?;
+        named_answers(&forward.new_h, &forward.new_cell, gradients.into_array())
     }
 }
 
@@ -91,4 +94,13 @@ pub fn through_autograd(
 
 fn named_outputs(new_h: &Tensor, new_cell: &Tensor) -> Result<NamedTensors> {
     Ok(OUTPUT_NAMES.into_iter().zip([new_h.f_detach()?, new_cell.f_detach()?]).collect())
+}
+
+/// `gradients` are in the order of the inputs.
+pub fn named_answers(new_h: &Tensor, new_cell: &Tensor, gradients: [Option<Tensor>; 5]) -> Result<NamedTensors> {
+    let mut answers = named_outputs(new_h, new_cell)?;
+    for (name, gradient) in PerInput::GRADIENT_NAMES.into_array().into_iter().zip(gradients) {
+        gradient.into_iter().for_each(|gradient| answers.insert(name, gradient));
+    }
+    Ok(answers)
 }

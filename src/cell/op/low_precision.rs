@@ -1,16 +1,21 @@
 //! What 16-bit storage and TF32 add to the LLTM's tolerance. See `docs/methods/checking.md`.
 
+use std::collections::HashMap;
+
 use tch::{Kind, Tensor};
 
-use super::{INPUT_NAMES, implementation::through_autograd, tolerance::cannot_be_judged};
+use super::{INPUT_NAMES, implementation::through_autograd};
 use crate::{
     Error, Result,
     cell::{
         Dtype, PerInput, Shape,
         naive::{self, Arithmetic},
     },
-    check::{largest_finite, values},
-    op::{Call, Case, Expected, NamedTensors, Precision},
+    check::{
+        tolerance::{Tolerance, errors, largest_of},
+        values,
+    },
+    op::{Call, Case, NamedTensors, Precision},
     torch,
 };
 
@@ -36,6 +41,20 @@ pub enum Rounding {
     Tf32,
 }
 
+pub struct Allowance {
+    precision: Precision,
+    /// For each element of each answer, the worst simulated error with its margin.
+    errors: HashMap<String, Vec<f64>>,
+}
+
+impl Allowance {
+    pub fn add_to(&self, answer: &str, tolerance: &mut Tolerance) {
+        tolerance.allow_relative(self.precision.epsilon, largest_of(tolerance.truth()));
+        tolerance.allow_absolute(self.precision.epsilon * self.precision.smallest_normal);
+        tolerance.allow_errors(&self.errors[answer], f64::INFINITY);
+    }
+}
+
 impl Rounding {
     pub fn of(case: &Case) -> Option<Self> {
         match Dtype::of(case.kind())? {
@@ -44,8 +63,8 @@ impl Rounding {
         }
     }
 
-    /// Widens each tolerance by what this rounding does to the naive implementation.
-    pub fn allow_for(self, case: &Case, answers: &mut [Expected]) -> Result<()> {
+    /// What this rounding does to the naive implementation.
+    pub fn allowance(self, case: &Case, truth: &NamedTensors) -> Result<Allowance> {
         let shape = Shape::from(&case.dimensions);
         let is_long = shape.step_count() > MOST_TAME_STEPS;
         // libtorch has no TF32 dtype. bf16 has its range, and errors scale with epsilon; twice, as cards may truncate.
@@ -53,15 +72,16 @@ impl Rounding {
             Self::Stored(dtype) => (dtype, dtype.precision(), 1.0),
             Self::Tf32 => (Dtype::Bf16, Precision::TF32, 2.0 * Precision::TF32.epsilon / Precision::BF16.epsilon),
         };
-        let is_small = answers.iter().any(|answer| (1..SMALL_ELEMENTS).contains(&answer.values.numel()));
+        let is_small = truth.iter().any(|(_, answer)| (1..SMALL_ELEMENTS).contains(&answer.numel()));
         let (usual_runs, margin) = if is_long { (RUNS_WHEN_LONG, MARGIN_WHEN_LONG) } else { (RUNS, MARGIN) };
         let runs = if is_small { RUNS_WHEN_SMALL } else { usual_runs };
 
-        let mut allowances = vec![0.0_f64; answers.len()];
+        let mut worst: HashMap<String, Vec<f64>> = HashMap::new();
         let mut allow = |found: NamedTensors, margin: f64| {
-            for (answer, allowance) in answers.iter().zip(&mut allowances) {
-                *allowance =
-                    allowance.max(margin * largest_finite(values(&found[&answer.name].f_sub(&answer.values)?)?));
+            for (name, answer) in truth.iter() {
+                let errors = errors(&values(&found[name])?, &values(answer)?, margin);
+                let worst = worst.entry(name.into()).or_insert_with(|| vec![0.0; errors.len()]);
+                worst.iter_mut().zip(errors).for_each(|(worst, error)| *worst = worst.max(error));
             }
             Ok::<_, Error>(())
         };
@@ -73,15 +93,7 @@ impl Rounding {
             // It follows a card's every rounding, so the one step that is allowed anyway is margin enough.
             allow(as_module_on_a_card(case)?, 1.0)?;
         }
-        for (answer, allowance) in answers.iter_mut().zip(allowances) {
-            let largest = largest_finite(values(&answer.values)?);
-            answer.tolerance += precision.epsilon * (largest + precision.smallest_normal) + allowance;
-            answer.is_vacuous = largest > 0.0 && largest <= answer.tolerance;
-            if answer.is_vacuous && is_long {
-                return Err(cannot_be_judged(shape, &answer.name));
-            }
-        }
-        Ok(())
+        Ok(Allowance { precision, errors: worst })
     }
 
     /// Scaled by another `factor`, each value lies elsewhere between its neighbours in the narrow type.

@@ -16,10 +16,10 @@ pub use counts::Counts;
 pub use suite::{HUGE_SHAPES, Recipe, sequence_suite, suite};
 pub use tunable::{Kernels, Tunable};
 
-use super::{PerInput, Shape};
+use super::{Dtype, PerInput, Shape};
 use crate::{
     Result,
-    op::{Case, Cost, Costs, Dimensions, Input, Op, Output, Role, Signature, Solution},
+    op::{Adapter, Case, Cost, Costs, Dimensions, Input, Op, Output, Role, Signature, Solution},
 };
 
 pub const INPUT_NAMES: [&str; 5] = {
@@ -79,6 +79,19 @@ impl Op for LltmOp {
         let steps = if is_coarse { low_precision::MOST_TAME_STEPS } else { tolerance::MOST_TAME_STEPS };
         let opening = || Ok((format!("the first {steps} steps"), case::cropped(case, shape.over(Some(steps)))?));
         (shape.step_count() > steps).then(opening).transpose()
+    }
+
+    fn clearer_values(&self, case: &Case) -> Result<Vec<(String, Case)>> {
+        let shape = Shape::from(&case.dimensions);
+        // A long sequence has its opening for this.
+        let shape = shape.over(shape.steps.map(|steps| steps.min(low_precision::MOST_TAME_STEPS)));
+        let dtype = Dtype::of(case.kind()).unwrap_or(Dtype::F32);
+        let usual = |seed| Ok((format!("usual values at {shape}"), generate(shape, dtype, Values::Normal, seed)?));
+        [0, 1].into_iter().map(usual).collect()
+    }
+
+    fn python_adapter(&self) -> Option<Adapter> {
+        Some(Adapter { source: include_str!("../../../python/lltm/_adapter.py"), usual_name: "LLTM" })
     }
 
     fn smaller(&self, dimensions: &Dimensions) -> Vec<Dimensions> {

@@ -1,12 +1,19 @@
-//! The LLTM's true answers, and how far from them a right implementation may be. See `docs/methods/checking.md`.
+//! The LLTM's true answers, and the evidence for its tolerance, which comes from an analysis of its sums.
 
 use tch::{Device, Kind, Tensor};
 
-use super::{INPUT_NAMES, inputs, low_precision::Rounding};
+use super::{
+    INPUT_NAMES, inputs,
+    low_precision::{self, Rounding},
+};
 use crate::{
     Error, Result,
     cell::{Cell, PerInput, Shape},
-    check::{largest_finite, values},
+    check::{
+        largest_finite,
+        tolerance::{Tolerance, errors, largest_of, quantile},
+        values,
+    },
     op::{Call, Case, Expected, Implementation, Part, Precision, gradient_name},
 };
 
@@ -18,6 +25,7 @@ const MOST_AMPLIFICATION: f64 = 100.0;
 pub const MOST_TAME_STEPS: usize = 128;
 /// Beyond this many, so it can with large weights.
 pub const MOST_SAFE_STEPS: usize = 8;
+const LARGEST_USUAL_CELL: f64 = 16.0;
 const MOST_AMPLIFICATION_WHEN_LONG: f64 = 2000.0;
 
 pub fn solve(case: &Case) -> Result<Vec<Expected>> {
@@ -31,31 +39,34 @@ pub fn solve(case: &Case) -> Result<Vec<Expected>> {
     let (scales, precision) = (Scales::of(case)?, Precision::of(kind).unwrap_or(Precision::F32).of_sums());
     let is_long = shape.step_count() > MOST_TAME_STEPS;
     let amplification = if is_long { MOST_AMPLIFICATION_WHEN_LONG } else { MOST_AMPLIFICATION };
+    let coarse = Rounding::of(case).map(|rounding| rounding.allowance(case, &truth)).transpose()?;
     let expected = |(name, tensor): (&str, &Tensor)| {
-        let (exact, single) = (values(tensor)?, values(&single[name])?);
-        // Both are in units of the dtype's epsilon. f64 has nothing finer to be measured against, so it borrows f32's.
-        let rounding = scales.rounding(name, largest_finite(exact.iter().copied()));
-        let naive =
-            largest_finite(exact.iter().zip(single).map(|(exact, single)| exact - single)) / Precision::F32.epsilon;
-        if shape.step_count() > MOST_SAFE_STEPS && 2.0 * naive > amplification * rounding {
+        let exact = values(tensor)?;
+        let largest = largest_of(&exact);
+        // f64 has nothing finer to be measured against, so it borrows f32's errors, in units of its own epsilon.
+        let naive = errors(&values(&single[name])?, &exact, NAIVE_MARGIN * precision.epsilon / Precision::F32.epsilon);
+        let Estimate { relative, absolute } = scales.rounding(name);
+        let most = amplification * precision.epsilon * (relative * largest + absolute);
+        if shape.step_count() > MOST_SAFE_STEPS && 2.0 * largest_of(&naive) / NAIVE_MARGIN > most {
             return Err(cannot_be_judged(shape, name));
         }
-        let epsilons = rounding + (NAIVE_MARGIN * naive).min(amplification * rounding);
+        // Each element is a sum of terms like the others', so a small one is what is left of those.
+        let median = quantile(exact.iter().copied(), 0.5);
+        let mut tolerance = Tolerance::new(exact, &[], median, precision);
+        tolerance.allow_relative(precision.epsilon * relative, largest);
+        tolerance.allow_absolute(precision.epsilon * absolute);
+        tolerance.allow_errors(&naive, most);
+        coarse.iter().for_each(|allowance| allowance.add_to(name, &mut tolerance));
         let gradient_of = INPUT_NAMES.into_iter().find(|input| gradient_name(input) == name);
-        Ok(Expected {
-            name: name.into(),
-            part: gradient_of.map_or(Part::Forward, |input| Part::Gradient(input.into())),
-            values: tensor.shallow_clone(),
-            kind,
-            tolerance: precision.epsilon * epsilons + precision.smallest_normal,
-            slack: None,
-            // Some hard cases ask for exact zeros.
-            is_vacuous: false,
-        })
+        let part = gradient_of.map_or(Part::Forward, |input| Part::Gradient(input.into()));
+        let answer = tolerance.finish(name, part, tensor, kind, &[]);
+        let is_long_and_coarse = coarse.is_some() && shape.step_count() > low_precision::MOST_TAME_STEPS;
+        if is_long_and_coarse && largest > 0.0 && answer.is_lost_in_rounding(&values(tensor)?) {
+            return Err(cannot_be_judged(shape, name));
+        }
+        Ok(answer)
     };
-    let mut answers = truth.iter().map(expected).collect::<Result<Vec<_>>>()?;
-    Rounding::of(case).map(|rounding| rounding.allow_for(case, &mut answers)).transpose()?;
-    Ok(answers)
+    truth.iter().map(expected).collect()
 }
 
 pub fn cannot_be_judged(shape: Shape, answer: &str) -> Error {
@@ -63,6 +74,13 @@ pub fn cannot_be_judged(shape: Shape, answer: &str) -> Error {
         "at {shape}, rounding grows from step to step until a right `{answer}` cannot be told from a wrong one, so \
          it cannot be judged; use fewer steps, smaller weights or another --seed"
     ))
+}
+
+/// Of an answer's rounding error, in units of epsilon.
+struct Estimate {
+    /// For each unit of an element's size.
+    relative: f64,
+    absolute: f64,
 }
 
 /// What the data alone says about rounding.
@@ -102,15 +120,15 @@ impl Scales {
         Ok(Self {
             shape,
             gate,
-            cell: largest_finite(values(old_cell)?).max(gate) * growth,
+            // A large old cell is in its own new cell, and tanh keeps it out of `new_h`.
+            cell: largest_finite(values(old_cell)?).min(LARGEST_USUAL_CELL).max(gate) * growth,
             d_gate: incoming * (1.0 + gate) * growth,
             weights: typical(weights)?,
             joined: typical(&joined)?,
         })
     }
 
-    /// In units of epsilon.
-    fn rounding(&self, answer: &str, largest: f64) -> f64 {
+    fn rounding(&self, answer: &str) -> Estimate {
         let (gates, rows) = (3.0 * self.shape.state as f64, self.shape.rows() as f64);
         // The length of the answer's own sum, and its size.
         let (terms, size) = match answer {
@@ -121,6 +139,6 @@ impl Scales {
             _ => (0.0, self.cell),
         };
         let length = terms + (self.shape.depth() + self.shape.step_count()) as f64;
-        (4.0 * length.sqrt() + 8.0 * self.gate) * largest + 8.0 * size
+        Estimate { relative: 4.0 * length.sqrt() + 8.0 * self.gate, absolute: 8.0 * size }
     }
 }

@@ -2,7 +2,10 @@
 
 mod replay;
 
-use std::path::{Path, PathBuf};
+use std::{
+    io::Write,
+    path::{Path, PathBuf},
+};
 
 use super::{
     cells::{CellArgs, DtypeArgs, ShapeArgs},
@@ -13,9 +16,10 @@ use super::{
 use crate::{
     Error, Result,
     check::{Agreement, Passes},
+    files,
     report::text::printable,
-    run::{Check, Checked, DEFAULT_SHAPE},
-    runner::{Event, Verdict, require_passed, stored::StoredAnswers},
+    run::{Check, Checked, DEFAULT_SHAPE, UserCode},
+    runner::{Event, Verdict, check_report, require_passed, stored::StoredAnswers},
     tensors,
 };
 
@@ -51,6 +55,15 @@ pub struct Args {
     /// Leave out the shapes with over 2^31 elements, at which a 32-bit index wraps
     #[arg(long)]
     skip_huge: bool,
+    /// Judge forward alone: in eval mode, with gradients off, and with weights that are fixed before a module is built
+    #[arg(long)]
+    inference: bool,
+    /// The module is meant for the reference's sizes alone: try no ragged ones, and do not shrink them
+    #[arg(long, requires = "reference")]
+    fixed_shape: bool,
+    /// Save each verdict, case and finding as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<OutputPath>,
     #[command(flatten)]
     cells: CellArgs,
     #[command(flatten)]
@@ -62,9 +75,13 @@ pub fn run(args: Args) -> Result<()> {
     if args.cells.kernel.is_some() && args.cells.plan.as_deref() == Some("library") {
         return Err(Error::Invalid("--plan library is for the built-in kernels; a --kernel file has one plan".into()));
     }
+    if args.inference && args.direction.contains(&Direction::Backward) {
+        return Err(Error::Invalid("--inference has no backward to check".into()));
+    }
+    let may_shrink = !args.fixed_shape && args.inputs.is_none();
     let check = Check {
         choice: args.cells.choice(),
-        code: args.modules.code(),
+        code: UserCode { is_inference: args.inference, may_shrink, ..args.modules.code() },
         numbers: args.dtype.numbers(),
         shape: args.shape.given(DEFAULT_SHAPE),
         inputs: args.inputs.clone(),
@@ -73,27 +90,73 @@ pub fn run(args: Args) -> Result<()> {
         all_values: args.all_values,
         stops_at_first_failure: args.one_failure,
         skips_huge: args.skip_huge,
+        has_fixed_shape: args.fixed_shape,
     };
     // Only the first failure goes where the user asked.
     let mut failure_path = args.save_failure.as_deref();
-    let Checked { verdicts, stored, has_untried_values } =
-        check.run(&mut |event| args.print(event, &mut failure_path))?;
-    args.inputs.iter().try_for_each(|path| print_stored(path, &stored))?;
-    verdicts.iter().filter(|verdict| !verdict.has_failed).try_for_each(print_pass)?;
-    require_passed(&verdicts)?;
-    if !stored.faults.is_empty() {
-        return Err(Error::Failed("the answers in --inputs failed the check".into()));
-    }
-    if has_untried_values {
-        let which = if args.cells.config.is_some() { "defaults and --config" } else { "defaults" };
-        output::line(format!("  Only its parameters' {which} were tried. --all-values tries the rest."))?;
-    }
-    Ok(())
+    let checked = check.run(&mut |event| args.print(event, &mut failure_path));
+    let outcome = checked.as_ref().map_err(Clone::clone).and_then(|checked| args.conclude(checked));
+    // It is written after an error too, so that no earlier run's verdict is left there.
+    let saved = args.json.as_deref().map_or(Ok(()), |path| {
+        let verdicts = checked.as_ref().map_or(&[][..], |checked| &checked.verdicts);
+        let report = check_report(verdicts, outcome.as_ref().err());
+        files::write_atomically(path, |file| writeln!(file, "{report:#}"))
+    });
+    outcome.and(saved.map_err(Into::into))
 }
 
 impl Args {
+    fn conclude(&self, Checked { verdicts, stored, has_untried_values }: &Checked) -> Result<()> {
+        self.inputs.iter().try_for_each(|path| print_stored(path, stored))?;
+        verdicts.iter().try_for_each(|verdict| self.print_verdict(verdict))?;
+        if !stored.faults.is_empty() && !verdicts.iter().any(Verdict::has_failed) {
+            return Err(Error::Failed("the answers in --inputs failed the check".into()));
+        }
+        require_passed(verdicts)?;
+        if *has_untried_values {
+            let which = if self.cells.config.is_some() { "defaults and --config" } else { "defaults" };
+            output::line(format!("  Only its parameters' {which} were tried. --all-values tries the rest."))?;
+        }
+        Ok(())
+    }
+
+    /// Failures have been printed as they were found.
+    fn print_verdict(&self, verdict: &Verdict) -> Result<()> {
+        let Verdict { name, largest_error, caveats, kernels, .. } = verdict;
+        if verdict.has_failed() {
+            return Ok(());
+        }
+        let cases = verdict.cases_passed();
+        let plural = if cases == 1 { "" } else { "s" };
+        let place = match kernels.as_deref() {
+            Some([]) => " in PyTorch's operations alone",
+            _ if verdict.is_emulated => " on the emulator",
+            _ => "",
+        };
+        let scope = match verdict.has_backward {
+            _ if self.inference => " for inference",
+            true => "",
+            false => ", forward only",
+        };
+        let percent = 100.0 * largest_error;
+        output::line(match &verdict.why_not_judged {
+            Some(reason) => format!("{name}: not judged: {reason}"),
+            None => format!("{name}: Ok{scope} ({cases} case{plural}{place}, at most {percent:.1}% of the tolerance)"),
+        })?;
+        if !verdict.has_backward && !self.inference {
+            output::line("  It has no backward, so no gradient was checked.")?;
+        }
+        match kernels.as_deref() {
+            None => {}
+            Some([]) => output::line("  Kernels of its own that ran: none.")?,
+            Some(names) => output::line(format!("  Kernels of its own that ran: {}.", printable(&names.join(", "))))?,
+        }
+        caveats.iter().try_for_each(|caveat| output::line(format!("  {caveat}")))
+    }
+
     fn passes(&self) -> Passes {
         match [Direction::Forward, Direction::Backward].map(|direction| self.direction.contains(&direction)) {
+            _ if self.inference => Passes::Forward,
             [true, false] => Passes::Forward,
             [false, true] => Passes::Backward,
             _ => Passes::Both,
@@ -106,9 +169,6 @@ impl Args {
             Event::Agreed { name, label, agreement: Agreement { name: tensor, error, tolerance, .. } } => {
                 output::line(format!("{name:<4} {label}: {tensor:<10} error {error:.1e}, tolerance {tolerance:.1e}"))
             }
-            Event::NotJudged { name, label, reason } => {
-                output::line(format!("{name}: not judged at {label}: {reason}"))
-            }
             Event::Failed { name, label, fault, earlier: 0 } => {
                 output::line(format!("{name}: FAILED at {label}: {}", fault.message))
             }
@@ -118,26 +178,13 @@ impl Args {
                 }
                 output::line(format!("- at {label}: {}", fault.message))
             }
-            Event::Shrunk { smallest, settings } => {
+            Event::Shrunk { smallest, label, settings } => {
                 let path = failure_path.take();
-                let replay = smallest.and_then(|case| self.save_replay(&case, settings, path));
+                let replay = smallest.and_then(|case| self.save_replay(&case, label, settings, path));
                 output::line(replay.unwrap_or_else(|cause| format!("  the failing inputs were not saved: {cause}")))
             }
         }
     }
-}
-
-fn print_pass(verdict: &Verdict) -> Result<()> {
-    let Verdict { name, cases, largest_error, caveats, .. } = verdict;
-    let plural = if *cases == 1 { "" } else { "s" };
-    let place = if verdict.is_emulated { " on the emulator" } else { "" };
-    let scope = if verdict.has_backward { "" } else { ", forward only" };
-    let percent = 100.0 * largest_error;
-    output::line(format!("{name}: Ok{scope} ({cases} case{plural}{place}, at most {percent:.1}% of the tolerance)"))?;
-    if !verdict.has_backward {
-        output::line("  It has no backward, so no gradient was checked.")?;
-    }
-    caveats.iter().try_for_each(|caveat| output::line(format!("  {caveat}")))
 }
 
 fn print_stored(path: &Path, StoredAnswers { right, faults, unjudged, ignored }: &StoredAnswers) -> Result<()> {

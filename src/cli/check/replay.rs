@@ -12,7 +12,13 @@ use crate::{
 };
 
 impl Args {
-    pub(super) fn save_replay(&self, case: &Case, settings: &Settings, path: Option<&Path>) -> Result<String> {
+    pub(super) fn save_replay(
+        &self,
+        case: &Case,
+        label: &str,
+        settings: &Settings,
+        path: Option<&Path>,
+    ) -> Result<String> {
         let path = match path {
             Some(path) => path.to_owned(),
             None => {
@@ -24,7 +30,10 @@ impl Args {
         case.write(&path)?;
 
         let (cells, modules, emulator) = (&self.cells, &self.modules, &self.cells.emulator);
-        let values: Vec<String> = modules.code().values.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        let mut values = modules.code().values;
+        values.retain(|(name, _)| case.conditions.values.iter().all(|(own, _)| own != name));
+        let values = values.iter().chain(&case.conditions.values);
+        let values: Vec<String> = values.map(|(name, value)| format!("{name}={value}")).collect();
         let time_limit = emulator.time_limit;
         let options = [
             ("--inputs", Some(path.display().to_string())),
@@ -43,6 +52,7 @@ impl Args {
         let switches = [
             ("forward", self.passes() == Passes::Forward),
             ("backward", self.passes() == Passes::Backward),
+            ("--inference", self.inference),
             ("--cuda", cells.machine.cuda),
             ("--tf32", self.dtype.tf32),
             ("--emulate", cells.emulate),
@@ -52,7 +62,7 @@ impl Args {
         let words: Vec<String> =
             options.chain(switches.into_iter().filter(|&(_, is_on)| is_on).map(|(word, _)| word.into())).collect();
         let which = if modules.reference.is_some() { "failing inputs" } else { "smallest failing inputs found" };
-        Ok(format!("  The {which} are {case}. Replay them with:\n  lltm-bench check {}", words.join(" ")))
+        Ok(format!("  The {which} are {label}. Replay them with:\n  lltm-bench check {}", words.join(" ")))
     }
 }
 

@@ -27,7 +27,11 @@ def get_init_inputs():
 fn integers_booleans_scalars_and_several_outputs_are_judged() {
     let Some(project) = Project::new() else { return };
     project.write("reference.py", MIXED).write("mine.py", MIXED);
-    project.check("-v --set rows=8", 0, &["mine.py: Ok", "8x9 f32", "only output_2 used", "d_norm.bias", "d_x"]);
+    project.check(
+        "-v --set rows=8",
+        0,
+        &["mine.py: Ok", "rows=8,width=9 f32", "only output_2 used", "d_norm.bias", "d_x"],
+    );
     project.write("mine.py", MIXED.replace("argmax(1)", "argmin(1)")).check("", 1, &["`output_1` is wrong"]);
     // The reference's weight starts as ones.
     let ignores_weight = MIXED.replace("* self.norm.weight", "* (1 + self.norm.weight - self.norm.weight.detach())");
@@ -45,7 +49,7 @@ fn inputs_that_are_all_positive_do_not_hide_a_missing_relu() {
 #[test(slow)]
 fn what_cannot_be_judged_is_neither_passed_nor_timed() {
     let Some(project) = Project::new() else { return };
-    for (body, reason) in [("torch.dropout(x, 0.5, True)", "the reference is random"), ("x * 0", "zeros would pass")] {
+    for (body, reason) in [("x * torch.rand_like(x)", "the reference is random"), ("x * 0", "zeros would pass")] {
         project.softmax(&format!("return {body}")).write("reference.py", SOFTMAX.replace("x.softmax(-1)", body));
         assert!(!project.check("", 2, &["not judged", reason]).stdout.contains("Ok"));
         assert_eq!(project.expect("py --reference reference.py --module mine.py", 2, &[reason]).stdout, "");

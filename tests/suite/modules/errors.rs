@@ -52,7 +52,8 @@ fn an_exception_a_crash_and_a_hang_fail_with_their_line_and_no_time() {
 fn sizes_too_large_for_memory_point_to_set() {
     let Some(project) = Project::new() else { return };
     project.softmax("return x.softmax(-1)").write("reference.py", SOFTMAX.replace("rows = 4", "rows = 10**11"));
-    project.check("", 2, &["--set", "rows=100000000000,columns=7"]);
+    project.check("--fixed-shape", 2, &["--set", "rows=100000000000,columns=7"]);
+    project.expect("all --reference reference.py --module mine.py", 2, &["--set", "rows=100000000000,columns=7"]);
     project.check("--set rows=3", 0, &["mine.py: Ok"]);
     project.check("--set rows=3,colums=2", 2, &["`colums`", "rows, columns"]);
     project.softmax("return torch.empty(10**15)").check("", 2, &["mine.py:4", "--set"]);
@@ -82,4 +83,27 @@ fn files_are_read_as_editors_save_them() {
     let from_windows = format!("\u{feff}{}", super::PLAIN_CELL.replace('\n', "\r\n"));
     project.write("mein lltm é.py", from_windows);
     crate::support::expect(project.command("check -b 2 --module").arg("mein lltm é.py"), 0, &["mein lltm é.py: Ok"]);
+}
+
+#[test]
+fn ninja_is_found_beside_the_interpreter() {
+    let Some(project) = Project::new() else { return };
+    let made = crate::support::python("torch")
+        .unwrap()
+        .args(["-m", "venv", "--without-pip", "env"])
+        .current_dir(project.0.path())
+        .status();
+    assert!(made.unwrap().success());
+    // It stands for any tool that pip has put there, since this machine may have a ninja elsewhere.
+    std::os::unix::fs::symlink("/bin/true", project.0.path().join("env/bin/tool-beside-python")).unwrap();
+    project.cell("import torch\n", "import subprocess, torch\nsubprocess.run('tool-beside-python', check=True)\n");
+    let packages = crate::support::python("torch")
+        .unwrap()
+        .args(["-c", "import sys; print(':'.join(sys.path[1:]), end='')"])
+        .output();
+    let mut command = project.command("check --module lltm.py -b 2");
+    command
+        .env("LLTM_PYTHON", project.0.path().join("env/bin/python"))
+        .env("PYTHONPATH", String::from_utf8(packages.unwrap().stdout).unwrap());
+    crate::support::expect(&mut command, 0, &["lltm.py: Ok"]);
 }

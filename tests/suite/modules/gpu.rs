@@ -119,3 +119,34 @@ fn tritons_kernels_are_sanitised_and_profiled() {
     project.write("mine.py", TRITON.replace("source + index, index < count", "source + index"));
     project.check("--emulate", 1, &["mine.py: FAILED", "kernel double", "past the end"]);
 }
+
+#[test(slow)]
+fn kernels_must_run_on_the_current_stream_and_are_named() {
+    let Some(project) = Project::new() else { return };
+    let run = |command: &str, class: &str, code, phrases: &[&str]| {
+        let mut command = project.command(&format!("{command} --reference op.py --module op.py:{class} {}", on_gpu()));
+        crate::support::expect(command.env("TORCH_EXTENSIONS_DIR", project.0.path()), code, phrases)
+    };
+    project.case("launches");
+    let right = run("check", "OnCurrent", 0, &["Ok"]);
+    run("check --one-failure", "OnDefault", 1, &["a current stream that is not the default one"]);
+    run("py -r 2", "OnDefault", 0, &["Forward: "]);
+    run("py -r 2", "OnPrivate", 1, &["stream"]);
+    run("check", "TooWide", 1, &["launch", "refused"]);
+    if !has_gpu() {
+        assert!(right.stdout.contains("Kernels of its own that ran: twice"), "{}", right.stdout);
+        assert!(
+            !run("check", "FallsBack", 0, &["Kernels of its own that ran: none"]).stdout.contains("on the emulator")
+        );
+    }
+}
+
+#[test(slow)]
+fn products_in_tf32_fail_with_a_hint_unless_they_were_asked_for() {
+    let Some(project) = Project::new() else { return };
+    project.softmax("torch.backends.cuda.matmul.allow_tf32 = True; return x @ x.T");
+    let wide = SOFTMAX.replace("rows = 4", "rows = 64").replace("columns = 7", "columns = 64");
+    project.write("reference.py", wide.replace("x.softmax(-1)", "x @ x.T"));
+    project.check(&format!("{} --one-failure", on_gpu()), 1, &["is wrong", "add --tf32"]);
+    project.check(&format!("{} --tf32", on_gpu()), 0, &["Ok"]);
+}

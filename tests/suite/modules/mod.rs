@@ -1,12 +1,18 @@
 //! The user's Python, through `--module` and `--reference`.
 
 mod any_op;
+mod audit;
 mod builds;
+mod domain;
 mod errors;
 mod examples;
 mod gpu;
+mod inference;
 mod ops;
+mod report;
+mod sizes;
 mod timing;
+mod tolerance;
 mod versus;
 mod wrong;
 
@@ -72,6 +78,17 @@ impl Project {
     #[track_caller]
     fn check(&self, flags: &str, code: i32, phrases: &[&str]) -> Outcome {
         self.expect(&format!("check --reference reference.py --module mine.py {flags}"), code, phrases)
+    }
+
+    /// `op.py`: a file of tests/fixtures/modules/cases, which holds a reference and several modules.
+    fn case(&self, name: &str) -> &Self {
+        self.write("op.py", fs::read(format!("tests/fixtures/modules/cases/{name}.py")).unwrap())
+    }
+
+    /// Runs the command on one class of `op.py`. `arguments` starts with that class's name.
+    #[track_caller]
+    fn run(&self, command: &str, arguments: &str, code: i32, phrases: &[&str]) -> Outcome {
+        self.expect(&format!("{command} --threads 1 --reference op.py --module op.py:{arguments}"), code, phrases)
     }
 
     /// Runs the command that a failed check has printed, through a shell.

@@ -4,7 +4,7 @@ use std::{fs, rc::Rc};
 
 use lltm::unstable::{
     check::{Passes, Rigour, Trial},
-    op::Defect,
+    op::{Coverage, Defect},
     worker::python::{Entry, Module, Setup, UserOp, Variation},
 };
 
@@ -25,14 +25,18 @@ fn passes_when_right_and_fails_when_slightly_wrong(name: &str) {
     let values = vec![("gradient_scale".into(), "1.001".into())];
     let wrong = Module::start(&Setup { values, ..setup }, &entry, &*op).unwrap();
 
-    for (seed, variation) in (0..SEEDS).flat_map(|seed| op.variations().into_iter().map(move |one| (seed, one))) {
+    let variations = op.variations().unwrap();
+    for (seed, variation) in (0..SEEDS).flat_map(|seed| variations.iter().cloned().map(move |one| (seed, one))) {
         let is_usual = variation == Variation::None;
         let rigour = if is_usual { Rigour::Full } else { Rigour::Once };
         let trial = Trial::new(op.clone(), op.case(&variation, seed).unwrap(), rigour, Passes::Both).unwrap();
         let passed = trial.run(&right).unwrap_or_else(|error| panic!("seed {seed}{variation}: {error}"));
         if is_usual {
             assert_eq!(passed.why_not_judged(), None, "seed {seed}");
-            assert!(passed.agreements.iter().all(|agreement| !agreement.is_vacuous), "seed {seed}: {passed:?}");
+            assert!(
+                passed.agreements.iter().all(|agreement| agreement.coverage == Coverage::Judged),
+                "seed {seed}: {passed:?}"
+            );
             let fault = trial.first_fault(&wrong).unwrap().expect_err(&format!("seed {seed}"));
             assert_eq!(fault.defect, Defect::Answer(spoiled.clone()), "seed {seed}: {}", fault.message);
         }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::Project;
 
-fn records(project: &Project, name: &str) -> Vec<Value> {
+pub fn records(project: &Project, name: &str) -> Vec<Value> {
     let results: Value = serde_json::from_slice(&fs::read(project.0.path().join(name)).unwrap()).unwrap();
     results["records"].as_array().unwrap().clone()
 }
@@ -52,7 +52,7 @@ fn results_go_into_json_compare_and_report() {
 fn a_module_that_goes_wrong_while_it_is_timed_gets_no_time() {
     let Some(project) = Project::new() else { return };
     project.softmax("self.calls = getattr(self, 'calls', 0) + 1; return x.softmax(-1 if self.calls < 30 else 0)");
-    project.expect("all --reference reference.py --module mine.py --json op.json", 1, &["after timing"]);
+    project.expect("all --reference reference.py --module mine.py --json op.json", 1, &["`output` is wrong"]);
     let [reference, module] = &records(&project, "op.json")[..] else { panic!("two records") };
     assert!(reference["phases"][0]["samples"].is_array());
     assert!(module["failed"].is_string() && module["phases"][0]["samples"].as_array().is_none_or(Vec::is_empty));

@@ -5,10 +5,11 @@ use tch::Tensor;
 use super::{
     Agreement, Passes, Reference,
     guard::{Guards, MARGIN, Misaligned},
+    reference::Scope,
 };
 use crate::{
     Result, interrupt,
-    op::{Attempt, Call, Case, Implementation, Role, Route, Signature},
+    op::{Attempt, Call, Case, Implementation, Op, Role, Route, StreamTest},
 };
 
 /// How the tensors lie in memory.
@@ -23,11 +24,12 @@ pub struct Layout<'a> {
 pub enum Way {
     Direct,
     Autograd,
-    OneStream,
+    Streams(StreamTest),
 }
 
 pub struct Stage<'a> {
     implementation: &'a dyn Implementation,
+    op: &'a dyn Op,
     guards: Guards<'a>,
     case: Case,
     misaligned: Misaligned<'a>,
@@ -37,17 +39,16 @@ pub struct Stage<'a> {
 impl<'a> Stage<'a> {
     pub fn new(
         implementation: &'a dyn Implementation,
-        signature: &Signature,
+        op: &'a dyn Op,
         case: &Case,
         layout: Layout<'a>,
         passes: Passes,
     ) -> Result<Self> {
-        // The virtual GPU knows a module's tensors by their allocations, so a margin would hide an overrun from it.
-        let identity = implementation.identity();
-        let guards = Guards::new(layout.misaligned, if identity.is_module && identity.emulated { 0 } else { MARGIN });
+        let guards =
+            Guards::new(layout.misaligned, if implementation.abilities().checks_allocations { 0 } else { MARGIN });
         let case = case.map(|name, tensor| {
             let copy = |values: &Tensor| guards.input(name, values, implementation.device());
-            match signature.role(name) {
+            match op.signature().role(name) {
                 None if layout.strided_gradients && is_constant(tensor)? => {
                     Ok(copy(&tensor.f_reshape(-1)?.f_select(0, 0)?)?.f_expand_as(tensor)?)
                 }
@@ -56,7 +57,7 @@ impl<'a> Stage<'a> {
                 _ => copy(tensor),
             }
         })?;
-        Ok(Self { implementation, guards, case, misaligned: layout.misaligned, passes })
+        Ok(Self { implementation, op, guards, case, misaligned: layout.misaligned, passes })
     }
 
     pub fn refill(&mut self, case: &Case) -> Result<&Self> {
@@ -73,12 +74,18 @@ impl<'a> Stage<'a> {
         let route = match way {
             Way::Direct => Route::Direct(&results),
             Way::Autograd => Route::Autograd,
-            Way::OneStream => Route::OneStream,
+            Way::Streams(test) => Route::Streams(test),
         };
         let call = Call { case: &self.case, allocations: Some(&allocations), wanted, route };
         let answers = self.implementation.call(&call)?;
         let broken = self.guards.inspect().and_then(|()| results.inspect()).err();
-        Ok(broken.map(Err).into_iter().chain(reference.judge(&answers, self.passes, wanted)).collect())
+        // The call may have shown that it has no backward.
+        let wanted = if self.implementation.has_backward() { wanted } else { &[] };
+        let scope = Scope { passes: self.passes, wanted, is_on_gpu: self.implementation.target().is_some() };
+        let own = self.op.own_implementation().filter(|_| broken.is_none());
+        let own_answers = || own?.call(&Call { wanted, route: Route::Autograd, ..call }).ok();
+        let verdicts = reference.judge_beside(&answers, scope, own_answers);
+        Ok(broken.map(Err).into_iter().chain(verdicts).collect())
     }
 }
 

@@ -1,10 +1,12 @@
 //! The ways in which one case is put to an implementation.
 
-use std::rc::Rc;
+use std::{cell::OnceCell, rc::Rc};
 
 use super::{
-    Agreement, Reference,
+    Agreement, Ledger, Reference,
+    audit::KnownSet,
     guard::Misaligned,
+    ledger::listed,
     stage::{Layout, Stage, Way},
 };
 use crate::{
@@ -13,7 +15,7 @@ use crate::{
         emulator::{Observation, observe},
         virtual_gpu::Approximation,
     },
-    op::{Attempt, Case, Defect, Fault, Implementation, Op, Stop},
+    op::{Attempt, Case, Coverage, Defect, Fault, Implementation, Mode, Op, Role, Stop, StreamTest},
 };
 
 /// A whole network has hundreds of parameters, and each would cost a call.
@@ -25,7 +27,7 @@ pub enum Rigour {
     Once,
     /// Also new values in the same memory, and a call through autograd. This precedes every timing.
     Timing,
-    /// Also gradients off, each gradient alone, and misaligned and strided tensors.
+    /// Also gradients off, each gradient alone, another current stream, and misaligned and strided tensors.
     Full,
     /// Also each tensor misaligned alone, since a kernel may test some pointers and then trust the rest.
     Exhaustive,
@@ -44,8 +46,11 @@ pub struct Trial {
     pub op: Rc<dyn Op>,
     pub first: Reference,
     /// Other values of the same shape, which a stale answer does not fit.
-    second: Option<Reference>,
-    opening: Option<(String, Reference)>,
+    pub(super) second: Option<Reference>,
+    /// Each with its name: the op's opening, and cases that judge an answer for which zeros would pass in the first.
+    supplements: Vec<(String, Reference)>,
+    /// For timed runs that differentiate a sum, and for the rest.
+    known_sets: [OnceCell<Vec<KnownSet>>; 2],
     pub rigour: Rigour,
     pub passes: Passes,
 }
@@ -55,18 +60,22 @@ pub struct Trial {
 pub struct Passed {
     /// How close the first call came.
     pub agreements: Vec<Agreement>,
-    /// Each layout that a module answered with an exception.
-    pub refusals: Vec<String>,
-    unjudged: Option<String>,
+    /// Of all its calls.
+    pub ledger: Ledger,
+    /// Each call that was refused, or that the reference fails too.
+    pub caveats: Vec<String>,
+    /// Why the case has no true answers, so that no call was made.
+    pub unsolved: Option<String>,
 }
 
 impl Passed {
     pub fn judged(&self) -> impl Iterator<Item = &Agreement> {
-        self.agreements.iter().filter(|agreement| !agreement.is_vacuous)
+        self.agreements.iter().filter(|agreement| agreement.coverage == Coverage::Judged)
     }
 
-    pub fn why_not_judged(&self) -> Option<&str> {
-        self.unjudged.as_deref().or(self.judged().next().is_none().then_some("zeros would pass"))
+    /// Why this trial alone is no pass.
+    pub fn why_not_judged(&self) -> Option<String> {
+        self.unsolved.clone().or_else(|| self.ledger.why_not_judged())
     }
 }
 
@@ -74,10 +83,51 @@ impl Trial {
     pub fn new(op: Rc<dyn Op>, case: Case, rigour: Rigour, passes: Passes) -> Result<Self> {
         let solved = |case| Reference::of(&*op, case);
         let opening = op.opening(&case)?.map(|(name, case)| solved(case).map(|reference| (name, reference)));
-        let (opening, first) = (opening.transpose()?, solved(case)?);
+        let supplements = opening.transpose()?.into_iter().collect();
+        let first = solved(case)?;
         let has_second = rigour > Rigour::Once && first.why_not_judged().is_none();
         let second = has_second.then(|| solved(op.other_values(&first.case)?)).transpose()?;
-        Ok(Self { op, first, second, opening, rigour, passes })
+        let mut trial = Self { op, first, second, supplements, known_sets: Default::default(), rigour, passes };
+        // These have no other trial beside them.
+        if matches!(rigour, Rigour::Timing | Rigour::Exhaustive) {
+            trial.supplement()?;
+        }
+        Ok(trial)
+    }
+
+    fn supplement(&mut self) -> Result<()> {
+        let wanted = self.op.signature().differentiable();
+        let enter = |ledger: &mut Ledger, reference: &Reference| {
+            for answer in reference.asked_for(self.passes, &wanted) {
+                ledger.enter(&answer.name, &answer.part, answer.coverage);
+            }
+            ledger.gaps().count()
+        };
+        let mut ledger = Ledger::default();
+        let solved = [&self.first].into_iter().chain(&self.second).chain(self.supplements.iter().map(|(_, one)| one));
+        let mut gaps = solved.fold(0, |_, reference| enter(&mut ledger, reference));
+        let others = if gaps > 0 { self.op.clearer_values(&self.first.case)? } else { Vec::new() };
+        for (name, case) in others {
+            let reference = Reference::of(&*self.op, case)?;
+            let left = enter(&mut ledger, &reference);
+            if left < gaps {
+                self.supplements.push((name, reference));
+            }
+            gaps = left;
+            if gaps == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn known_sets(&self, mode: Mode) -> Result<&[KnownSet]> {
+        let place = &self.known_sets[usize::from(mode == Mode::Autograd)];
+        if let Some(sets) = place.get() {
+            return Ok(sets);
+        }
+        let sets = KnownSet::both(self, mode)?;
+        Ok(place.get_or_init(|| sets))
     }
 
     /// A wrong answer or a fault is [`Error::Failed`].
@@ -95,10 +145,26 @@ impl Trial {
         Ok(self.examine(implementation, true)?.faults)
     }
 
-    /// Adds to a wrong answer that the emulator's approximate instructions are its cause, if they are.
-    pub fn blame_approximations(&self, implementation: &dyn Implementation, mut fault: Fault) -> Result<Fault> {
-        let identity = implementation.identity();
-        if !matches!(fault.defect, Defect::Answer(_)) || !identity.emulated || identity.is_module {
+    /// Adds to a wrong answer what is likely to have caused it.
+    pub fn explain(&self, implementation: &dyn Implementation, mut fault: Fault) -> Result<Fault> {
+        if !matches!(fault.defect, Defect::Answer(_)) {
+            return Ok(fault);
+        }
+        if !implementation.abilities().has_own_process {
+            return self.blame_approximations(implementation, fault);
+        }
+        let inputs = &self.op.signature().inputs;
+        let is_trained = inputs.iter().any(|input| input.role == Role::Parameter && input.is_differentiable);
+        if is_trained && !implementation.has_backward() {
+            fault.message +=
+                "\n  It has no backward. If it is meant for inference, and packs its weights once, add --inference.";
+        }
+        Ok(fault)
+    }
+
+    /// Says so if the approximate instructions of this process's emulator are the cause.
+    fn blame_approximations(&self, implementation: &dyn Implementation, mut fault: Fault) -> Result<Fault> {
+        if !implementation.identity().emulated {
             return Ok(fault);
         }
         let (verdict, found) =
@@ -113,27 +179,43 @@ impl Trial {
     }
 
     fn examine(&self, implementation: &dyn Implementation, keeps_going: bool) -> Result<Findings> {
-        let (first, signature) = (&self.first, self.op.signature());
-        let passed = Passed { unjudged: first.why_not_judged().map(String::from), ..Passed::default() };
-        let mut found = Findings { keeps_going, is_over: passed.unjudged.is_some(), passed, faults: Vec::new() };
-        let passes = if implementation.has_backward() { self.passes } else { Passes::Forward };
-        let all = &if passes == Passes::Forward { Vec::new() } else { signature.differentiable() };
-        let stage = |case, layout| Stage::new(implementation, signature, case, layout, passes);
-        if let Some((name, opening)) = &self.opening {
+        let first = &self.first;
+        let abilities = implementation.abilities();
+        let passed = Passed { unsolved: first.why_not_judged().map(String::from), ..Passed::default() };
+        let mut found = Findings { keeps_going, is_over: passed.unsolved.is_some(), passed, faults: Vec::new() };
+        // Any call may show that it has no backward.
+        let has_backward = || self.passes != Passes::Forward && implementation.has_backward();
+        let all = || if has_backward() { self.op.signature().differentiable() } else { Vec::new() };
+        let stage = |case, layout| Stage::new(implementation, &*self.op, case, layout, self.passes);
+        for (name, other) in &self.supplements {
             let context = format!("in {name}: ");
-            found.call(&context, || stage(&opening.case, Layout::default())?.call(opening, all, Way::Direct))?;
+            found.call(&context, || stage(&other.case, Layout::default())?.call(other, &all(), Way::Direct))?;
         }
         if found.is_over {
             return Ok(found);
         }
         let mut usual = stage(&first.case, Layout::default())?;
-        found.passed.agreements = found.call("", || usual.call(first, all, Way::Direct))?;
+        if first.case.conditions.is_eval && !all().is_empty() {
+            // Eval mode is mostly run without gradients, and may have no backward, as cuDNN's recurrences have none.
+            found.passed.agreements = found.call("with gradients off: ", || usual.call(first, &[], Way::Direct))?;
+            if !found.offer("gradients in eval mode", || usual.call(first, &all(), Way::Direct))? {
+                for answer in first.asked_for(self.passes, &all()) {
+                    found.passed.ledger.enter(&answer.name, &answer.part, Coverage::Refused);
+                }
+                return Ok(found);
+            }
+        } else {
+            found.passed.agreements = found.call("", || usual.call(first, &all(), Way::Direct))?;
+        }
         let Some(second) = &self.second else { return Ok(found) };
 
-        let is_module = implementation.identity().is_module;
+        let all = &all();
         // New values, since memory that is read too early may still hold the last call's answer.
-        let (context, way) = match is_module && implementation.target().is_some() {
-            true => ("on a second call, with new values and other streams held back: ", Way::OneStream),
+        let (context, way) = match abilities.holds_streams {
+            true => (
+                "on a second call, with new values and other streams held back: ",
+                Way::Streams(StreamTest::OthersHeld),
+            ),
             false => ("on a second call, with new values: ", Way::Direct),
         };
         found.call(context, || usual.refill(&second.case)?.call(second, all, way))?;
@@ -143,11 +225,15 @@ impl Trial {
             return Ok(found);
         }
         usual.refill(&first.case)?;
-        if is_module {
+        if abilities.holds_streams {
+            let context = "with inputs that are still on their way on the current stream, which it must wait for: ";
+            found.call(context, || usual.call(first, all, Way::Streams(StreamTest::LateInputs)))?;
+        }
+        if abilities.has_direct_calls {
+            found.call("through autograd: ", || usual.call(first, all, Way::Autograd))?;
+        } else if !all.is_empty() {
             // The gradient of a sum, which is what gets timed, is strided.
             found.call("with strided gradients: ", || in_layout(strided_gradients))?;
-        } else {
-            found.call("through autograd: ", || usual.call(first, all, Way::Autograd))?;
         }
         if self.rigour < Rigour::Full {
             return Ok(found);
@@ -158,7 +244,11 @@ impl Trial {
             let context = format!("with only `{name}` requiring a gradient: ");
             found.call(&context, || usual.call(first, &[name], Way::Direct))?;
         }
-        if is_module {
+        if abilities.holds_streams {
+            let context = "with a current stream that is not the default one, which its kernels must be launched on: ";
+            found.call(context, || usual.call(first, all, Way::Streams(StreamTest::SideStream)))?;
+        }
+        if abilities.may_refuse_layouts {
             let misaligned = Layout { misaligned: Misaligned::All, ..Layout::default() };
             found.offer("misaligned tensors", || in_layout(misaligned))?;
             found.offer("non-contiguous inputs", || {
@@ -214,22 +304,37 @@ impl Findings {
                 }
             }
         }
+        for Agreement { name, part, coverage, .. } in &agreements {
+            self.passed.ledger.enter(name, part, *coverage);
+        }
+        let shared = agreements.iter().filter(|agreement| agreement.coverage == Coverage::SharedWithReference);
+        if let Some(names) = listed(shared.map(|agreement| &*agreement.name)) {
+            let call = if context.is_empty() {
+                "a call".into()
+            } else {
+                format!("the call {}", context.trim_end_matches(": "))
+            };
+            let caveat =
+                format!("The reference fails {call} too, and in the same way, so {names} is not judged there.");
+            self.passed.caveats.push(caveat);
+        }
         self.is_over |= !self.keeps_going && !self.faults.is_empty();
         Ok(agreements)
     }
 
-    /// A call in a layout that may be refused. An exception is no wrong answer.
-    fn offer(&mut self, layout: &str, call: impl FnOnce() -> Verdicts) -> Result<()> {
+    /// A call that may be refused. An exception is no wrong answer. Returns whether it was taken.
+    fn offer(&mut self, what: &str, call: impl FnOnce() -> Verdicts) -> Result<bool> {
         let mut refusal = None;
-        self.call(&format!("with {layout}: "), || match call() {
-            Err(Stop::Fault(Fault { defect: Defect::Exception { .. }, message })) => {
-                refusal = Some(format!("It refuses {layout}: {}", message.lines().next().unwrap_or_default()));
+        self.call(&format!("with {what}: "), || match call() {
+            Err(Stop::Fault(Fault { defect: Defect::Exception { .. } | Defect::NoBackward, message })) => {
+                refusal = Some(format!("It refuses {what}: {}", message.lines().next().unwrap_or_default()));
                 Ok(Vec::new())
             }
             other => other,
         })?;
-        self.passed.refusals.extend(refusal);
-        Ok(())
+        let is_taken = refusal.is_none();
+        self.passed.caveats.extend(refusal);
+        Ok(is_taken)
     }
 }
 

@@ -36,6 +36,10 @@ impl NamedTensors {
         self.0.is_empty()
     }
 
+    pub fn shallow_clone(&self) -> Self {
+        self.iter().map(|(name, tensor)| (name, tensor.shallow_clone())).collect()
+    }
+
     pub fn map(&self, mut change: impl FnMut(&str, &Tensor) -> Result<Tensor>) -> Result<Self> {
         self.iter().map(|(name, tensor)| Ok((name, change(name, tensor)?))).collect()
     }
@@ -73,6 +77,18 @@ impl Dimensions {
     pub fn label(&self) -> String {
         self.sizes.iter().map(|(_, size)| size.to_string()).collect::<Vec<_>>().join("x")
     }
+
+    /// As `--set` takes them. Sizes named `shape[0]` and `shape[1]` make the tuple `shape`.
+    pub fn named(&self) -> String {
+        let stem = |name: &str| name.split('[').next().unwrap_or_default().to_owned();
+        let assignment = |axes: &[(String, usize)]| {
+            let sizes: Vec<String> = axes.iter().map(|(_, size)| size.to_string()).collect();
+            let value = if sizes.len() == 1 { sizes.concat() } else { format!("({})", sizes.join(",")) };
+            format!("{}={value}", stem(&axes[0].0))
+        };
+        let groups = self.sizes.chunk_by(|(one, _), (next, _)| stem(one) == stem(next));
+        groups.map(assignment).collect::<Vec<_>>().join(",")
+    }
 }
 
 impl fmt::Display for Dimensions {
@@ -82,6 +98,20 @@ impl fmt::Display for Dimensions {
     }
 }
 
+/// What the user's Python must be told beside a case's tensors.
+#[derive(Debug, Clone, Default, PartialEq, serde::Serialize)]
+pub struct Conditions {
+    /// Its modules are called after `.eval()`.
+    pub is_eval: bool,
+    /// Module-level sizes that differ from the user's, as `--set` gives them.
+    pub values: Vec<(String, String)>,
+}
+
+/// Floating-point tensors of whole numbers may be labels or masks.
+pub fn holds_fractions(tensor: &Tensor) -> Result<bool> {
+    Ok(tensor.is_floating_point() && !tensor.f_equal(&tensor.f_round()?)?)
+}
+
 /// Tensors that fit together. They are contiguous and on the CPU, unless they have been staged for a call.
 #[derive(Debug)]
 pub struct Case {
@@ -89,9 +119,25 @@ pub struct Case {
     /// The gradients of the outputs that are used.
     pub incoming: NamedTensors,
     pub dimensions: Dimensions,
+    pub conditions: Conditions,
 }
 
 impl Case {
+    /// A file of a case in eval mode has a tensor of this name.
+    pub const EVAL_KEY: &str = "eval-mode";
+
+    pub fn new(inputs: NamedTensors, incoming: NamedTensors, dimensions: Dimensions) -> Self {
+        Self { inputs, incoming, dimensions, conditions: Conditions::default() }
+    }
+
+    pub fn shallow_clone(&self) -> Self {
+        self.with_tensors(self.inputs.shallow_clone(), self.incoming.shallow_clone())
+    }
+
+    fn with_tensors(&self, inputs: NamedTensors, incoming: NamedTensors) -> Self {
+        Self { inputs, incoming, dimensions: self.dimensions.clone(), conditions: self.conditions.clone() }
+    }
+
     pub fn tensors(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.inputs.iter().chain(self.incoming.iter())
     }
@@ -106,7 +152,7 @@ impl Case {
 
     pub fn map(&self, mut change: impl FnMut(&str, &Tensor) -> Result<Tensor>) -> Result<Self> {
         let inputs = self.inputs.map(&mut change)?;
-        Ok(Self { inputs, incoming: self.incoming.map(change)?, dimensions: self.dimensions.clone() })
+        Ok(self.with_tensors(inputs, self.incoming.map(change)?))
     }
 
     /// With every floating-point tensor converted.
@@ -115,7 +161,8 @@ impl Case {
     }
 
     pub fn write(&self, path: &Path) -> Result<()> {
-        tensors::write(path, &self.tensors().collect::<Vec<_>>())
+        let mark = self.conditions.is_eval.then(|| Tensor::f_from_slice(&[true])).transpose()?;
+        tensors::write(path, &self.tensors().chain(mark.iter().map(|mark| (Self::EVAL_KEY, mark))).collect::<Vec<_>>())
     }
 }
 

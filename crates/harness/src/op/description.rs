@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Case, Dimensions};
+use super::{Case, Dimensions, Implementation};
 use crate::Result;
 
 pub trait Op {
@@ -10,6 +10,11 @@ pub trait Op {
     fn name(&self) -> String;
 
     fn signature(&self) -> &Signature;
+
+    /// What messages call the case.
+    fn label(&self, case: &Case) -> String {
+        case.to_string()
+    }
 
     /// The reference's answers in f64, and how far from them a right implementation may be.
     fn solve(&self, case: &Case) -> Result<Solution>;
@@ -20,6 +25,21 @@ pub trait Op {
     /// A part of the case whose tolerance is much tighter than the whole one's, and what to call it.
     fn opening(&self, _case: &Case) -> Result<Option<(String, Case)>> {
         Ok(None)
+    }
+
+    /// Other cases of the same sizes, each with its name, for when zeros would pass for an answer of this one.
+    fn clearer_values(&self, _case: &Case) -> Result<Vec<(String, Case)>> {
+        Ok(Vec::new())
+    }
+
+    /// The user's reference, as it runs. Another implementation is not blamed for an error that it shares with this.
+    fn own_implementation(&self) -> Option<&dyn Implementation> {
+        None
+    }
+
+    /// How the Python worker calls a module, for an op that has no reference in Python.
+    fn python_adapter(&self) -> Option<Adapter> {
+        None
     }
 
     /// Dimensions that [`crop`](Self::crop) can cut these down to, boldest first.
@@ -36,13 +56,21 @@ pub trait Op {
     }
 }
 
+#[derive(Debug, Clone, Copy)]
+pub struct Adapter {
+    /// A module beside the package `worker`. It defines `Adapter`, which is a `Subject` of `worker/subject.py`.
+    pub source: &'static str,
+    /// What the user's file calls its implementation, unless the user says otherwise.
+    pub usual_name: &'static str,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Signature {
     pub inputs: Vec<Input>,
     pub outputs: Vec<Output>,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, serde::Deserialize)]
 pub struct Input {
     pub name: String,
     pub role: Role,
@@ -53,7 +81,9 @@ pub struct Input {
 pub enum Role {
     Argument,
     Parameter,
-    /// State that a call may update, such as running statistics.
+    /// A buffer that training updates, such as running statistics. It is an answer too.
+    State,
+    /// Any other buffer.
     Buffer,
 }
 
@@ -93,11 +123,37 @@ pub struct Expected {
     pub values: Tensor,
     /// What an implementation must return.
     pub kind: Kind,
-    pub tolerance: f64,
-    /// Added to the tolerance of each element, where rounding can put the op on either side of a step.
-    pub slack: Option<Tensor>,
-    /// Zeros would pass, so agreeing with it proves nothing.
-    pub is_vacuous: bool,
+    /// One for each element.
+    pub tolerances: Vec<f64>,
+    pub coverage: Coverage,
+}
+
+impl Expected {
+    /// With the same tolerances.
+    pub fn with_values(&self, values: &Tensor) -> Self {
+        Self {
+            name: self.name.clone(),
+            part: self.part.clone(),
+            values: values.shallow_clone(),
+            kind: self.kind,
+            tolerances: self.tolerances.clone(),
+            coverage: self.coverage,
+        }
+    }
+}
+
+/// What agreeing with an answer proves, from least to most.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Coverage {
+    /// The implementation raised an exception where it may.
+    Refused,
+    /// It is truly zero.
+    Zero,
+    /// Of most elements that are not truly zero.
+    ZerosWouldPass,
+    /// It is wrong, and so is the op's own implementation.
+    SharedWithReference,
+    Judged,
 }
 
 #[derive(Debug, Clone, PartialEq)]

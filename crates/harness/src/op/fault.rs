@@ -26,6 +26,8 @@ pub enum Defect {
     Launch,
     /// A result was not ready on the current stream.
     Stream,
+    /// A result is no plain tensor, or a later call has changed it.
+    Ownership,
     NoBackward,
     /// The user's Python raised at this line.
     Exception {
@@ -48,6 +50,14 @@ pub struct Fault {
 impl Fault {
     pub fn new(defect: Defect, message: impl Into<String>) -> Self {
         Self { defect, message: message.into() }
+    }
+
+    pub fn is_exception(&self) -> bool {
+        matches!(self.defect, Defect::Exception { .. })
+    }
+
+    pub fn first_line(&self) -> &str {
+        self.message.lines().next().unwrap_or_default()
     }
 
     /// It would cost its time limit again each time that it was met.

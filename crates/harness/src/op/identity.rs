@@ -8,8 +8,6 @@ pub struct Identity {
     pub name: String,
     /// It runs on the emulator or on the virtual GPU.
     pub emulated: bool,
-    /// It is the user's Python, which gets its tensors in any layout, and may refuse one.
-    pub is_module: bool,
     pub instruction_set: Option<&'static str>,
     pub kernel_hash: Option<String>,
     pub settings: Settings,

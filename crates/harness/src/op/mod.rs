@@ -19,10 +19,12 @@ use tch::{Device, Tensor};
 
 #[cfg(feature = "runner")]
 pub use self::{
-    case::{Case, Dimensions, NamedTensors},
-    description::{Cost, Costs, Expected, Input, Op, Output, Part, Role, Signature, Solution, gradient_name},
+    case::{Case, Conditions, Dimensions, NamedTensors, holds_fractions},
+    description::{
+        Adapter, Cost, Costs, Coverage, Expected, Input, Op, Output, Part, Role, Signature, Solution, gradient_name,
+    },
     fault::{Attempt, Defect, Fault, Stop},
-    implementation::{Call, Implementation, Mode, Route},
+    implementation::{Abilities, Call, Feed, Implementation, Mode, Route, StreamTest, TimedCalls, Timetable},
     random::Random,
 };
 use crate::Result;

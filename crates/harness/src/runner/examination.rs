@@ -1,8 +1,8 @@
 //! Puts trial after trial to several implementations, and keeps going until each has passed or failed.
 
-use super::entrant::{Entrant, Verdict};
+use super::{Exception, Outcome, Verdict, entrant::Entrant};
 use crate::{
-    Error, Result,
+    Result,
     check::{Agreement, Trial},
     op::{Case, Dimensions, Fault, Implementation, Settings},
 };
@@ -24,12 +24,6 @@ pub enum Event<'a> {
         label: &'a str,
         agreement: &'a Agreement,
     },
-    /// It ends the examination.
-    NotJudged {
-        name: &'a str,
-        label: &'a str,
-        reason: &'a str,
-    },
     /// With a new defect, after so many `earlier` ones.
     Failed {
         name: &'a str,
@@ -40,6 +34,7 @@ pub enum Event<'a> {
     /// It follows an implementation's first failure, which this case repeats.
     Shrunk {
         smallest: Result<Case>,
+        label: &'a str,
         settings: &'a Settings,
     },
 }
@@ -68,14 +63,28 @@ impl<'a> Examination<'a> {
     }
 
     pub fn put(&mut self, trial: &Trial, label: &str) -> Result<()> {
-        for entrant in self.entrants.iter_mut().filter(|entrant| !entrant.is_done()) {
-            entrant.put(trial, label, self.policy, self.listener)?;
+        self.offer(trial, label, Exception::Fails).map(drop)
+    }
+
+    /// Returns how the last implementation that met the trial fared.
+    pub fn offer(&mut self, trial: &Trial, label: &str, exception: Exception) -> Result<Option<Outcome>> {
+        let mut outcome = None;
+        for place in 0..self.entrants.len() {
+            let entrant = &mut self.entrants[place];
+            if entrant.is_done() {
+                continue;
+            }
+            outcome = entrant.put(trial, label, exception, self.policy, self.listener)?;
+            if let Some(name) = entrant.has_stopped_the_rest() {
+                let reason = format!("a fault of {name} stopped the check");
+                self.entrants.iter_mut().for_each(|entrant| entrant.give_up(reason.clone()));
+            }
         }
         let kernels_have_failed = self.entrants.iter().any(|entrant| entrant.has_kernels() && entrant.has_failed());
         if self.policy.favours_kernels && kernels_have_failed {
             self.entrants.retain(|entrant| entrant.has_kernels() || entrant.has_failed());
         }
-        Ok(())
+        Ok(outcome)
     }
 
     /// A few blocks of a problem that is too large to run whole.
@@ -87,11 +96,4 @@ impl<'a> Examination<'a> {
     pub fn verdicts(&self) -> Vec<Verdict> {
         self.entrants.iter().map(Entrant::verdict).collect()
     }
-}
-
-/// Fails with the name of each that did.
-pub fn require_passed(verdicts: &[Verdict]) -> Result<()> {
-    let failed: Vec<&str> =
-        verdicts.iter().filter(|verdict| verdict.has_failed).map(|verdict| &*verdict.name).collect();
-    if failed.is_empty() { Ok(()) } else { Err(Error::Failed(format!("{} failed the check", failed.join(" and ")))) }
 }

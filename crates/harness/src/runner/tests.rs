@@ -7,11 +7,11 @@ use tch::{Device, Tensor};
 use super::*;
 use crate::{
     Error, Result,
-    check::{Passes, Rigour, Trial},
+    check::{Passes, Rigour, Trial, tolerance::Tolerance, values},
     gpu::Target,
     op::*,
     report::{ClockKind, Record},
-    timing::{Stopwatch, Workload},
+    timing::Stopwatch,
 };
 
 /// `y = 2 x`, with no gradient.
@@ -27,16 +27,10 @@ impl Op for Doubling {
     }
 
     fn solve(&self, case: &Case) -> Result<Solution> {
-        let expected = Expected {
-            name: "y".into(),
-            part: Part::Forward,
-            values: case.inputs["x"].to_kind(tch::Kind::Double) * 2,
-            kind: tch::Kind::Float,
-            tolerance: 1e-5,
-            slack: None,
-            is_vacuous: false,
-        };
-        Ok(Solution::Answers(vec![expected]))
+        let truth = case.inputs["x"].to_kind(tch::Kind::Double) * 2;
+        let mut tolerance = Tolerance::new(values(&truth)?, &[], 0.0, Precision::F32);
+        tolerance.allow_absolute(1e-5);
+        Ok(Solution::Answers(vec![tolerance.finish("y", Part::Forward, &truth, tch::Kind::Float, &[])]))
     }
 
     fn other_values(&self, case: &Case) -> Result<Case> {
@@ -47,11 +41,9 @@ impl Op for Doubling {
 fn trial() -> Result<Trial> {
     let input = Input { name: "x".into(), role: Role::Argument, is_differentiable: false };
     let signature = Signature { inputs: vec![input], outputs: vec![Output { name: "y".into(), incoming: None }] };
-    let case = Case {
-        inputs: [("x", Tensor::from_slice(&[1.0_f32, 2.0, 3.0]))].into_iter().collect(),
-        incoming: NamedTensors::default(),
-        dimensions: Dimensions { sizes: vec![("length".into(), 3)], steps: None },
-    };
+    let inputs = [("x", Tensor::from_slice(&[1.5_f32, 2.5, 3.5]))].into_iter().collect();
+    let case =
+        Case::new(inputs, NamedTensors::default(), Dimensions { sizes: vec![("length".into(), 3)], steps: None });
     Trial::new(Rc::new(Doubling(signature)), case, Rigour::Timing, Passes::Both)
 }
 
@@ -60,6 +52,8 @@ enum Behaviour {
     Right,
     Wrong,
     WrongOnceTimed,
+    /// Only in timed runs, so that no check before or after them sees it.
+    WrongOnEveryNthRun(usize),
 }
 
 struct Mock {
@@ -93,23 +87,31 @@ impl Implementation for Mock {
 
     fn call(&self, call: &Call) -> Attempt<NamedTensors> {
         let is_wrong = match self.behaviour {
-            Behaviour::Right => false,
+            Behaviour::Right | Behaviour::WrongOnEveryNthRun(_) => false,
             Behaviour::Wrong => true,
             Behaviour::WrongOnceTimed => self.timed_runs.get() > 0,
         };
         Ok([("y", &call.case.inputs["x"] * if is_wrong { 3 } else { 2 })].into_iter().collect())
     }
 
-    fn workload(&self, _: &Case, _: Mode) -> Result<Box<dyn Workload + '_>> {
-        Ok(Box::new(self))
+    fn timed_calls(&self, timetable: &Timetable) -> Result<Box<dyn TimedCalls + '_>> {
+        Ok(Box::new(MockCalls { mock: self, sets: timetable.sets.iter().map(NamedTensors::shallow_clone).collect() }))
     }
 }
 
-impl Workload for &Mock {
-    fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
-        self.timed_runs.set(self.timed_runs.get() + 1);
+struct MockCalls<'a> {
+    mock: &'a Mock,
+    sets: Vec<NamedTensors>,
+}
+
+impl TimedCalls for MockCalls<'_> {
+    fn run(&mut self, feeds: &mut dyn FnMut() -> Feed, watch: &mut Stopwatch) -> Result<Vec<(usize, NamedTensors)>> {
+        let runs = self.mock.timed_runs.get() + 1;
+        self.mock.timed_runs.set(runs);
         watch.accept("forward", Some(0.25));
-        Ok(())
+        let Feed::Known { set, .. } = feeds() else { return Ok(Vec::new()) };
+        let is_wrong = matches!(self.mock.behaviour, Behaviour::WrongOnEveryNthRun(nth) if runs.is_multiple_of(nth));
+        Ok(vec![(set, [("y", &self.sets[set]["x"] * if is_wrong { 3 } else { 2 })].into_iter().collect())])
     }
 }
 
@@ -169,6 +171,17 @@ fn one_that_goes_wrong_while_it_is_timed_keeps_no_times() {
 }
 
 #[test]
+fn one_that_is_wrong_only_in_some_timed_runs_keeps_no_times() {
+    for nth in [2, 64, 100] {
+        let mocks = [Mock::new("rare", Behaviour::WrongOnEveryNthRun(nth))];
+        let transcript = Transcript::default();
+        let records = time(&mocks, Timing { runs: RunCount::Exactly(100), ..timing(Pacing::Burst, &transcript) });
+        assert!(records[0].failed.as_ref().is_some_and(|cause| cause.contains("`y` is wrong")), "{records:?}");
+        assert!(records[0].phases.is_empty());
+    }
+}
+
+#[test]
 fn spread_runs_are_announced() {
     let notes = |pacing| {
         let transcript = Transcript::default();
@@ -198,6 +211,6 @@ fn an_examination_reports_a_defect_once_and_goes_on_with_the_others() {
     }
     let verdicts = examination.verdicts();
     assert_eq!(failures, ["wrong at first"]);
-    assert_eq!((verdicts[1].has_failed, verdicts[1].cases), (false, 2));
+    assert_eq!((verdicts[1].outcome(), verdicts[1].cases_passed()), (Outcome::Ok, 2));
     assert_eq!(require_passed(&verdicts).unwrap_err().to_string(), "wrong failed the check");
 }

@@ -106,7 +106,7 @@ impl Timing<'_> {
         let mode = self.mode;
         // Each device has its own clock and its own control.
         let is_timed = |one: &dyn Implementation| {
-            time_emulated || one.identity().is_module || !matches!(one.target(), Some(Target::Emulator { .. }))
+            time_emulated || one.abilities().has_own_process || !matches!(one.target(), Some(Target::Emulator { .. }))
         };
         let mut clocks = Vec::new();
         for &one in implementations.iter().filter(|&&one| is_timed(one)) {
@@ -121,7 +121,7 @@ impl Timing<'_> {
         let mut passed = Vec::new();
         for (&one, record) in implementations.iter().zip(&mut records) {
             // A module that has crashed already is its own cause, and fails its check.
-            if let Some(reason) = one.why_lost().filter(|_| !one.identity().is_module) {
+            if let Some(reason) = one.why_lost().filter(|_| !one.abilities().has_own_process) {
                 record.skipped = Some(reason);
                 continue;
             }
@@ -129,7 +129,7 @@ impl Timing<'_> {
             if self.is_repeat && !is_timed(one) {
                 continue;
             }
-            let what = printable(&format!("checking {} at {}", record.name, trial.first.case));
+            let what = printable(&format!("checking {} at {}", record.name, trial.op.label(&trial.first.case)));
             let clock = clocks.iter_mut().find(|(device, _)| is_timed(one) && *device == one.runs_on());
             let admitted =
                 announce(self.observer, &what, || Verified::new(one, &trial))?.and_then(|verified| match clock {
@@ -145,6 +145,9 @@ impl Timing<'_> {
                 Err(other) => return Err(other),
             }
         }
+        // Only a forward that is to be differentiated pays for autograd, so all go without if one must.
+        let is_fair = passed.iter().all(|(verified, _)| verified.has_backward());
+        let mode = if mode.has_backward() && !is_fair { Mode::NoGrad } else { mode };
         for (device, mut clock) in clocks {
             let (group, places): (Vec<_>, Vec<_>) =
                 passed.extract_if(.., |(found, _)| found.implementation().runs_on() == device).unzip();

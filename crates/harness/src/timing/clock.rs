@@ -91,6 +91,16 @@ impl<'a> Stopwatch<'a> {
         Self { clock, phases, passes, is_spoiled: false }
     }
 
+    /// One that files nothing.
+    pub fn idle(clock: &'a mut dyn Clock, passes: usize) -> Self {
+        Self::new(clock, None, passes)
+    }
+
+    /// The same, with this one's clock.
+    pub fn untimed(&mut self) -> Stopwatch<'_> {
+        Stopwatch::idle(self.clock, self.passes)
+    }
+
     pub fn clock_kind(&self) -> ClockKind {
         self.clock.kind()
     }

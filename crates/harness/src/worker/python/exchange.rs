@@ -26,6 +26,10 @@ const KINDS: [(&str, Kind); 10] = [
     ("bool", Kind::Bool),
 ];
 
+pub fn dtype_name(kind: Kind) -> Option<&'static str> {
+    KINDS.iter().find(|(_, known)| *known == kind).map(|(name, _)| *name)
+}
+
 /// An allocation's bytes in the file, and how a tensor lies in that allocation.
 #[derive(Serialize, Deserialize)]
 pub struct Place {
@@ -66,16 +70,15 @@ impl Exchange {
                 None => tensor.f_to_device(Device::Cpu)?.f_contiguous().map(|dense| (dense.shallow_clone(), dense))?,
             };
             let (kind, element_bytes) = (view.kind(), view.kind().elt_size_in_bytes());
-            let dtype = KINDS.iter().find(|(_, known)| *known == kind);
-            let (dtype, _) =
-                dtype.ok_or_else(|| Error::Invalid(format!("`{name}` is {kind:?}, which is not judged")))?;
+            let dtype = dtype_name(kind);
+            let dtype = dtype.ok_or_else(|| Error::Invalid(format!("`{name}` is {kind:?}, which is not judged")))?;
             let mut bytes = vec![0; allocation.numel() * element_bytes];
             allocation.f_copy_data_u8(&mut bytes, allocation.numel())?;
             let start = self.file.metadata().map_err(|cause| self.trouble(cause))?.len();
             self.file.write_all_at(&bytes, start).map_err(|cause| self.trouble(cause))?;
             // An empty tensor's address is null.
             let offset = (view.data_ptr() as usize).saturating_sub(allocation.data_ptr() as usize) / element_bytes;
-            let (name, dtype, sizes, strides) = (name.into(), (*dtype).into(), view.size(), view.stride());
+            let (name, dtype, sizes, strides) = (name.into(), dtype.into(), view.size(), view.stride());
             Ok(Place { name, dtype, start, bytes: bytes.len(), offset, sizes, strides })
         };
         tensors.iter().map(send).collect()
@@ -85,6 +88,10 @@ impl Exchange {
     pub fn receive(&self, place: &Place) -> Result<Tensor> {
         let kind = KINDS.iter().find(|(name, _)| *name == place.dtype).map_or(Kind::Uint8, |(_, kind)| *kind);
         self.read(place, &place.sizes, kind)
+    }
+
+    pub fn receive_all(&self, places: &[Place]) -> Result<NamedTensors> {
+        places.iter().map(|place| Ok((place.name.as_str(), self.receive(place)?))).collect()
     }
 
     /// Makes an allocation that was sent hold what the worker's copy of it now does.

@@ -23,7 +23,7 @@ impl Exported {
         let target = if let Device::Cuda(index) = device { Some(Target::Gpu(index)) } else { None };
         let session = Session::start(
             &Setup { target, is_exported: true, ..setup },
-            Some(&Entry { path: path.into(), name: None }),
+            Some((&Entry { path: path.into(), name: None }, None)),
             None,
         )?;
         Ok(Self { session, phases, queue: RunQueue::default() })
@@ -33,7 +33,7 @@ impl Exported {
     pub fn examples(&self) -> Result<NamedTensors> {
         self.session.exchange.clear()?;
         let places: Vec<Place> = self.session.ask(&Order::Examples {}, 0.0)?;
-        places.iter().map(|place| Ok((place.name.as_str(), self.session.exchange.receive(place)?))).collect()
+        self.session.exchange.receive_all(&places)
     }
 
     /// Sets the inputs of later runs, which take the place of its first examples.

@@ -14,12 +14,12 @@ macro_rules! sources {
     };
 }
 
-const SOURCES: [(&str, &str); 17] = sources![
+const SOURCES: &[(&str, &str)] = &sources![
     "__init__",
     "builds",
     "call",
-    "cell",
     "clocks",
+    "devices",
     "errors",
     "exchange",
     "exported",
@@ -30,10 +30,13 @@ const SOURCES: [(&str, &str); 17] = sources![
     "sample",
     "serve",
     "session",
+    "sizes",
     "streams",
-    "subject"
+    "subject",
+    "timed",
+    "weights"
 ];
-/// Not `lltm`, which is what the tutorial calls the user's own file.
+/// It holds the package `worker`, and the op's adapter. No file of the user's is likely to have this name.
 const PACKAGE: &str = "lltm_bench_worker";
 
 pub struct Interpreter {
@@ -45,8 +48,8 @@ pub struct Interpreter {
 impl Interpreter {
     /// Unpacks the worker into `folder`.
     pub fn new(chosen: Option<&Path>, folder: &Path) -> Result<Self> {
-        let package = folder.join(PACKAGE);
-        fs::create_dir(&package)
+        let package = folder.join(PACKAGE).join("worker");
+        fs::create_dir_all(&package)
             .and_then(|()| SOURCES.iter().try_for_each(|(name, text)| fs::write(package.join(name), text)))
             .map_err(|cause| Error::file(&package, cause))?;
         let chosen =
@@ -55,7 +58,7 @@ impl Interpreter {
         let packages = libraries.as_deref().and_then(|folder| folder.ancestors().nth(2));
         let fallback_packages = packages.filter(|folder| chosen.is_none() && folder.join("torch/__init__.py").exists());
         let mut command = Command::new(chosen.unwrap_or("python3".into()));
-        let start = format!("import sys; sys.path[0] = sys.argv[1]; from {PACKAGE}.serve import main; main()");
+        let start = format!("import sys; sys.path[0] = sys.argv[1]; from {PACKAGE}.worker.serve import main; main()");
         command.args(["-u", "-c", &start]).arg(folder);
         // Extensions are built by ninja. The one that scripts/cargo found serves if the user has none.
         if let Some(tools) =
@@ -66,4 +69,10 @@ impl Interpreter {
         }
         Ok(Self { command, fallback_packages: fallback_packages.map(Into::into) })
     }
+}
+
+/// Adds an op's adapter to the worker in `folder`.
+pub fn unpack_adapter(source: &str, folder: &Path) -> Result<()> {
+    let path = folder.join(PACKAGE).join("adapter.py");
+    fs::write(&path, source).map_err(|cause| Error::file(&path, cause))
 }

@@ -1,25 +1,26 @@
 //! The user's Python as an [`Implementation`].
 
-use std::rc::Rc;
+use std::{cell::OnceCell, rc::Rc};
 
-use tch::Device;
+use tch::{Device, Kind};
 
 use super::{
     Entry, IdleWorker, Setup,
-    exchange::Place,
-    orders::{Order, Tensors},
-    run_queue::RunQueue,
-    session::Session,
+    exchange::{Place, dtype_name},
+    orders::{Called, Order, Tensors},
+    session::{Session, is_emulated},
+    timed::Runs,
 };
 use crate::{
     Error, Result,
     gpu::{
-        self, Target,
+        Target,
         virtual_gpu::{Counters, Profile},
     },
-    op::{Attempt, Call, Case, Defect, Fault, Identity, Implementation, Mode, NamedTensors, Op, Route, Stop, Value},
-    timing::{Stopwatch, Workload},
-    worker::placement::Pinned,
+    op::{
+        Abilities, Attempt, Call, Case, Defect, Fault, Identity, Implementation, Mode, NamedTensors, Op, Route,
+        Signature, Stop, TimedCalls, Timetable, Value,
+    },
 };
 
 pub struct Module {
@@ -28,17 +29,18 @@ pub struct Module {
     target: Option<Target>,
     /// The inputs that have gradients.
     differentiable: Vec<String>,
-    has_backward: bool,
+    /// Why it has no backward, or nothing if it has one. The first call that wants gradients shows which.
+    no_backward: OnceCell<Option<String>>,
 }
 
 impl Module {
-    /// Runs the user's file, which may build an extension.
+    /// Runs the user's file, which may build an extension. It makes no call, so that the first one can be judged.
     pub fn start(setup: &Setup, entry: &Entry, op: &dyn Op) -> Result<Self> {
         Self::start_in(None, setup, entry, op)
     }
 
     pub fn start_in(idle: Option<IdleWorker>, setup: &Setup, entry: &Entry, op: &dyn Op) -> Result<Self> {
-        let session = Session::start(setup, Some(entry), idle)?;
+        let session = Session::start(setup, Some((entry, op.python_adapter())), idle)?;
         let is_in =
             |role: &str, name: &String| session.loaded.names.get(role).is_some_and(|names| names.contains(name));
         if let Some((name, _)) =
@@ -52,31 +54,20 @@ impl Module {
         let own = setup.values.iter().filter(|(name, _)| session.loaded.sizes.iter().all(|(size, _)| size != name));
         let settings = own.map(|(name, value)| (name.clone(), Value::parse(value))).collect();
         session.construct()?;
-        let mut module = Self::in_session(Rc::new(session), &entry.title(), setup.target).of(op);
+        let mut module = Self::in_session(Rc::new(session), &entry.title(), setup.target, op.signature());
         module.identity.settings = settings;
         Ok(module)
     }
 
-    pub(super) fn in_session(session: Rc<Session>, name: &str, target: Option<Target>) -> Self {
-        let emulated = target.is_some_and(|target| target.device() == Device::Cpu || gpu::is_emulated(target.device()));
-        let identity = Identity { name: name.into(), emulated, is_module: true, ..Identity::default() };
-        Self { session, identity, target, differentiable: Vec::new(), has_backward: true }
+    pub(super) fn in_session(session: Rc<Session>, name: &str, target: Option<Target>, signature: &Signature) -> Self {
+        let identity = Identity { name: name.into(), emulated: target.is_some_and(is_emulated), ..Identity::default() };
+        let differentiable = signature.differentiable().into_iter().map(String::from).collect();
+        Self { session, identity, target, differentiable, no_backward: OnceCell::new() }
     }
 
-    pub(super) fn of(self, op: &dyn Op) -> Self {
-        let differentiable: Vec<String> = op.signature().differentiable().into_iter().map(String::from).collect();
-        Self { has_backward: !differentiable.is_empty(), differentiable, ..self }
-    }
-
-    /// Finds by one call whether it has a backward, and says why not. Any other fault is left for the check to meet.
-    pub fn look_for_backward(&mut self, case: &Case) -> Result<Option<String>> {
-        match self.call(&Call::through_autograd(case, &self.wanted())).err().map(Stop::into_fault).transpose()? {
-            Some(Fault { defect: Defect::NoBackward, message }) => {
-                self.has_backward = false;
-                Ok(Some(message))
-            }
-            _ => Ok(None),
-        }
+    /// Makes a call that is not judged, to learn whether it has a backward. A fault is left for the check to meet.
+    pub fn look_for_backward(&self, case: &Case) -> Result<()> {
+        self.call(&Call::through_autograd(case, &self.wanted())).err().map(Stop::into_fault).transpose().map(drop)
     }
 
     /// The virtual GPU's counts of one forward and one backward.
@@ -87,24 +78,40 @@ impl Module {
     }
 
     fn wanted(&self) -> Vec<&str> {
-        self.differentiable.iter().map(String::as_str).filter(|_| self.has_backward).collect()
+        self.differentiable.iter().map(String::as_str).filter(|_| self.has_backward()).collect()
     }
 
-    /// `seed` is for any random numbers that the call draws.
-    pub(super) fn call_with_seed(&self, call: &Call, seed: u64) -> Attempt<NamedTensors> {
+    /// With `rounding`, each operation's f32 results are rounded to that type.
+    pub(super) fn call_rounding(&self, call: &Call, rounding: Option<Kind>) -> Attempt<NamedTensors> {
         let exchange = &self.session.exchange;
         let (inputs, incoming) = self.send(call)?;
         let order = Order::Call {
-            tensors: Tensors { inputs: &inputs, incoming: &incoming, wanted: call.wanted, gpu: self.gpu() },
-            holds_streams: matches!(call.route, Route::OneStream),
-            seed,
+            tensors: self.tensors(call, &inputs, &incoming),
+            streams: if let Route::Streams(test) = call.route { Some(test) } else { None },
+            rounding: rounding.and_then(dtype_name),
             hands_back: call.allocations.is_some(),
         };
-        let results: Vec<Place> = self.session.ask(&order, elements(call.case))?;
+        let Called { results, no_backward } = self.session.ask(&order, self.elements(call.case))?;
         for place in inputs.iter().chain(&incoming) {
             call.allocations.map(|allocations| exchange.update(place, &allocations[&place.name])).transpose()?;
         }
-        results.iter().map(|place| Ok((place.name.as_str(), exchange.receive(place)?))).collect()
+        if !call.wanted.is_empty() {
+            let had_backward = self.no_backward.get_or_init(|| no_backward.clone()).is_none();
+            if let Some(reason) = no_backward.filter(|_| had_backward) {
+                return Err(Fault::new(Defect::NoBackward, reason).into());
+            }
+        }
+        Ok(exchange.receive_all(&results)?)
+    }
+
+    fn tensors<'a>(&self, call: &'a Call, inputs: &'a [Place], incoming: &'a [Place]) -> Tensors<'a> {
+        let gpu = self.target.map(|target| if let Target::Gpu(index) = target { index } else { 0 });
+        Tensors { inputs, incoming, wanted: call.wanted, gpu, conditions: &call.case.conditions }
+    }
+
+    /// What a call's time limit grows with.
+    fn elements(&self, case: &Case) -> f64 {
+        self.session.loaded.elements + case.tensors().map(|(_, tensor)| tensor.numel() as f64).sum::<f64>()
     }
 
     fn send(&self, Call { case, allocations, .. }: &Call) -> Result<(Vec<Place>, Vec<Place>)> {
@@ -112,19 +119,21 @@ impl Module {
         exchange.clear()?;
         Ok((exchange.send(&case.inputs, *allocations)?, exchange.send(&case.incoming, *allocations)?))
     }
-
-    fn gpu(&self) -> Option<usize> {
-        self.target.map(|target| if let Target::Gpu(index) = target { index } else { 0 })
-    }
-}
-
-fn elements(case: &Case) -> f64 {
-    case.tensors().map(|(_, tensor)| tensor.numel() as f64).sum()
 }
 
 impl Implementation for Module {
     fn identity(&self) -> &Identity {
         &self.identity
+    }
+
+    fn abilities(&self) -> Abilities {
+        Abilities {
+            has_direct_calls: false,
+            holds_streams: self.target.is_some(),
+            may_refuse_layouts: true,
+            checks_allocations: self.identity.emulated,
+            has_own_process: true,
+        }
     }
 
     fn device(&self) -> Device {
@@ -136,58 +145,41 @@ impl Implementation for Module {
     }
 
     fn call(&self, call: &Call) -> Attempt<NamedTensors> {
-        self.call_with_seed(call, self.session.setup.seed)
+        self.call_rounding(call, None)
     }
 
-    fn workload(&self, case: &Case, mode: Mode) -> Result<Box<dyn Workload + '_>> {
-        let wanted = self.wanted();
-        let (inputs, incoming) = self.send(&Call::through_autograd(case, &wanted))?;
-        let tensors = Tensors { inputs: &inputs, incoming: &incoming, wanted: &wanted, gpu: self.gpu() };
-        let order = Order::Prepare { tensors, is_direct: mode == Mode::Direct, has_backward: self.has_backward };
-        self.session.ask::<()>(&order, elements(case))?;
-        Ok(Box::new(Runs {
-            session: &self.session,
-            elements: elements(case),
-            queue: RunQueue::default(),
-            pinned: None,
-        }))
+    fn timed_calls(&self, Timetable { case, sets, scaled, mode }: &Timetable) -> Result<Box<dyn TimedCalls + '_>> {
+        let wanted = if mode.has_backward() { self.wanted() } else { Vec::new() };
+        let call = Call::through_autograd(case, &wanted);
+        let (inputs, incoming) = self.send(&call)?;
+        let sets = sets.iter().map(|set| self.session.exchange.send(set, None)).collect::<Result<Vec<_>>>()?;
+        let tensors = self.tensors(&call, &inputs, &incoming);
+        let order = Order::Prepare { tensors, sets: &sets, scaled, is_direct: *mode == Mode::Direct };
+        self.session.ask::<()>(&order, self.elements(case))?;
+        Ok(Box::new(Runs::new(&self.session, self.elements(case))))
     }
 
     fn has_backward(&self) -> bool {
-        self.has_backward
+        !self.differentiable.is_empty() && self.no_backward.get().is_none_or(Option::is_none)
+    }
+
+    fn remarks(&self) -> Vec<String> {
+        self.no_backward
+            .get()
+            .into_iter()
+            .flatten()
+            .map(|reason| format!("Gradients were asked for, but {reason}."))
+            .collect()
+    }
+
+    fn kernels_run(&self) -> Option<Vec<String>> {
+        let has_journal = matches!(self.target, Some(Target::Emulator { .. }));
+        let launches = self.session.journal().ok().filter(|_| has_journal)?.launches;
+        Some(launches.into_iter().filter(|launch| launch.refused.is_none()).map(|launch| launch.kernel).collect())
     }
 
     fn why_lost(&self) -> Option<String> {
         self.session.fatal_fault().map(|fault| format!("its process has ended, since {}", fault.message))
-    }
-}
-
-/// Runs that the worker makes and times itself, a turn at a time.
-struct Runs<'a> {
-    session: &'a Session,
-    elements: f64,
-    queue: RunQueue,
-    pinned: Option<Pinned>,
-}
-
-impl Workload for Runs<'_> {
-    fn run(&mut self, watch: &mut Stopwatch) -> Result<()> {
-        let (clock, passes) = (watch.clock_kind(), watch.passes());
-        let order = |runs| Ok(self.session.ask(&Order::Run { clock, passes, runs }, self.elements * passes as f64)?);
-        self.queue.take(&["forward", "backward"], watch, order)
-    }
-
-    fn announce(&mut self, runs: usize) {
-        self.queue.announce(runs);
-    }
-
-    fn process(&self) -> Option<u32> {
-        Some(self.session.id)
-    }
-
-    fn suspend(&mut self) {
-        self.pinned.get_or_insert_with(|| Pinned::new(self.session.id));
-        self.session.suspend();
     }
 }
 

@@ -1,11 +1,21 @@
 //! What the Python worker can be told, and what it answers. `python/lltm/worker/session.py` is the other side.
 
-use std::{collections::BTreeMap, path::Path, str::FromStr};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    path::Path,
+    str::FromStr,
+};
 
 use serde::{Deserialize, Serialize};
 
 use super::exchange::Place;
-use crate::{op::Role, report::ClockKind};
+use crate::{
+    op::{Conditions, Feed, Input, StreamTest},
+    report::ClockKind,
+};
+
+/// Module-level names, each with the Python literal that replaces its value.
+pub type Values = Vec<(String, String)>;
 
 /// `FILE.py[:NAME]`.
 #[derive(Debug, Clone, Serialize)]
@@ -55,7 +65,11 @@ pub enum Order<'a> {
         reference: Option<Entry>,
         module: Option<Entry>,
         values: &'a [(String, String)],
-        takes_sequences: bool,
+        is_inference: bool,
+        is_peer: bool,
+        has_gpu: bool,
+        /// PyTorch's products run on the CPU, for a card that has TF32.
+        emulates_tf32: bool,
         is_exported: bool,
         tf32: bool,
         threads: i32,
@@ -65,16 +79,23 @@ pub enum Order<'a> {
         /// Where PyTorch is, for an interpreter that has none.
         fallback_packages: Option<&'a Path>,
     },
+    /// Counts the reference's tensors. With `may_shrink`, it first makes its sizes smaller if they are more than
+    /// `most_elements`, or would take long. Answered by [`Fitted`].
+    Fit { may_shrink: bool, most_elements: f64, is_emulated: bool },
     /// Makes the module, once its sizes are known to fit.
     Construct {},
+    /// Answered by a [`Description`] of the reference.
+    Describe { seed: u64 },
+    /// Answered by lists of [`Values`] for the reference's sizes.
+    Ragged {},
     /// Answered by a [`Sample`] of the reference's inputs.
-    Draw { seed: u64 },
-    /// Answered by the [`Place`] of each result.
-    Call { tensors: Tensors<'a>, holds_streams: bool, seed: u64, hands_back: bool },
+    Draw { seed: u64, conditions: &'a Conditions },
+    /// Answered by [`Called`]. With `rounding`, each operation's f32 results are rounded to that dtype.
+    Call { tensors: Tensors<'a>, streams: Option<StreamTest>, rounding: Option<&'a str>, hands_back: bool },
     /// Sets the tensors that `Run` times.
-    Prepare { tensors: Tensors<'a>, is_direct: bool, has_backward: bool },
-    /// Answered by a [`Run`] for each.
-    Run { clock: ClockKind, passes: usize, runs: usize },
+    Prepare { tensors: Tensors<'a>, sets: &'a [Vec<Place>], scaled: &'a [&'a str], is_direct: bool },
+    /// Answered by [`Ran`].
+    Run { clock: ClockKind, passes: usize, feeds: &'a [Feed] },
     /// For an exported model, as are the next two. Answered by the [`Place`] of each example input.
     Examples {},
     /// Sets the inputs that `Steps` times.
@@ -89,35 +110,65 @@ pub struct Tensors<'a> {
     pub incoming: &'a [Place],
     pub wanted: &'a [&'a str],
     pub gpu: Option<usize>,
+    pub conditions: &'a Conditions,
 }
+
+/// The reference's module-level whole numbers and tuples of them.
+pub type Sizes = Vec<(String, Vec<usize>)>;
 
 #[derive(Deserialize, Default)]
 pub struct Loaded {
-    /// The reference's module-level whole numbers and tuples of them.
-    pub sizes: Vec<(String, Vec<usize>)>,
-    /// Of the reference's tensors, as far as they could be counted.
+    pub sizes: Sizes,
+    /// Of the reference's tensors, as far as they could be counted. `Fit` finds it.
+    #[serde(skip)]
     pub elements: f64,
     /// What `--set` can set, under `reference` and `module`.
     pub names: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Deserialize)]
+pub struct Fitted {
+    pub shrunk: Values,
+    pub sizes: Sizes,
+    pub elements: f64,
+}
+
+#[derive(Deserialize)]
+pub struct Description {
+    pub inputs: Vec<Input>,
+    pub outputs: Vec<String>,
+    pub differentiable_outputs: Vec<String>,
+    pub randomness: Randomness,
+    pub breaks_ties_freely: bool,
+}
+
+/// When two runs of the reference give different answers.
+#[derive(Deserialize, Clone, Copy, PartialEq)]
+pub enum Randomness {
+    Never,
+    InTraining,
+    Always,
+}
+
+#[derive(Deserialize)]
 pub struct Sample {
-    pub inputs: Vec<SampledInput>,
-    pub outputs: Vec<SampledOutput>,
+    pub inputs: Vec<Place>,
+    pub outputs: Vec<Place>,
+    pub sizes: Sizes,
 }
 
 #[derive(Deserialize)]
-pub struct SampledInput {
-    pub place: Place,
-    pub role: Role,
-    pub is_differentiable: bool,
+pub struct Called {
+    pub results: Vec<Place>,
+    /// Why it has given no gradients, though some were wanted.
+    pub no_backward: Option<String>,
 }
 
 #[derive(Deserialize)]
-pub struct SampledOutput {
-    pub place: Place,
-    pub is_differentiable: bool,
+pub struct Ran {
+    pub runs: VecDeque<Run>,
+    /// Results that are to be judged, each with the set that it is for.
+    pub kept: Vec<(usize, Vec<Place>)>,
 }
 
 /// The seconds of forward, and of backward if there is one. A spoiled reading is none.

@@ -8,33 +8,31 @@ use super::{
 };
 use crate::{
     Result,
-    op::{Attempt, Case, Dimensions, Input, NamedTensors, Output, Random, Role, Signature},
+    op::{Case, Conditions, Dimensions, NamedTensors, Random, Role, Signature},
 };
 
 /// How far a parameter that starts as a constant is scattered, relative to that constant or to 1.
 const SCATTER: f64 = 0.25;
 
 /// The case has random incoming gradients.
-pub fn draw(session: &Session, seed: u64) -> Attempt<(Signature, Case)> {
+pub fn draw(session: &Session, signature: &Signature, seed: u64, conditions: Conditions) -> Result<Case> {
     session.exchange.clear()?;
-    let sample: Sample = session.ask(&Order::Draw { seed }, 10.0 * session.loaded.elements)?;
-    let (mut signature, mut random) = (Signature::default(), Random::new(seed));
-    let (mut inputs, mut incoming) = (NamedTensors::default(), NamedTensors::default());
-    for input in sample.inputs {
-        let (tensor, name) = (session.exchange.receive(&input.place)?, input.place.name);
-        inputs.insert(&name, if input.role == Role::Parameter { scattered(tensor, &mut random)? } else { tensor });
-        signature.inputs.push(Input { name, role: input.role, is_differentiable: input.is_differentiable });
-    }
-    for output in sample.outputs {
-        let gradient = output.is_differentiable.then(|| format!("grad_{}", output.place.name));
-        if let Some(name) = &gradient {
-            let like = session.exchange.receive(&output.place)?;
-            incoming.insert(name, random.normal_like(&like)?.f_to_kind(like.kind())?);
+    let sample: Sample = session.study(&Order::Draw { seed, conditions: &conditions })?;
+    let mut random = Random::new(seed);
+    // For inference, the weights must stay those that the module was built with.
+    let may_scatter = !session.setup.is_inference;
+    let inputs = session.exchange.receive_all(&sample.inputs)?.map(|name, tensor| match signature.role(name) {
+        Some(Role::Parameter | Role::State) if may_scatter => scattered(tensor.shallow_clone(), &mut random),
+        _ => Ok(tensor.shallow_clone()),
+    })?;
+    let outputs = session.exchange.receive_all(&sample.outputs)?;
+    let mut incoming = NamedTensors::default();
+    for output in &signature.outputs {
+        if let (Some(name), Some(like)) = (&output.incoming, outputs.get(&output.name)) {
+            incoming.insert(name, random.normal_like(like)?.f_to_kind(like.kind())?);
         }
-        signature.outputs.push(Output { name: output.place.name, incoming: gradient });
     }
-    let dimensions = dimensions(&session.loaded.sizes, &inputs);
-    Ok((signature, Case { inputs, incoming, dimensions }))
+    Ok(Case { dimensions: dimensions(&sample.sizes, &inputs), inputs, incoming, conditions })
 }
 
 /// A norm's weight starts as ones and its bias as zeros, and a kernel that ignored both would pass.

@@ -17,7 +17,8 @@ use super::{
     Entry,
     exchange::Exchange,
     idle::IdleWorker,
-    orders::{Loaded, Order},
+    interpreter::unpack_adapter,
+    orders::{Fitted, Loaded, Order, Values},
 };
 use crate::{
     Error, Result,
@@ -25,7 +26,7 @@ use crate::{
         Target,
         virtual_gpu::{Journal, Options},
     },
-    op::{Attempt, Defect, Fault, Stop},
+    op::{Adapter, Attempt, Defect, Fault, Stop},
     worker::{Timeouts, Worker},
 };
 
@@ -51,8 +52,13 @@ pub struct Setup {
     pub seed: u64,
     /// The virtual GPU keeps counts.
     pub is_profiled: bool,
-    /// An LLTM takes `[T, B, F]` itself, and is not called once for each step.
-    pub takes_sequences: bool,
+    /// Forward alone, in eval mode, with weights that are fixed before the module is built.
+    pub is_inference: bool,
+    /// The reference's sizes may be made smaller, if a check of them would take too much memory or time.
+    pub may_shrink: bool,
+    /// It is a benchmark's peer. A call may overwrite the last one's results, as a CUDA graph does, and it may be timed
+    /// as one program of its own.
+    pub is_peer: bool,
     /// The module is a file from `torch.export`.
     pub is_exported: bool,
     /// It is to be timed against another worker, so the two should differ in nothing but their files.
@@ -69,7 +75,9 @@ impl Default for Setup {
             time_limit: Target::DEFAULT_TIME_LIMIT,
             seed: 0,
             is_profiled: false,
-            takes_sequences: false,
+            is_inference: false,
+            may_shrink: false,
+            is_peer: false,
             is_exported: false,
             is_rival: false,
         }
@@ -91,18 +99,24 @@ pub struct Session {
 
 impl Session {
     /// With no module, the reference is what runs.
-    pub fn start(setup: &Setup, module: Option<&Entry>, idle: Option<IdleWorker>) -> Result<Self> {
+    pub fn start(setup: &Setup, module: Option<(&Entry, Option<Adapter>)>, idle: Option<IdleWorker>) -> Result<Self> {
+        let (module, adapter) = module.unzip();
+        let adapter = adapter.flatten();
         let paths: Vec<String> = setup.reference.iter().chain(module).map(|entry| entry.path.clone()).collect();
         paths.iter().map(Path::new).try_for_each(require_python_file)?;
         let IdleWorker { worker, folder, fallback_packages } = idle.map_or_else(|| IdleWorker::start(setup), Ok)?;
+        adapter.map(|adapter| unpack_adapter(adapter.source, folder.path())).transpose()?;
         let (id, exchange, loaded) = (worker.id(), Exchange::create(folder.path())?, Loaded::default());
         let mut session =
             Self { worker: RefCell::new(Ok(worker)), id, setup: setup.clone(), exchange, loaded, paths, folder };
         let order = Order::Load {
             reference: setup.reference.as_ref().map(|entry| entry.or_named("Model")),
-            module: module.map(|entry| entry.or_named(if setup.reference.is_some() { "ModelNew" } else { "LLTM" })),
+            module: module.map(|entry| entry.or_named(adapter.map_or("ModelNew", |adapter| adapter.usual_name))),
             values: &setup.values,
-            takes_sequences: setup.takes_sequences,
+            is_inference: setup.is_inference,
+            is_peer: setup.is_peer,
+            has_gpu: setup.target.is_some(),
+            emulates_tf32: module.is_some() && setup.is_emulated(),
             is_exported: setup.is_exported,
             tf32: crate::torch::tf32_is_chosen(),
             threads: tch::get_num_threads(),
@@ -113,6 +127,21 @@ impl Session {
         };
         session.loaded = session.ask_within(&order, setup.time_limit + SECONDS_TO_GET_READY)?;
         Ok(session)
+    }
+
+    /// Counts the reference's elements, and returns the sizes that it has had to shrink.
+    pub fn fit(&mut self, most_elements: f64) -> Result<Values> {
+        let order =
+            Order::Fit { may_shrink: self.setup.may_shrink, most_elements, is_emulated: self.setup.is_emulated() };
+        let Fitted { shrunk, sizes, elements } = self.study(&order)?;
+        self.loaded.sizes = sizes;
+        self.loaded.elements = elements;
+        Ok(shrunk)
+    }
+
+    /// For an order that builds the reference and runs it several times.
+    pub fn study<Answer: DeserializeOwned>(&self, order: &Order) -> Result<Answer> {
+        Ok(self.ask_within(order, self.limit(10.0 * self.loaded.elements) + SECONDS_TO_GET_READY)?)
     }
 
     pub fn construct(&self) -> Result<()> {
@@ -157,13 +186,22 @@ impl Session {
                     Fault { message: format!("{}: {}", self.last_place(), fault.message), ..fault }
                 }
                 Defect::Death { status } => self.account_for_death(ExitStatus::from_raw(status))?,
-                Defect::Launch => fault,
+                Defect::Launch => self.name_refused_launch(fault)?,
                 _ => return Err(fault.into()),
             },
             (None, other) => return other,
         };
         *state = Err(fatal.clone());
         Err(fatal.into())
+    }
+
+    fn name_refused_launch(&self, mut fault: Fault) -> Result<Fault> {
+        for launch in self.journal()?.launches {
+            if let Some(shape) = launch.refused {
+                fault.message += &format!("\n  The launch of kernel {} was refused: {shape}.", launch.kernel);
+            }
+        }
+        Ok(fault)
     }
 
     fn account_for_death(&self, status: ExitStatus) -> Result<Fault> {
@@ -211,10 +249,19 @@ impl Session {
 }
 
 impl Setup {
+    pub(super) fn is_emulated(&self) -> bool {
+        self.target.is_some_and(is_emulated)
+    }
+
     /// A module's kernels get no allowance for their shape, so by default they get the limit of `emulate`.
     pub(super) fn launch_limit(&self) -> f64 {
         if self.time_limit == Target::DEFAULT_TIME_LIMIT { Options::default().time_limit } else { self.time_limit }
     }
+}
+
+/// Whether a worker with this target has a virtual GPU.
+pub(super) fn is_emulated(target: Target) -> bool {
+    matches!(target, Target::Emulator { .. }) || crate::gpu::is_emulated(target.device())
 }
 
 /// `faulthandler` writes ASCII.

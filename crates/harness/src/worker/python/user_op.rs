@@ -1,130 +1,173 @@
 //! Any op, as the user's reference describes it.
 
-use std::{fmt, path::Path, rc::Rc};
+use std::{cell::RefCell, path::Path, rc::Rc};
 
-use tch::{Kind, Tensor};
+use tch::Kind;
 
-use super::{Module, Setup, sample::draw, session::Session};
+use super::{
+    Module, Setup, Variation,
+    orders::{Description, Order, Randomness, Values},
+    sample::draw,
+    session::Session,
+};
 use crate::{
     Error, Result,
-    check::{largest_finite, solve_by_perturbation, values},
+    check::{Passes, solve_by_perturbation},
+    gpu::Target,
     memory,
     op::{
-        Attempt, Call, Case, Defect, Dtype, Fault, Input, NamedTensors, Op, Random, Role, Signature, Solution, Stop,
-        kind_name,
+        Attempt, Call, Case, Conditions, Defect, Dtype, Fault, Implementation, Input, NamedTensors, Op, Output, Random,
+        Role, Signature, Solution, Stop, holds_fractions, kind_name,
     },
     report::summary::BASELINE,
     tensors,
 };
 
-/// Two cases and their answers are kept, and the reference is run on several f64 copies in two processes.
-const BYTES_PER_ELEMENT: f64 = 160.0;
-const TINY: f64 = 1e-6;
-/// Far enough past 88 that `exp` overflows f32 for most values.
-const LARGE: f64 = 500.0;
-/// f16 holds only 6e-5 to 65504 at full precision.
-const TINY_IN_F16: f64 = 1e-2;
-const LARGE_IN_F16: f64 = 20.0;
-/// Two runs of a reference in f64 that differ by more than this have not only summed in another order.
-const REPEATABILITY: f64 = 1e-10;
-
-/// A change to the inputs that the reference draws.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Variation {
-    None,
-    /// `torch.rand` is never negative, and ReLU then cannot be told from doing nothing.
-    MixedSigns,
-    Tiny,
-    Large,
-    /// Only this output has an incoming gradient.
-    OnlyUsed(String),
-}
-
-impl fmt::Display for Variation {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::None => Ok(()),
-            Self::MixedSigns => out.write_str(", mixed signs"),
-            Self::Tiny => out.write_str(", tiny values"),
-            Self::Large => out.write_str(", large values"),
-            Self::OnlyUsed(output) => write!(out, ", only {output} used"),
-        }
-    }
-}
+/// Several cases and their answers are kept, and the reference is run on several f64 copies in two processes.
+const BYTES_PER_ELEMENT: f64 = 200.0;
 
 pub struct UserOp {
     title: String,
     /// On the CPU.
     reference: Module,
+    /// On the card that the module runs on, if there is one. A card's kernels have other errors than the CPU's.
+    on_card: Option<Module>,
     signature: Signature,
+    randomness: Randomness,
+    /// It sorts or selects, and PyTorch does not say which of two equal values comes first.
+    breaks_ties_freely: bool,
     /// In place of the dtypes that the reference draws.
     dtype: Option<Dtype>,
+    /// The sizes that were made smaller, so that a check is affordable.
+    shrunk: Values,
+    /// Most variations start from one draw.
+    last_draw: RefCell<Option<(u64, Case)>>,
 }
 
 impl UserOp {
     pub fn load(setup: &Setup, dtype: Option<Dtype>) -> Result<Self> {
         let entry = setup.reference.as_ref().ok_or_else(|| Error::Invalid("there is no reference".into()))?;
-        let session = Session::start(setup, None, None).map_err(blame_reference)?;
-        if let Err(cause) =
-            memory::require(&entry.path, session.loaded.elements * BYTES_PER_ELEMENT, memory::available())
-        {
-            let sizes = session.loaded.sizes.iter().filter(|(_, sizes)| sizes.len() == 1);
-            let sizes: Vec<String> = sizes.map(|(name, sizes)| format!("{name}={}", sizes[0])).collect();
-            let now = if sizes.is_empty() { String::new() } else { format!(". They are {}", sizes.join(",")) };
-            return Err(Error::Invalid(format!("{cause}; choose smaller sizes with --set NAME=VALUE,...{now}")));
-        }
+        let mut session = Session::start(setup, None, None).map_err(blame_reference)?;
+        let shrunk = session.fit(memory::available() / BYTES_PER_ELEMENT).map_err(blame_reference)?;
+        require_memory(&entry.path, &session, !shrunk.is_empty())?;
         session.construct().map_err(blame_reference)?;
-        let (signature, _) = draw(&session, setup.seed).map_err(|stop| blame_reference(stop.into()))?;
+        let description: Description = session.study(&Order::Describe { seed: setup.seed }).map_err(blame_reference)?;
+        let signature = signature_of(&description);
+        let session = Rc::new(session);
+        let on = |target| Module::in_session(session.clone(), BASELINE, target, &signature);
         Ok(Self {
             title: entry.title(),
-            reference: Module::in_session(Rc::new(session), BASELINE, None),
+            reference: on(None),
+            on_card: matches!(setup.target, Some(Target::Gpu(_))).then(|| on(setup.target)),
+            randomness: description.randomness,
+            breaks_ties_freely: description.breaks_ties_freely,
             signature,
             dtype,
+            shrunk,
+            last_draw: RefCell::default(),
         })
+    }
+
+    fn setup(&self) -> &Setup {
+        &self.reference.session.setup
+    }
+
+    /// As `--set` gives them. It is empty unless [`Setup::may_shrink`] let it shrink sizes, and it had to.
+    pub fn shrunk(&self) -> &[(String, String)] {
+        &self.shrunk
+    }
+
+    /// Whether only eval mode can be judged, though training was asked for.
+    pub fn is_random_in_training(&self) -> bool {
+        self.randomness == Randomness::InTraining
+    }
+
+    fn is_always_eval(&self) -> bool {
+        self.setup().is_inference || self.is_random_in_training()
     }
 
     /// The reference as an implementation to time, where the module runs.
     pub fn baseline(&self) -> Module {
-        let session = self.reference.session.clone();
-        let target = session.setup.target;
-        Module::in_session(session, BASELINE, target).of(self)
+        Module::in_session(self.reference.session.clone(), BASELINE, self.setup().target, &self.signature)
     }
 
-    pub fn variations(&self) -> Vec<Variation> {
-        let used = self.signature.outputs.iter().filter(|output| output.incoming.is_some());
-        let alone: Vec<Variation> = used.map(|output| Variation::OnlyUsed(output.name.clone())).collect();
-        let has_several = alone.len() > 1;
-        let values = [Variation::None, Variation::MixedSigns, Variation::Tiny, Variation::Large];
-        values.into_iter().chain(alone.into_iter().filter(|_| has_several)).collect()
+    /// Each that changes something, at the usual sizes.
+    pub fn variations(&self) -> Result<Vec<Variation>> {
+        use Variation::{AllNegative, AllPositive, Large, MixedSigns, NearOne, Ties, Tiny};
+        let usual = self.case(&Variation::None, self.setup().seed)?;
+        let mut variations = vec![Variation::None];
+        for variation in [MixedSigns, AllNegative, AllPositive, NearOne, Ties, Tiny, Large] {
+            let mut changes = variation == Tiny;
+            for (name, tensor) in usual.inputs.iter() {
+                changes |= self.is_data(name, tensor)? && !variation.is_met_by(tensor)?;
+            }
+            variations.extend((changes && (variation != Ties || self.can_judge_ties())).then_some(variation));
+        }
+        variations.extend((!self.is_always_eval()).then_some(Variation::Eval));
+        let used: Vec<&Output> = self.signature.outputs.iter().filter(|output| output.incoming.is_some()).collect();
+        let alone = used.iter().filter(|_| used.len() > 1);
+        variations.extend(alone.map(|output| Variation::OnlyUsed(output.name.clone())));
+        Ok(variations)
+    }
+
+    /// An index that is returned may be that of any of the equal values.
+    pub fn can_judge_ties(&self) -> bool {
+        !self.breaks_ties_freely || self.signature.outputs.len() == 1
+    }
+
+    /// What can be judged of `passes`. Nothing says which of the equal values gets a sort's gradient.
+    pub fn passes_for(&self, variation: &Variation, passes: Passes) -> Passes {
+        if *variation == Variation::Ties && self.breaks_ties_freely { Passes::Forward } else { passes }
+    }
+
+    /// Other sizes that the reference accepts: first all of them changed, and then each alone.
+    pub fn ragged(&self) -> Result<Vec<Variation>> {
+        let choices: Vec<Values> = self.reference.session.study(&Order::Ragged {}).map_err(blame_reference)?;
+        Ok(choices.into_iter().map(Variation::Ragged).collect())
+    }
+
+    fn is_data(&self, name: &str, tensor: &tch::Tensor) -> Result<bool> {
+        Ok(self.signature.role(name) == Some(Role::Argument) && holds_fractions(tensor)?)
     }
 
     pub fn case(&self, variation: &Variation, seed: u64) -> Result<Case> {
-        let (_, mut case) = draw(&self.reference.session, seed).map_err(|stop| blame_reference(stop.into()))?;
-        if let Some(dtype) = self.dtype {
-            case = case.to_kind(dtype.kind())?;
+        let mut values = self.shrunk.clone();
+        if let Variation::Ragged(ragged) = variation {
+            values.retain(|(name, _)| ragged.iter().all(|(other, _)| other != name));
+            values.extend(ragged.iter().cloned());
         }
+        let is_eval = self.is_always_eval() || *variation == Variation::Eval;
+        let mut case = self.draw(seed, Conditions { is_eval, values })?;
         if let Variation::OnlyUsed(used) = variation {
             let output = self.signature.outputs.iter().find(|output| output.name == *used);
             case.incoming.retain(|name| output.is_some_and(|output| output.incoming.as_deref() == Some(name)));
         }
-        let (tiny, large) = if case.kind() == Kind::Half { (TINY_IN_F16, LARGE_IN_F16) } else { (TINY, LARGE) };
+        self.vary(&case, variation, seed)
+    }
+
+    fn vary(&self, case: &Case, variation: &Variation, seed: u64) -> Result<Case> {
         let mut random = Random::new(!seed);
-        case.map(|name, tensor| {
-            let is_data = self.signature.role(name) == Some(Role::Argument) && holds_fractions(tensor)?;
-            Ok(match variation {
-                Variation::MixedSigns if is_data => {
-                    tensor.f_mul(&random.signs_like(tensor)?.f_to_kind(tensor.kind())?)?
-                }
-                Variation::Tiny if is_data || self.signature.role(name).is_none() => tensor.f_mul_scalar(tiny)?,
-                Variation::Large if is_data => tensor.f_mul_scalar(large)?,
-                _ => tensor.shallow_clone(),
-            })
+        case.map(|name, tensor| match self.signature.role(name) {
+            None => variation.of_incoming(tensor, case.kind()),
+            Some(_) if self.is_data(name, tensor)? => variation.of_data(tensor, case.kind(), &mut random),
+            Some(_) => Ok(tensor.shallow_clone()),
         })
+    }
+
+    fn draw(&self, seed: u64, conditions: Conditions) -> Result<Case> {
+        let mut last = self.last_draw.borrow_mut();
+        if let Some((_, case)) = last.as_ref().filter(|(own, case)| *own == seed && case.conditions == conditions) {
+            return Ok(case.shallow_clone());
+        }
+        let case = draw(&self.reference.session, &self.signature, seed, conditions).map_err(blame_reference)?;
+        let case = self.dtype.map_or(Ok(case.shallow_clone()), |dtype| case.to_kind(dtype.kind()))?;
+        Ok(last.insert((seed, case)).1.shallow_clone())
     }
 
     /// The tensors in the file, with those of the usual case for any that it lacks.
     pub fn read(&self, path: &Path) -> Result<Case> {
-        let mut usual = self.case(&Variation::None, self.reference.session.setup.seed)?;
+        let is_eval = !tensors::select(path, |name| name == Case::EVAL_KEY)?.tensors.is_empty();
+        let mut usual = self.case(&if is_eval { Variation::Eval } else { Variation::None }, self.setup().seed)?;
         let names: Vec<String> = usual.tensors().map(|(name, _)| name.into()).collect();
         let file = tensors::select(path, |name| names.iter().any(|known| known == name))?;
         let found = &file.tensors;
@@ -151,31 +194,31 @@ impl UserOp {
         })
     }
 
-    fn answers(&self, case: &Case, seed: u64) -> Attempt<NamedTensors> {
-        self.reference.call_with_seed(&Call::through_autograd(case, &self.signature.differentiable()), seed)
-    }
-
-    fn try_to_solve(&self, case: &Case) -> Attempt<Solution> {
-        let (seed, in_f64) = (self.reference.session.setup.seed, case.to_kind(Kind::Double)?);
-        let again = self.answers(&in_f64, seed.wrapping_add(1))?;
-        let solution = solve_by_perturbation(&self.signature, case, |case| self.answers(case, seed))?;
-        let Solution::Answers(answers) = &solution else { return Ok(solution) };
-        for answer in answers {
-            let (first, second) = (values(&answer.values)?, again.get(&answer.name).map(values).transpose()?);
-            let gaps = first.iter().zip(second.iter().flatten()).map(|(first, second)| first - second);
-            if largest_finite(gaps) > answer.tolerance.min(REPEATABILITY * largest_finite(first.iter().copied())) {
-                let remedy = "for dropout, call self.eval() in its __init__";
-                let reason = format!("the reference is random: two runs give different `{}` ({remedy})", answer.name);
-                return Ok(Solution::NotJudged(reason));
-            }
-        }
-        Ok(solution)
+    fn answers(&self, case: &Case, rounding: Option<Kind>) -> Attempt<NamedTensors> {
+        self.reference.call_rounding(&Call::through_autograd(case, &self.signature.differentiable()), rounding)
     }
 }
 
-/// Floating-point tensors of whole numbers may be labels or masks.
-fn holds_fractions(tensor: &Tensor) -> Result<bool> {
-    Ok(tensor.is_floating_point() && !tensor.f_equal(&tensor.f_round()?)?)
+fn require_memory(path: &str, session: &Session, has_shrunk: bool) -> Result<()> {
+    let Err(cause) = memory::require(path, session.loaded.elements * BYTES_PER_ELEMENT, memory::available()) else {
+        return Ok(());
+    };
+    let sizes = session.loaded.sizes.iter().filter(|(_, sizes)| sizes.len() == 1);
+    let sizes: Vec<String> = sizes.map(|(name, sizes)| format!("{name}={}", sizes[0])).collect();
+    let now = if sizes.is_empty() { String::new() } else { format!(". They are {}", sizes.join(",")) };
+    let remedy = match has_shrunk {
+        true => "that is after shrinking, and the rest does not depend on its module-level sizes",
+        false => "choose smaller sizes with --set NAME=VALUE,...",
+    };
+    Err(Error::Invalid(format!("{cause}; {remedy}{now}")))
+}
+
+fn signature_of(description: &Description) -> Signature {
+    let output = |name: &String| {
+        let incoming = description.differentiable_outputs.contains(name).then(|| format!("grad_{name}"));
+        Output { name: name.clone(), incoming }
+    };
+    Signature { inputs: description.inputs.clone(), outputs: description.outputs.iter().map(output).collect() }
 }
 
 /// What goes wrong in the reference is a bad file, and no failed check.
@@ -192,8 +235,16 @@ impl Op for UserOp {
         &self.signature
     }
 
+    fn label(&self, case: &Case) -> String {
+        format!("{} {}", case.dimensions.named(), kind_name(case.kind())).trim_start().into()
+    }
+
     fn solve(&self, case: &Case) -> Result<Solution> {
-        match self.try_to_solve(case) {
+        if self.randomness == Randomness::Always {
+            let reason = "the reference is random, in eval mode too; pass what it draws as an argument";
+            return Ok(Solution::NotJudged(reason.into()));
+        }
+        match solve_by_perturbation(&self.signature, case, |case, rounding| self.answers(case, rounding)) {
             Err(Stop::Fault(Fault { defect: Defect::Exception { .. }, message })) => {
                 let cause = message.lines().next().unwrap_or_default();
                 Ok(Solution::NotJudged(format!("the reference raises, on these values or in f64: {cause}")))
@@ -204,16 +255,32 @@ impl Op for UserOp {
 
     /// A fresh draw stays in the op's domain. Where it has other shapes, the fractions are scaled.
     fn other_values(&self, case: &Case) -> Result<Case> {
-        let fresh = self.case(&Variation::None, self.reference.session.setup.seed.wrapping_add(1))?;
-        let twin = |name: &str, tensor: &Tensor| {
+        let fresh = self.draw(self.setup().seed.wrapping_add(1), case.conditions.clone())?;
+        let twin = |name: &str, tensor: &tch::Tensor| {
             let (_, twin) = fresh.tensors().find(|(other, twin)| *other == name && twin.size() == tensor.size())?;
             Some(twin.shallow_clone())
         };
         let fits = case.tensors().all(|(name, tensor)| twin(name, tensor).is_some());
+        let is_fixed = |name: &str| self.setup().is_inference && self.signature.role(name) != Some(Role::Argument);
         case.map(|name, tensor| match twin(name, tensor).filter(|_| fits) {
+            _ if is_fixed(name) => Ok(tensor.shallow_clone()),
             Some(twin) => Ok(twin.f_to_kind(tensor.kind())?),
             None if holds_fractions(tensor)? => Ok(tensor.f_mul_scalar(0.75)?),
             None => Ok(tensor.shallow_clone()),
         })
+    }
+
+    fn clearer_values(&self, case: &Case) -> Result<Vec<(String, Case)>> {
+        let seed = self.setup().seed;
+        let usual = self.draw(seed, case.conditions.clone())?;
+        let usual = if case.kind() == Kind::Double { usual.to_kind(Kind::Double)? } else { usual };
+        let varied = |variation: Variation| {
+            Ok((format!("the reference's own case{variation}"), self.vary(&usual, &variation, seed)?))
+        };
+        [Variation::NearOne, Variation::MixedSigns, Variation::None, Variation::Tiny].into_iter().map(varied).collect()
+    }
+
+    fn own_implementation(&self) -> Option<&dyn Implementation> {
+        Some(self.on_card.as_ref().unwrap_or(&self.reference))
     }
 }

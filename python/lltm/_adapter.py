@@ -1,4 +1,5 @@
-"""An LLTM as the extension tutorial writes it: a module, a function of the five tensors, or an autograd Function."""
+"""How lltm-bench's worker calls an LLTM as the extension tutorial writes it: a module, a function of the five
+tensors, or an autograd Function. One that has `takes_sequences = True` in its file gets `[T, B, F]` whole."""
 
 from __future__ import annotations
 
@@ -9,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .errors import Fault, Refused
-from .subject import Bound, Tensors, adopt
+from .worker.errors import Fault, Refused
+from .worker.files import UserFile
+from .worker.subject import Bound, Tensors, adopt
 
 INCOMING = {"new_h": "grad_h", "new_cell": "grad_cell"}
 
@@ -23,15 +25,16 @@ def over_time(step: Callable[[Tensor, Tensor, Tensor], Any], input: Tensor, h: T
     return torch.stack(outputs), cell
 
 
-class Cell:
-    def __init__(self, target: Any, path: str, takes_sequences: bool) -> None:
-        self.target, self.path, self.takes_sequences = target, path, takes_sequences
+class Adapter:
+    def __init__(self, target: Any, file: UserFile) -> None:
+        self.target, self.path = target, file.path
+        self.takes_sequences = getattr(file.module, "takes_sequences", False)
         self.modules: dict[Any, nn.Module] = {}
 
     def incoming_name(self, output: str) -> str:
         return INCOMING[output]
 
-    def bind(self, inputs: Tensors, device: torch.device) -> Bound:
+    def bind(self, inputs: Tensors, device: torch.device, is_eval: bool) -> Bound:
         leaves = dict(inputs)
         input, old_h, old_cell = inputs["input"], inputs["old_h"], inputs["old_cell"]
         loops = input.dim() == 3 and not self.takes_sequences
@@ -39,6 +42,8 @@ class Cell:
         step: Callable[[Tensor, Tensor, Tensor], Any]
         if isinstance(self.target, type) and issubclass(self.target, nn.Module):
             module = self.module_for(input, old_h.shape[-1])
+            if is_eval:
+                module.eval()
             leaves |= {name: self.give(module, name, inputs[name]) for name in ("weights", "bias")}
             forward = partial(module, input, (old_h, old_cell))
             step = lambda one, h, cell: module(one, (h, cell))
@@ -49,7 +54,7 @@ class Cell:
             step = lambda one, h, cell: function(one, inputs["weights"], inputs["bias"], h, cell)
         if loops:
             forward = partial(over_time, step, input, old_h, old_cell)
-        return Bound(forward, self.name_outputs, leaves, [leaves["weights"], leaves["bias"]])
+        return Bound(forward, self.name_outputs, leaves)
 
     def module_for(self, input: Tensor, state_size: int) -> nn.Module:
         key = (input.shape[-1], state_size, input.dtype, input.device)
