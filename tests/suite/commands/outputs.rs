@@ -25,7 +25,7 @@ fn rows() -> Vec<Row> {
         Vec::from(["py", "cpp", "cuda"].map(|name| row(name, &[&["--kernel IN"], &PYTHON], &["--json", "--csv"])));
     rows.extend([
         row("all", &[&["--kernel IN", "--versus IN"], &PYTHON], &["--json", "--csv"]),
-        row("check", &[&["--kernel IN", "--inputs IN"], &PYTHON], &["--save-failure"]),
+        row("check", &[&["--kernel IN", "--inputs IN"], &PYTHON], &["--save-failure", "--json"]),
         row(
             "eval",
             &[&["cpp --inputs IN", "cuda --inputs a.npz --kernel IN", "resnet18 --inputs a.npz --weights IN"]],
