@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
 import importlib.util
 import os
 import signal
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from .session import Session
 
 
-def find_pytorch(fallback: str | None) -> None:
+def import_pytorch(fallback: str | None) -> None:
     if fallback and not importlib.util.find_spec("torch"):
         sys.path.append(fallback)
         # For the compilers' own processes.
@@ -30,13 +31,19 @@ def find_pytorch(fallback: str | None) -> None:
     if not found or not found.origin:
         raise Unavailable(f"{sys.executable} has no PyTorch; install it, or choose a Python that has it with --python")
     errors.LIBRARY_FOLDERS += [str(Path(found.origin).parent), str(Path(found.origin).parent.with_name("triton"))]
+    # Collecting among PyTorch's own objects frees nothing, and takes a tenth of the start.
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_ahead(fallback: str | None) -> None:
     """A failure comes again with the next order, which has an answer to report it in."""
     with contextlib.suppress(Exception):
-        find_pytorch(fallback)
-        importlib.import_module("torch")
+        import_pytorch(fallback)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -62,7 +69,7 @@ class Server:
             self.paths.append(path)
             if not order["is_exported"]:
                 files[role] = UserFile(path, dict(order["values"]))
-        find_pytorch(order["fallback_packages"])
+        import_pytorch(order["fallback_packages"])
         from .builds import guard_builds
         from .exported import ExportedSession
         from .session import Session

@@ -86,13 +86,14 @@ class Counting(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         is_recurrence = name in RECURRENCES and isinstance(args[-1], bool) and isinstance(args[3], bool)
         returned = by_one_step(function, args) if is_recurrence else function(*args, **(kwargs or {}))
-        result = returned[0] if isinstance(returned, tuple) and returned else returned
-        if isinstance(result, Tensor) and not result._is_view():
-            operands = [leaf for leaf in leaves_of(args) if isinstance(leaf, Tensor)]
+        results = tensors_in(returned)
+        products = multiplications(name, tensors_in(args), results[0]) if results else 0
+        # A batched product ends in a view of its result.
+        if results and (products or not results[0]._is_view()):
             self.cost.operations += 1
-            self.cost.computed += result.numel()
-            self.cost.largest = max(self.cost.largest, result.numel())
-            self.cost.multiplications += multiplications(name, operands, result)
+            self.cost.computed += sum(map(Tensor.numel, results))
+            self.cost.largest = max(self.cost.largest, *map(Tensor.numel, results))
+            self.cost.multiplications += products
         return returned
 
 
@@ -100,15 +101,27 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
+def without_values(reference: Reference) -> Any:
+    """The model, with the meta device as the default."""
+    try:
+        return reference.model_class(*reference.get_init_inputs())
+    except RuntimeError as error:
+        # PyTorch has no type for a constructor's reading of a value.
+        if "meta" not in str(error):
+            raise
+    with torch.device("cpu"):
+        return reference.model_class(*reference.get_init_inputs()).to("meta")
+
+
 def cost_of(reference: Reference) -> Cost:
-    """Allocates nothing."""
+    """Allocates no argument and no result."""
     cost = Cost()
     try:
         with torch.device("meta"), Redirection("meta"), torch.no_grad():
             arguments = reference.get_inputs()
             cost.stored += sum(map(Tensor.numel, tensors_in(arguments)))
             cost.batch = next((len(tensor) for tensor in tensors_in(arguments) if tensor.dim() > 1), None)
-            model = reference.model_class(*reference.get_init_inputs())
+            model = without_values(reference)
             cost.stored += sum(map(Tensor.numel, tensors_in(model.state_dict())))
             with Counting(cost):
                 outputs = model(*arguments)
