@@ -191,7 +191,8 @@ fn contest(
     let dtype = Dtype::of(trial.first.case.kind()).filter(|dtype| dtype.is_16_bit() && shape.steps.is_some());
     let in_f32 = dtype.map(|_| Recipe::new(shape, Dtype::F32, Rigour::Timing).trial(42, Passes::Both)).transpose()?;
     let contenders = start_contenders(cell, contenders, shape, trial, in_f32.as_ref().unwrap_or(trial))?;
-    let (ours, name) = (Verified::new(cell, trial)?, &cell.identity().name);
+    let ours = Verified::new(cell, trial)?;
+    let name = &cell.identity().name;
     let naive = Cell::naive(cell.device());
     let py = Verified::new(&naive, trial)?;
     let mut workloads = vec![

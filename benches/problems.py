@@ -5,6 +5,7 @@ of itself with a small fault, which should fail, and against one that sums in an
 """
 
 import argparse
+import itertools
 import json
 import random
 import resource
@@ -12,6 +13,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
@@ -60,12 +62,12 @@ def check(arguments: argparse.Namespace, problem: Path, module: Path, name: str,
     return checked
 
 
-def check_edits(arguments: argparse.Namespace, problem: Path) -> list[Checked]:
+def check_edits(arguments: argparse.Namespace, problem: Path, unused_seeds: Iterator[int]) -> list[Checked]:
     with tempfile.TemporaryDirectory() as folder:
         module = Path(folder, "edited.py")
         module.write_text(f"{problem.read_text('utf-8')}\n\n{EDITS.read_text('utf-8')}", encoding="utf-8")
         faulty = [check(arguments, problem, module, name, flags) for name, flags in FAULTS.items()]
-        seeds = [f"--seed={seed}" for seed in range(arguments.seeds)]
+        seeds = [f"--seed={seed}" for seed in itertools.islice(unused_seeds, arguments.seeds)]
         return faulty + [check(arguments, problem, module, "Reordered", [seed]) for seed in seeds]
 
 
@@ -74,17 +76,18 @@ def main() -> None:
     parser.add_argument("paths", nargs="+", type=Path, help="references, or folders of them")
     parser.add_argument("--program", default="target/release/lltm-bench")
     parser.add_argument("--edits", action="store_true")
-    parser.add_argument("--seeds", type=int, default=20, help="for the other order of summation")
+    parser.add_argument("--seeds", type=int, default=20, help="new ones for each reference, for the other order")
     parser.add_argument("--time-limit", type=float, help="seconds for one check")
     arguments = parser.parse_args()
     problems = sorted(file for path in arguments.paths for file in (path.rglob("*.py") if path.is_dir() else [path]))
     # A run that is cut short is then a fair sample.
     random.Random(0).shuffle(problems)
     results = []
+    unused_seeds = itertools.count()
     for problem in problems:
         results.append(check(arguments, problem, problem, "Model", []))
         if arguments.edits and results[-1].verdict == "ok":
-            results += check_edits(arguments, problem)
+            results += check_edits(arguments, problem, unused_seeds)
     for module in dict.fromkeys(result.module for result in results):
         own = [result for result in results if result.module == module]
         counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(one.verdict for one in own).items())

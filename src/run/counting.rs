@@ -64,13 +64,15 @@ impl Counting {
 
     fn count_module(&self) -> Result<Option<Counted>> {
         let setup = self.code.setup(Some(self.emulation.target(true)), self.emulation.time_limit, SEED);
-        let (shape, is_shape_given) = (self.shape.unwrap_or(DEFAULT_SHAPE), self.shape.is_some());
+        let shape = self.shape.unwrap_or(DEFAULT_SHAPE);
+        let is_shape_given = self.shape.is_some();
         let request = Request { on_gpu: true, is_shape_given, dtype: self.numbers.chosen };
         let Some(user) = self.code.start_with(&Setup { is_profiled: true, ..setup }, request)? else {
             return Ok(None);
         };
         let trial = user.timing_trial(shape, self.numbers.dtype())?;
-        let (name, problem) = (user.module.identity().name.clone(), trial.op.label(&trial.first.case));
+        let name = user.module.identity().name.clone();
+        let problem = trial.op.label(&trial.first.case);
         let verified = Verified::new(&user.module, &trial).map_err(when(&format!("{name} at {problem}")))?;
         let profile = user.module.count(verified.case())?;
         if profile.kernels.is_empty() {

@@ -123,7 +123,8 @@ pub fn time(
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Vec<Record>> {
     let Some(first) = verified.first().map(Verified::implementation) else { return Ok(Vec::new()) };
-    let (target, kind) = (first.target(), clock.kind());
+    let target = first.target();
+    let kind = clock.kind();
     let untimed = |verified: &Verified| Record {
         clock: kind,
         ..describe(verified.implementation(), verified.op(), verified.case(), mode)
@@ -165,7 +166,8 @@ pub fn time(
         late_faults.push(if can_run { contestant.close(clock, passes)? } else { None });
     }
     let mut others = measured.split_off(verified.len()).into_iter().flatten();
-    let (control, product_control) = (control.and_then(|_| others.next()), product.and_then(|_| others.next()));
+    let control = control.and_then(|_| others.next());
+    let product_control = product.and_then(|_| others.next());
     let empty_kernel = others.next();
     let throttled = throttle.is_some_and(|throttle| throttle.clock_dropped());
 

@@ -116,16 +116,23 @@ pub fn remarks(results: &Results) -> Vec<String> {
         let failed =
             record.failed.as_ref().map(|cause| format!("{} {} failed: {cause}", record.variant(), record.size()));
         let skipped = record.skipped.as_ref().map(|reason| format!("{} skipped: {reason}", record.variant()));
-        let is_forward_only = record.has_passes() && record.is_timed() && record.samples("backward").is_empty();
-        let forward_only =
-            is_forward_only.then(|| format!("{} has no backward; only forward is checked and timed", record.variant()));
-        for remark in failed.into_iter().chain(skipped).chain(forward_only) {
+        for remark in failed.into_iter().chain(skipped).chain(forward_only_remark(record)) {
             if !remarks.contains(&remark) {
                 remarks.push(remark);
             }
         }
     }
     remarks
+}
+
+fn forward_only_remark(record: &Record) -> Option<String> {
+    let is_forward_only = record.has_passes() && record.is_timed() && record.samples("backward").is_empty();
+    match record.mode.as_str() {
+        _ if !is_forward_only => None,
+        "inference" => None,
+        "no-grad" => Some("only forward is timed, with gradients off, since an implementation has no backward".into()),
+        _ => Some(format!("{} has no backward; only forward is checked and timed", record.variant())),
+    }
 }
 
 /// The least that the record's clock can read.

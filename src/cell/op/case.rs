@@ -65,7 +65,8 @@ pub fn generate(shape: Shape, dtype: Dtype, values: Values, seed: u64) -> Result
         Values::Candidate(_) => (0.0, 0.0, 0.0, 0.0),
     };
     let mut random = Random::new(seed);
-    let (gates, state) = (3 * shape.state, [shape.batch, shape.state]);
+    let gates = 3 * shape.state;
+    let state = [shape.batch, shape.state];
     let bound = 1.0 / (shape.state as f64).sqrt();
     let inputs = NamedTensors::from_iter([
         ("input", random.normal(&shape.per_step(shape.features), data)?),
@@ -95,7 +96,8 @@ pub fn read(path: &Path, dtype: Option<Dtype>, seed: Option<u64>) -> Result<(Cas
     let file = tensors::select(path, |name| INPUT_NAMES.contains(&name) || INCOMING_NAMES.contains(&name))?;
     let missing: Vec<&str> = INPUT_NAMES.into_iter().filter(|name| !file.tensors.contains_key(*name)).collect();
     if !missing.is_empty() {
-        let (missing, needed) = (missing.join("`, `"), INPUT_NAMES.join(", "));
+        let missing = missing.join("`, `");
+        let needed = INPUT_NAMES.join(", ");
         return Err(Error::file(path, format!("no `{missing}`; it must hold {needed}, and {}", file.inventory())));
     }
     let mut found = file.tensors;
@@ -103,7 +105,8 @@ pub fn read(path: &Path, dtype: Option<Dtype>, seed: Option<u64>) -> Result<(Cas
         *tensor = tensor.f_to_kind(dtype.map_or(tensor.kind(), Dtype::kind))?;
     }
     let mut take = |names: &[&str]| names.iter().filter_map(|name| found.remove_entry(*name)).collect::<NamedTensors>();
-    let (given, mut gradients) = (take(&INPUT_NAMES), take(&INCOMING_NAMES));
+    let given = take(&INPUT_NAMES);
+    let mut gradients = take(&INCOMING_NAMES);
     let problem = Problem::of(inputs(&given)).map_err(|cause| Error::file(path, cause))?;
     let sizes_of_h = problem.shape.per_step(problem.shape.state);
     problem.require_incoming(incoming(&gradients), &sizes_of_h).map_err(|cause| Error::file(path, cause))?;
@@ -116,7 +119,9 @@ pub fn read(path: &Path, dtype: Option<Dtype>, seed: Option<u64>) -> Result<(Cas
 
 /// The leading corner of each tensor, and of each block of the parameters.
 pub fn cropped(case: &Case, shape: Shape) -> Result<Case> {
-    let (batch, features, state) = (shape.batch as i64, shape.features as i64, shape.state as i64);
+    let batch = shape.batch as i64;
+    let features = shape.features as i64;
+    let state = shape.state as i64;
     let old_state = Shape::from(&case.dimensions).state as i64;
     let corner = |tensor: &Tensor, width| {
         let corner = tensor.f_narrow(-2, 0, batch)?.f_narrow(-1, 0, width)?;

@@ -66,7 +66,8 @@ impl Op for LltmOp {
 
     fn other_values(&self, case: &Case) -> Result<Case> {
         // A long recurrence with large weights may be stable for the given values, and chaotic for others.
-        let (shape, weights) = (Shape::from(&case.dimensions), &case.inputs["weights"]);
+        let shape = Shape::from(&case.dimensions);
+        let weights = &case.inputs["weights"];
         let gain =
             weights.f_to_kind(tch::Kind::Double)?.f_square()?.f_mean(None)?.f_double_value(&[])? * shape.state as f64;
         let damping = if shape.step_count() > tolerance::MOST_SAFE_STEPS { gain.sqrt().recip().min(1.0) } else { 1.0 };

@@ -29,14 +29,17 @@ const LARGEST_USUAL_CELL: f64 = 16.0;
 const MOST_AMPLIFICATION_WHEN_LONG: f64 = 2000.0;
 
 pub fn solve(case: &Case) -> Result<Vec<Expected>> {
-    let (shape, kind) = (Shape::from(&case.dimensions), case.kind());
+    let shape = Shape::from(&case.dimensions);
+    let kind = case.kind();
     if shape.batch == 0 {
         let cause = "a check needs a batch of at least 1, since an empty one would prove nothing";
         return Err(Error::Invalid(cause.into()));
     }
     let naive_in = |kind| Cell::naive(Device::Cpu).call(&Call::through_autograd(&case.to_kind(kind)?, &INPUT_NAMES));
-    let (truth, single) = (naive_in(Kind::Double)?, naive_in(Kind::Float)?);
-    let (scales, precision) = (Scales::of(case)?, Precision::of(kind).unwrap_or(Precision::F32).of_sums());
+    let truth = naive_in(Kind::Double)?;
+    let single = naive_in(Kind::Float)?;
+    let scales = Scales::of(case)?;
+    let precision = Precision::of(kind).unwrap_or(Precision::F32).of_sums();
     let is_long = shape.step_count() > MOST_TAME_STEPS;
     let amplification = if is_long { MOST_AMPLIFICATION_WHEN_LONG } else { MOST_AMPLIFICATION };
     let coarse = Rounding::of(case).map(|rounding| rounding.allowance(case, &truth)).transpose()?;
@@ -129,7 +132,8 @@ impl Scales {
     }
 
     fn rounding(&self, answer: &str) -> Estimate {
-        let (gates, rows) = (3.0 * self.shape.state as f64, self.shape.rows() as f64);
+        let gates = 3.0 * self.shape.state as f64;
+        let rows = self.shape.rows() as f64;
         // The length of the answer's own sum, and its size.
         let (terms, size) = match answer {
             "d_input" | "d_old_h" => (gates, self.d_gate * self.weights * gates.sqrt()),

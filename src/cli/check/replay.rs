@@ -29,7 +29,9 @@ impl Args {
         };
         case.write(&path)?;
 
-        let (cells, modules, emulator) = (&self.cells, &self.modules, &self.cells.emulator);
+        let cells = &self.cells;
+        let modules = &self.modules;
+        let emulator = &self.cells.emulator;
         let mut values = modules.code().values;
         values.retain(|(name, _)| case.conditions.values.iter().all(|(own, _)| own != name));
         let values = values.iter().chain(&case.conditions.values);

@@ -33,3 +33,20 @@ fn sizes_shrink_by_themselves_and_the_verdict_says_how_to_repeat_them() {
         .write("reference.py", super::SOFTMAX.replace("rows = 4", "rows = 2**30"));
     project.check("", 2, &["not judged", "it raises at these sizes", "--fixed-shape"]);
 }
+
+#[test(slow)]
+fn sizes_shrink_for_an_intermediate_also_if_the_constructor_reads_a_value() {
+    let Some(project) = Project::new() else { return };
+    let reference = "import torch
+rows = 2**20
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.ones(1).item()
+    def forward(self, x):
+        return (self.scale * x @ x.T).softmax(1) @ x
+def get_inputs():
+    return [torch.randn(rows, 2)]
+";
+    project.write("op.py", reference).run("check", "Model", 0, &["Ok", "To repeat them: --set rows="]);
+}

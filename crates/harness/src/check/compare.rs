@@ -83,7 +83,8 @@ pub fn compare(found: Option<&Tensor>, expected: &Expected) -> Attempt<Agreement
     if wrong == 0 {
         let largest = largest_finite(expected);
         let relative_error = if largest > 0.0 { largest_error / largest } else { largest_error };
-        let (name, part) = (name.clone(), part.clone());
+        let name = name.clone();
+        let part = part.clone();
         return Ok(Agreement { name, part, error, tolerance, relative_error, coverage: *coverage });
     }
     let hint = if is_poison(found[index]) { " (never written, or computed from memory that was not)" } else { "" };

@@ -70,7 +70,8 @@ impl<'a> Stage<'a> {
     /// The guards' verdict if they are broken, and one for each answer.
     pub fn call(&self, reference: &Reference, wanted: &[&str], way: Way) -> Attempt<Vec<Attempt<Agreement>>> {
         interrupt::check()?;
-        let (results, allocations) = (Guards::new(self.misaligned, MARGIN), self.guards.allocations());
+        let results = Guards::new(self.misaligned, MARGIN);
+        let allocations = self.guards.allocations();
         let route = match way {
             Way::Direct => Route::Direct(&results),
             Way::Autograd => Route::Autograd,

@@ -282,7 +282,8 @@ struct Findings {
 impl Findings {
     /// Makes a call, and notes its faults after `context`.
     fn call(&mut self, context: &str, call: impl FnOnce() -> Verdicts) -> Result<Vec<Agreement>> {
-        let (mut verdicts, mut agreements) = (Vec::new(), Vec::new());
+        let mut verdicts = Vec::new();
+        let mut agreements = Vec::new();
         if self.is_over {
             return Ok(agreements);
         }

@@ -93,7 +93,8 @@ impl<'a> Entrant<'a> {
             return Ok(None);
         }
         let is_refusal = |fault: &Fault| exception == Exception::Refuses && fault.is_exception();
-        let (mut outcome, mut reason) = (Outcome::Failed, None);
+        let mut outcome = Outcome::Failed;
+        let mut reason = None;
         if !self.has_failed() {
             // The suite tries f64 unasked, after f32.
             let may_refuse_f64 = is_f64 && !self.cases.is_empty() && policy.may_refuse_f64 && self.takes_f64.is_none();

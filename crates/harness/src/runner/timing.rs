@@ -177,7 +177,8 @@ impl Timing<'_> {
             return Ok(());
         }
         for one in implementations.iter().filter(|one| !one.identity().emulated && one.why_lost().is_none()) {
-            let (results, device) = (saver.results(), gpu::device_name(one.runs_on()));
+            let results = saver.results();
+            let device = gpu::device_name(one.runs_on());
             let lacks_ceiling = |record: &Record| {
                 let has_rates = record.timed_phases().any(|phase| phase.flops.is_some());
                 record.device == device && !record.emulated && has_rates && results.ceiling(record).is_none()

@@ -126,7 +126,8 @@ impl<'a> Stopwatch<'a> {
     /// One sample: the mean of as many passes as the clock needs. `pass` gets each one's number, and every phase of a
     /// run gets the same numbers.
     pub fn time_passes<T>(&mut self, phase: &str, mut pass: impl FnMut(usize) -> Result<T>) -> Result<Vec<T>> {
-        let (mut values, mut seconds) = (Vec::with_capacity(self.passes), 0.0);
+        let mut values = Vec::with_capacity(self.passes);
+        let mut seconds = 0.0;
         let together = if self.clock.prepares_each_pass() { 1 } else { self.passes };
         for first in (0..self.passes).step_by(together) {
             let work = || (first..first + together).try_for_each(|number| pass(number).map(|value| values.push(value)));

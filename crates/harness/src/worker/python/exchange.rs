@@ -69,7 +69,8 @@ impl Exchange {
                 Some(allocation) => (tensor.shallow_clone(), allocation.shallow_clone()),
                 None => tensor.f_to_device(Device::Cpu)?.f_contiguous().map(|dense| (dense.shallow_clone(), dense))?,
             };
-            let (kind, element_bytes) = (view.kind(), view.kind().elt_size_in_bytes());
+            let kind = view.kind();
+            let element_bytes = view.kind().elt_size_in_bytes();
             let dtype = dtype_name(kind);
             let dtype = dtype.ok_or_else(|| Error::Invalid(format!("`{name}` is {kind:?}, which is not judged")))?;
             let mut bytes = vec![0; allocation.numel() * element_bytes];
@@ -78,7 +79,10 @@ impl Exchange {
             self.file.write_all_at(&bytes, start).map_err(|cause| self.trouble(cause))?;
             // An empty tensor's address is null.
             let offset = (view.data_ptr() as usize).saturating_sub(allocation.data_ptr() as usize) / element_bytes;
-            let (name, dtype, sizes, strides) = (name.into(), dtype.into(), view.size(), view.stride());
+            let name = name.into();
+            let dtype = dtype.into();
+            let sizes = view.size();
+            let strides = view.stride();
             Ok(Place { name, dtype, start, bytes: bytes.len(), offset, sizes, strides })
         };
         tensors.iter().map(send).collect()

@@ -40,8 +40,8 @@ impl Exported {
     pub fn feed(&self, inputs: Vec<Tensor>, channels_last: bool) -> Result<()> {
         self.session.exchange.clear()?;
         let named = inputs.into_iter().enumerate().map(|(place, input)| (place.to_string(), input)).collect();
-        let (inputs, gpu) =
-            (self.session.exchange.send(&named, None)?, self.session.setup.target.and_then(Target::gpu_index));
+        let inputs = self.session.exchange.send(&named, None)?;
+        let gpu = self.session.setup.target.and_then(Target::gpu_index);
         Ok(self.session.ask(&Order::Feed { inputs: &inputs, gpu, channels_last }, 0.0)?)
     }
 }

@@ -106,7 +106,9 @@ impl Session {
         paths.iter().map(Path::new).try_for_each(require_python_file)?;
         let IdleWorker { worker, folder, fallback_packages } = idle.map_or_else(|| IdleWorker::start(setup), Ok)?;
         adapter.map(|adapter| unpack_adapter(adapter.source, folder.path())).transpose()?;
-        let (id, exchange, loaded) = (worker.id(), Exchange::create(folder.path())?, Loaded::default());
+        let id = worker.id();
+        let exchange = Exchange::create(folder.path())?;
+        let loaded = Loaded::default();
         let mut session =
             Self { worker: RefCell::new(Ok(worker)), id, setup: setup.clone(), exchange, loaded, paths, folder };
         let order = Order::Load {
