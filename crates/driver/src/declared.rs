@@ -75,7 +75,6 @@ pub fn add_outcome(findings: &mut Findings, outcome: Outcome) {
     findings.fault = findings.fault.take().or(outcome.fault);
     findings.instructions += outcome.instructions;
     add_new(&mut findings.survived, outcome.survived);
-    add_new(&mut findings.warnings, outcome.warnings);
     add_new(&mut findings.approximations, outcome.approximations);
     findings.approximations.sort_by(|first, second| second.bound.total_cmp(&first.bound));
     if let Some(profile) = outcome.profile {

@@ -199,9 +199,6 @@ impl Job {
     fn run_on(&self, device: Device) {
         let _turn = device.take_turn();
         self.run(|outcome| {
-            for warning in &outcome.warnings {
-                journal::say_once(&format!("warning: {warning}"));
-            }
             if let Some(fault) = &outcome.fault {
                 journal::record_fault(fault);
                 device.fail(fault.kind.into());
@@ -240,6 +237,7 @@ fn launch(function: Handle, configuration: Configuration, arguments: Arguments, 
         cluster: configuration.checked_cluster(&function)?,
         dynamic_shared_bytes: configuration.shared_bytes as u32,
         cooperative: configuration.cooperative,
+        may_start_early: false,
         parameters: parameters(&function.kernel, arguments, extra)?,
         options: declared::options(),
     };

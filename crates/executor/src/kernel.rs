@@ -28,6 +28,25 @@ impl Kernel {
         &self.image.unit.functions[self.function]
     }
 
+    /// As the PTX has it.
+    pub fn mangled_name(&self) -> &str {
+        &self.declaration().name
+    }
+
+    /// For a report: a long name is cut.
+    pub fn short_name(&self) -> String {
+        const MOST_CHARACTERS: usize = 80;
+        let mut name = self.name.clone();
+        // Template arguments go first, the innermost before the rest.
+        for depth in (0..3).rev() {
+            if name.chars().count() > MOST_CHARACTERS {
+                name = without_arguments_below(&name, depth);
+            }
+        }
+        let excess = name.chars().count().saturating_sub(MOST_CHARACTERS);
+        if excess == 0 { name } else { format!("...{}", name.chars().skip(excess).collect::<String>()) }
+    }
+
     /// Demangled.
     pub fn name(&self) -> &str {
         &self.name
@@ -85,4 +104,20 @@ impl Kernel {
         let lines = self.lines(pc).into_iter().take(most_lines).map(|(file, line)| format!("{file}:{line}"));
         lines.collect::<Vec<_>>().join(", called from ")
     }
+}
+
+fn without_arguments_below(name: &str, kept_depth: usize) -> String {
+    let mut short = String::new();
+    let mut depth = 0_usize;
+    for letter in name.chars() {
+        depth = depth.saturating_sub((letter == '>').into());
+        if depth <= kept_depth {
+            short.push(letter);
+        }
+        depth += usize::from(letter == '<');
+        if letter == '<' && depth == kept_depth + 1 {
+            short += "...";
+        }
+    }
+    short
 }

@@ -16,5 +16,5 @@ pub use lltm_protocol::{
     Approximation, Card, Counters, Fault, FaultKind, KernelProfile, Launch, LineProfile, Options, Outcome,
 };
 use lltm_ptx as ptx;
-pub use memory::{Allocation, Contents, Memory};
+pub use memory::{Allocation, Caller, Contents, Memory};
 pub use module::Module;

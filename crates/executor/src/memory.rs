@@ -1,4 +1,4 @@
-//! What global memory exists, and which of it has been written. Device memory is host memory.
+//! What global memory exists, and which of it has been written.
 
 use std::{
     ops::Range,
@@ -7,6 +7,8 @@ use std::{
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
+
+use lltm_protocol::{ByteSet, LINE_BYTES, line_masks};
 
 /// So many freed allocations are remembered, to tell a use after free from any other bad address.
 const MOST_FREED: usize = 256;
@@ -24,29 +26,45 @@ pub enum Contents {
     Sparse,
 }
 
+/// Gives the place in the program, such as `main.cu:12`. It is called only for a report.
+pub type Caller = Arc<dyn Fn() -> Option<String> + Send + Sync>;
+
 /// A range of memory that kernels may use.
-#[derive(Debug)]
 pub struct Allocation {
-    /// Its first address.
+    /// Its first address, as kernels know it.
     pub start: u64,
+    /// Where its bytes lie in this process. It equals `start` modulo [`LINE_BYTES`].
+    pub host: u64,
     /// Its size.
     pub bytes: u64,
     /// What a report calls it, as in "past the end of a tensor".
     pub name: String,
     /// What it held at first.
     pub contents: Contents,
+    /// Where it was allocated.
+    pub allocated_at: Option<Caller>,
     wholly_written: AtomicBool,
-    /// A bit for each byte.
-    written: OnceLock<Box<[AtomicU64]>>,
+    /// A bit for each byte, from the start of its first line.
+    written: OnceLock<Box<[[AtomicU64; 2]]>>,
 }
 
 impl Allocation {
+    /// One whose bytes lie at `start`, unless `host` is changed.
+    ///
     /// # Safety
-    /// Unless it is sparse, the memory must stay mapped, and writable if it is not read-only, for as long as a
-    /// launch may run with a [`Memory`] that holds it.
+    /// Unless it is sparse, the memory at `host` must stay mapped, and writable if it is not read-only, for as long as
+    /// a launch may run with a [`Memory`] that holds it.
     pub unsafe fn new(start: u64, bytes: u64, name: impl Into<String>, contents: Contents) -> Self {
-        let wholly_written = AtomicBool::new(contents != Contents::Uninitialised);
-        Self { start, bytes, name: name.into(), contents, wholly_written, written: OnceLock::new() }
+        Self {
+            start,
+            host: start,
+            bytes,
+            name: name.into(),
+            contents,
+            allocated_at: None,
+            wholly_written: AtomicBool::new(contents != Contents::Uninitialised),
+            written: OnceLock::new(),
+        }
     }
 
     /// The address after its last byte.
@@ -54,58 +72,86 @@ impl Allocation {
         self.start + self.bytes
     }
 
+    /// The numbers of the lines that it touches.
+    pub(crate) fn lines(&self) -> Range<u64> {
+        self.start / LINE_BYTES..self.end().div_ceil(LINE_BYTES)
+    }
+
+    fn clamp(&self, addresses: &Range<u64>) -> Range<u64> {
+        addresses.start.max(self.start)..addresses.end.min(self.end())
+    }
+
     pub(crate) fn is_wholly_written(&self) -> bool {
         self.wholly_written.load(Relaxed)
     }
 
-    pub(crate) fn mark_written(&self, offsets: Range<u64>) {
-        if offsets == (0..self.bytes) {
-            self.wholly_written.store(true, Relaxed);
-        } else if !self.is_wholly_written() {
-            let bits = self.written.get_or_init(|| (0..self.bytes.div_ceil(64)).map(|_| AtomicU64::new(0)).collect());
-            for (word, mask) in bit_masks(offsets) {
-                bits[word].fetch_or(mask, Relaxed);
+    fn bits(&self, line: u64) -> &[AtomicU64; 2] {
+        let bits = self.written.get_or_init(|| self.lines().map(|_| Default::default()).collect());
+        &bits[(line - self.lines().start) as usize]
+    }
+
+    /// The mask of this line's bytes that have been written.
+    #[inline]
+    pub(crate) fn written_in(&self, line: u64) -> u128 {
+        if self.is_wholly_written() {
+            return u128::MAX;
+        }
+        let [low, high] = self.bits(line);
+        u128::from(high.load(Relaxed)) << 64 | u128::from(low.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn mark_line(&self, line: u64, mask: u128) {
+        if !self.is_wholly_written() {
+            for (word, mask) in self.bits(line).iter().zip([mask as u64, (mask >> 64) as u64]) {
+                if mask & !word.load(Relaxed) != 0 {
+                    word.fetch_or(mask, Relaxed);
+                }
             }
         }
     }
 
-    pub(crate) fn first_unwritten(&self, offsets: Range<u64>) -> Option<u64> {
-        if self.is_wholly_written() {
-            return None;
+    /// No launch may be running on it.
+    pub(crate) fn unmark_line(&self, line: u64, mask: u128) {
+        if mask == 0 || self.contents != Contents::Uninitialised {
+            return;
         }
-        let Some(bits) = self.written.get() else { return Some(offsets.start) };
-        bit_masks(offsets).find_map(|(word, mask)| {
-            let missing = mask & !bits[word].load(Relaxed);
-            (missing != 0).then(|| 64 * word as u64 + u64::from(missing.trailing_zeros()))
-        })
+        if self.wholly_written.swap(false, Relaxed) {
+            self.lines().flat_map(|line| self.bits(line)).for_each(|word| word.store(u64::MAX, Relaxed));
+        }
+        for (word, mask) in self.bits(line).iter().zip([mask as u64, (mask >> 64) as u64]) {
+            word.fetch_and(!mask, Relaxed);
+        }
     }
-}
 
-/// Each word of a bitmap that the range touches, with the range's bits in it.
-fn bit_masks(bits: Range<u64>) -> impl Iterator<Item = (usize, u64)> {
-    (bits.start / 64..bits.end.div_ceil(64)).map(move |word| {
-        let low = bits.start.max(64 * word) - 64 * word;
-        let high = bits.end.min(64 * word + 64) - 64 * word;
-        (word as usize, ((1u128 << high) - (1u128 << low)) as u64)
-    })
+    pub(crate) fn mark_written(&self, addresses: Range<u64>) {
+        if addresses.start <= self.start && addresses.end >= self.end() {
+            self.wholly_written.store(true, Relaxed);
+        } else if !self.is_wholly_written() {
+            line_masks(self.clamp(&addresses)).for_each(|(line, mask)| self.mark_line(line, mask));
+        }
+    }
 }
 
 /// The allocations at one moment. A clone is cheap, and shares the record of what has been written.
 ///
 /// Work that runs later than it was submitted needs a clone from when it was: libtorch frees a tensor as soon as its
 /// last kernel is queued.
-#[derive(Debug, Clone, Default)]
+#[derive(Clone, Default)]
 pub struct Memory {
     /// By address.
     live: Arc<Vec<Arc<Allocation>>>,
     freed: Arc<Vec<Arc<Allocation>>>,
+    /// The memory of the other devices, by their numbers, so that a report can say whose an address is.
+    pub foreign: Vec<(usize, Memory)>,
 }
 
 impl Memory {
     /// Adds an allocation, which must overlap no other.
-    pub fn insert(&mut self, allocation: Allocation) {
+    pub fn insert(&mut self, allocation: impl Into<Arc<Allocation>>) {
+        let allocation = allocation.into();
         let index = self.live.partition_point(|known| known.start < allocation.start);
-        Arc::make_mut(&mut self.live).insert(index, Arc::new(allocation));
+        Arc::make_mut(&mut self.live).insert(index, allocation);
     }
 
     /// Forgets the allocation that starts here, as when an allocator takes it over to hand out in parts.
@@ -116,21 +162,48 @@ impl Memory {
 
     /// Returns whether an allocation started here.
     pub fn free(&mut self, start: u64) -> bool {
-        let Some(allocation) = self.remove(start) else { return false };
+        self.remove(start).map(|allocation| self.count_as_freed(allocation)).is_some()
+    }
+
+    /// Makes its addresses freed ones, even if newer allocations have them now, as for a graph that outlives it.
+    pub fn count_as_freed(&mut self, allocation: Arc<Allocation>) {
+        while let Some(start) = self.overlapping(allocation.start..allocation.end()).first().map(|newer| newer.start) {
+            self.remove(start);
+        }
         let freed = Arc::make_mut(&mut self.freed);
         freed.drain(..freed.len().saturating_sub(MOST_FREED - 1));
         freed.push(allocation);
-        true
+    }
+
+    /// The live allocations that hold any of these addresses.
+    pub fn overlapping(&self, addresses: Range<u64>) -> &[Arc<Allocation>] {
+        let first = self.live.partition_point(|known| known.end() <= addresses.start);
+        let rest = &self.live[first..];
+        &rest[..rest.partition_point(|known| known.start < addresses.end)]
     }
 
     /// For what a copy, a fill or one of libtorch's operations has written.
     pub fn mark_written(&self, start: u64, bytes: u64) {
-        let end = start.saturating_add(bytes);
-        let first = self.live.partition_point(|known| known.end() <= start);
-        for allocation in self.live[first..].iter().take_while(|known| known.start < end) {
-            let offset = |address: u64| address.clamp(allocation.start, allocation.end()) - allocation.start;
-            allocation.mark_written(offset(start)..offset(end));
+        let addresses = start..start.saturating_add(bytes);
+        self.overlapping(addresses.clone()).iter().for_each(|allocation| allocation.mark_written(addresses.clone()));
+    }
+
+    /// For what a copy has filled with bytes that were never written.
+    pub fn mark_unwritten(&self, addresses: Range<u64>) {
+        for allocation in self.overlapping(addresses.clone()) {
+            line_masks(allocation.clamp(&addresses)).for_each(|(line, mask)| allocation.unmark_line(line, mask));
         }
+    }
+
+    /// Those of the addresses that lie in an allocation, and that nothing has written.
+    pub fn unwritten(&self, addresses: Range<u64>) -> ByteSet {
+        let mut found = ByteSet::default();
+        for allocation in self.overlapping(addresses.clone()).iter().filter(|found| !found.is_wholly_written()) {
+            for (line, mask) in line_masks(allocation.clamp(&addresses)) {
+                found.push_line(line, mask & !allocation.written_in(line));
+            }
+        }
+        found
     }
 
     /// Those that have not been freed, by address.

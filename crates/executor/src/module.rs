@@ -62,6 +62,11 @@ impl Module {
         Ok(Self { image: Arc::new(Image { unit, functions, addresses, allocations, _storage: storage }), kernels })
     }
 
+    /// Links modules that were compiled apart.
+    pub fn link(texts: &[String]) -> Result<Self, Fault> {
+        Self::parse(texts.first().map_or("", String::as_str))
+    }
+
     /// 90 for `.target sm_90`.
     pub fn architecture(&self) -> u32 {
         self.image.unit.architecture

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Card, Fault, KernelProfile};
+use super::{Card, Fault, KernelProfile, Touched};
 
 /// The sizes must be within the card's limits. Refusing others is the API's job.
 #[derive(Debug, Clone)]
@@ -19,6 +19,8 @@ pub struct Launch {
     pub dynamic_shared_bytes: u32,
     /// Whether all blocks are resident together, so that they may wait for each other.
     pub cooperative: bool,
+    /// Whether it may start before the kernel before it has ended, and so must wait for that by itself.
+    pub may_start_early: bool,
     /// Laid out as `Kernel::parameters` says.
     pub parameters: Vec<u8>,
     /// How it is run.
@@ -36,10 +38,12 @@ pub struct Options {
     pub profiled: bool,
     /// Make approximate instructions exact, to find out whether they are the cause of an error.
     pub exact: bool,
-    /// Note a bad access or barrier in [`Outcome::survived`] and go on, so that one fault does not hide the next.
+    /// Go on from a bad address too, which would end the launch on a card, so that one fault does not hide the next.
     pub keeps_going: bool,
     /// Run only a few blocks of the grid.
     pub sampled: Option<Sample>,
+    /// The most cores to run blocks on; 0 for all. Results and findings do not depend on it.
+    pub threads: usize,
 }
 
 /// The last block, and others that are spread evenly from the first.
@@ -53,7 +57,15 @@ pub struct Sample {
 
 impl Default for Options {
     fn default() -> Self {
-        Self { checked: true, time_limit: 60.0, profiled: false, exact: false, keeps_going: false, sampled: None }
+        Self {
+            checked: true,
+            time_limit: 60.0,
+            profiled: false,
+            exact: false,
+            keeps_going: false,
+            sampled: None,
+            threads: 0,
+        }
     }
 }
 
@@ -62,16 +74,18 @@ impl Default for Options {
 pub struct Outcome {
     /// What ended it early.
     pub fault: Option<Fault>,
-    /// With [`Options::keeps_going`], each instruction's first fault of each kind.
+    /// What it went on from, of any severity. Each defect is there once, with its count.
     pub survived: Vec<Fault>,
+    /// With [`Options::checked`], the global memory that it touched.
+    pub footprint: Vec<Touched>,
+    /// Whether it released its writes by a fence and then a flag, which the host or another kernel may poll.
+    pub has_released: bool,
     /// Counted once a warp.
     pub instructions: u64,
     /// With [`Options::profiled`].
     pub profile: Option<KernelProfile>,
     /// What `printf` and failed assertions wrote.
     pub printed: Vec<u8>,
-    /// What the user should know about this launch, such as a check that was cut short.
-    pub warnings: Vec<String>,
     /// Each approximate instruction that ran, coarsest first.
     pub approximations: Vec<Approximation>,
 }

@@ -3,11 +3,13 @@
 mod card;
 pub mod control;
 mod fault;
+mod footprint;
 pub mod journal;
 mod launch;
 mod profile;
 
 pub use card::Card;
-pub use fault::{Fault, FaultKind};
+pub use fault::{Fault, FaultKind, Severity};
+pub use footprint::{Access, ByteSet, LINE_BYTES, Touched, line_masks};
 pub use launch::{Approximation, Launch, Options, Outcome, Sample};
 pub use profile::{Counters, KernelProfile, LineProfile, Profile};

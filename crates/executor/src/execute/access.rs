@@ -196,9 +196,17 @@ impl Context<'_, '_> {
         let site = &program.sites[site_index];
         let region = &self.grid.space.regions[index];
         if let Some(allocation) = region.allocation.as_ref().filter(|allocation| !allocation.is_wholly_written()) {
-            let range = |lane: usize| offsets[lane]..offsets[lane] + u64::from(site.bytes);
+            let range =
+                |lane: usize| region.start + offsets[lane]..region.start + offsets[lane] + u64::from(site.bytes);
             let reads = if site.access != Access::Write && self.grid.races.is_some() { lanes } else { 0 };
-            let unwritten = each_lane(reads).find_map(|lane| Some((lane, allocation.first_unwritten(range(lane))?)));
+            let unwritten = each_lane(reads).find_map(|lane| {
+                Some((
+                    lane,
+                    lltm_protocol::line_masks(range(lane))
+                        .find(|(line, mask)| mask & !allocation.written_in(*line) != 0)
+                        .map(|_| offsets[lane])?,
+                ))
+            });
             if site.access != Access::Read {
                 // Neighbouring lanes mostly write neighbouring bytes.
                 let last = each_lane(lanes).map(range).reduce(|run, next| {

@@ -221,7 +221,7 @@ impl<'a> AddressSpace<'a> {
             allocation: Some(allocation.clone()),
             shadow: narrowest.map(|narrowest| Shadow::new(bytes + WIDEST_ACCESS, narrowest, false)),
             pointed_to_by,
-            ..Region::new(start, bytes, start, Class::Global, &allocation.name)
+            ..Region::new(start, bytes, allocation.host, Class::Global, &allocation.name)
         })
     }
 

@@ -106,7 +106,11 @@ impl Grid<'_> {
     pub fn fault(&self, block: [u32; 3], thread: u16, pc: usize, kind: FaultKind, cause: &str) -> Stop {
         let name = self.kernel.name();
         let message = format!("{cause}\n  in kernel {name}, {}", self.describe(block, thread, pc));
-        Stop::Fault(Box::new(Fault { kind, message, origin: self.kernel.place(pc, 2) }))
+        Stop::Fault(Box::new(Fault {
+            origin: self.kernel.place(pc, 2),
+            kernel: name.into(),
+            ..Fault::new(kind, message)
+        }))
     }
 }
 

@@ -53,15 +53,14 @@ pub fn run(kernel: &Kernel, launch: &Launch, memory: &Memory) -> Outcome {
         .collect();
     approximations.sort_by(|a, b| b.bound.total_cmp(&a.bound).then_with(|| a.place.cmp(&b.place)));
     approximations.dedup();
-    let is_cut_short = grid.races.is_some_and(|races| races.ran_out_of_memory);
-    let warning = || format!("{} touches too much memory for all of it to be checked for races", kernel.name());
     Outcome {
         fault: if let Err(Stop::Fault(fault)) = ended { Some(*fault) } else { None },
         survived: grid.survived.into_values().collect(),
         instructions: grid.instructions,
         profile: grid.tally.map(|tally| tally.profile(kernel)),
         printed: grid.printed,
-        warnings: is_cut_short.then(warning).into_iter().collect(),
+        footprint: Vec::new(),
+        has_released: false,
         approximations,
     }
 }

@@ -89,7 +89,8 @@ impl Target {
         // A sample skips the blocks that would write what its own read.
         let checked = checked && sampled.is_none();
         let time_limit = time_limit + allowance;
-        let options = Some(Options { checked, time_limit, profiled, exact, keeps_going, sampled });
+        let options =
+            Some(Options { checked, time_limit, profiled, exact, keeps_going, sampled, ..Options::default() });
         let declaration =
             Declaration { options, architecture: Some(architecture), extents: Some(extents()), host_tensors: true };
         driver::emulator()?.ask(&Request::Declare(declaration)).map(drop)
