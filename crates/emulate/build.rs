@@ -26,6 +26,10 @@ fn main() {
     let mut cargo = Command::new(variable("CARGO"));
     cargo.args(["build", "--release", "--locked", "--package=lltm-driver", "--lib", "--example=in_process"]);
     cargo.arg("--target").arg(&target).arg("--target-dir").arg(&builds);
+    // The workspace does not optimise its own copies of these.
+    cargo.args(
+        ["driver", "executor", "ptx"].map(|name| format!("--config=profile.release.package.lltm-{name}.opt-level=3")),
+    );
     cargo.env("CARGO_BUILD_BUILD_DIR", &builds);
     // The wrapper would be clippy.
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");

@@ -9,3 +9,12 @@ pub fn each_lane(mut mask: u32) -> impl Iterator<Item = usize> {
         lane
     })
 }
+
+#[inline(always)]
+pub fn mask_where(test: impl Fn(usize) -> bool) -> u32 {
+    let mut mask = 0;
+    for lane in 0..32 {
+        mask |= if test(lane) { 1 << lane } else { 0 };
+    }
+    mask
+}

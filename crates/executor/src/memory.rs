@@ -212,7 +212,7 @@ impl Memory {
     }
 
     /// The latest freed allocation that held this address.
-    pub(crate) fn freed_at(&self, address: u64) -> Option<&Allocation> {
-        self.freed.iter().rev().map(|freed| &**freed).find(|freed| (freed.start..freed.end()).contains(&address))
+    pub(crate) fn freed_at(&self, address: u64) -> Option<&Arc<Allocation>> {
+        self.freed.iter().rev().find(|freed| (freed.start..freed.end()).contains(&address))
     }
 }

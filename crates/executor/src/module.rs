@@ -37,7 +37,15 @@ pub(crate) struct Image {
 impl Module {
     /// Reads the PTX, and gives its variables their first values.
     pub fn parse(text: &str) -> Result<Self, Fault> {
-        let unit = ptx::parse(text)?;
+        Self::load(ptx::parse(text)?)
+    }
+
+    /// The same for modules that were compiled apart.
+    pub fn link(texts: &[String]) -> Result<Self, Fault> {
+        Self::load(ptx::link(texts)?)
+    }
+
+    fn load(unit: Unit) -> Result<Self, Fault> {
         let functions = unit.functions.iter().enumerate().map(|(index, found)| (found.name.clone(), index)).collect();
         let stored: Vec<&Variable> = unit.variables.iter().filter(|found| found.space != Space::Shared).collect();
         let storage = Storage::zeroed(stored.iter().map(|found| found.bytes + found.alignment + GAP_BYTES).sum())?;
@@ -60,11 +68,6 @@ impl Module {
         }
         let kernels = unit.functions.iter().map(|_| OnceLock::new()).collect();
         Ok(Self { image: Arc::new(Image { unit, functions, addresses, allocations, _storage: storage }), kernels })
-    }
-
-    /// Links modules that were compiled apart.
-    pub fn link(texts: &[String]) -> Result<Self, Fault> {
-        Self::parse(texts.first().map_or("", String::as_str))
     }
 
     /// 90 for `.target sm_90`.

@@ -1,13 +1,15 @@
 //! Runs each kernel in `fail/`, and compares its report with the `.report` file beside it.
 //!
-//! A case's kernel has its file's name, and `// FAULT` marks each line that must be blamed. It runs as two blocks of
-//! one warp, on a buffer of zeros and an unwritten one, with an `int` for each thread. `//@` lines change that.
+//! A case's kernel has its file's name, and `// FAULT` or `// WARNING` marks each line that must be blamed. It runs as
+//! two blocks of one warp, on a buffer of zeros and an unwritten one, with an `int` for each thread. `//@` lines change
+//! that. A kernel that takes a third parameter, `fixed`, must have no finding when that is true.
 //! `LLTM_BLESS=1` writes the reports in place of comparing them.
 
 use std::{env, fs, path::Path};
 
 use libtest_mimic::{Arguments, Trial};
 use lltm_executor::{Allocation, Card, Contents, Fault, Launch, Memory, Module, Options};
+use lltm_protocol::Severity;
 
 const BUFFER_BYTES: u64 = 256;
 
@@ -15,7 +17,7 @@ const BUFFER_BYTES: u64 = 256;
 #[repr(align(256))]
 struct Buffers([u8; 2 * BUFFER_BYTES as usize]);
 
-fn faults_of(case: &Path, source: &str) -> Vec<Fault> {
+fn faults_of(case: &Path, source: &str, is_fixed: bool) -> Vec<Fault> {
     let mut buffers = Buffers([0; _]);
     let first = buffers.0.as_mut_ptr() as u64;
     let mut memory = Memory::default();
@@ -26,6 +28,7 @@ fn faults_of(case: &Path, source: &str) -> Vec<Fault> {
         cluster: [1; 3],
         dynamic_shared_bytes: 0,
         cooperative: false,
+        may_start_early: false,
         parameters: Vec::new(),
         options: Options::default(),
     };
@@ -35,6 +38,7 @@ fn faults_of(case: &Path, source: &str) -> Vec<Fault> {
         memory.insert(unsafe { Allocation::new(start, BUFFER_BYTES, format!("buffer {index}"), contents) });
         launch.parameters.extend(start.to_le_bytes());
     }
+    launch.parameters.push(is_fixed.into());
     for directive in source.lines().filter_map(|line| line.strip_prefix("//@ ")) {
         match directive {
             "first buffer freed" => assert!(memory.free(first)),
@@ -43,29 +47,37 @@ fn faults_of(case: &Path, source: &str) -> Vec<Fault> {
             // Which of two blocks meets a time limit depends on the machine.
             "one block" => launch.grid = [1; 3],
             "short time limit" => launch.options.time_limit = 0.1,
+            _ if let Some(count) = directive.strip_suffix(" threads") => launch.block[0] = count.parse().unwrap(),
             _ => panic!("`{directive}` is no directive"),
         }
     }
     let module = Module::parse(&lltm_test_support::ptx_of(case)).unwrap();
     let kernel = module.kernel(case.file_stem().unwrap().to_str().unwrap()).expect("it has its file's name").unwrap();
     let outcome = kernel.run(&launch, &memory);
-    assert_eq!(outcome.fault.is_none(), launch.options.keeps_going, "{outcome:?}");
+    assert!(outcome.fault.is_none() || !launch.options.keeps_going, "{outcome:?}");
     outcome.survived.into_iter().chain(outcome.fault).collect()
 }
 
 fn check(case: &Path) {
     let source = fs::read_to_string(case).unwrap();
-    let faults = faults_of(case, &source);
-    let report: String = faults.iter().map(|fault| format!("{:?}: {fault}\n", fault.kind)).collect();
+    if source.contains("bool fixed") {
+        assert_eq!(faults_of(case, &source, true), []);
+    }
+    let faults = faults_of(case, &source, false);
+    let report: String = faults.iter().map(|fault| format!("{}: {fault}\n", fault.kind.name())).collect();
     // An assertion names its file by the whole path.
     let report = report.replace(&format!("{}/", case.parent().unwrap().display()), "");
 
-    let marked: Vec<_> = (1..).zip(source.lines()).filter(|(_, line)| line.ends_with("// FAULT")).collect();
-    assert_eq!(faults.len(), marked.len(), "{report}");
-    for (fault, (number, _)) in faults.iter().zip(marked) {
-        let place = format!("at {}:{number}", case.file_name().unwrap().display());
-        assert!(fault.message.ends_with(&place), "not {place}: {fault}");
-    }
+    let severity = |line: &str| match line.rsplit_once("// ")?.1 {
+        "FAULT" => Some(Severity::Fault),
+        "WARNING" => Some(Severity::Warning),
+        _ => None,
+    };
+    let file = case.file_name().unwrap().to_str().unwrap();
+    let marked: Vec<_> =
+        source.lines().zip(1..).filter_map(|(line, number)| Some((file, number, severity(line)?))).collect();
+    let blamed: Vec<_> = faults.iter().map(|fault| (&*fault.file, fault.line, fault.severity)).collect();
+    assert_eq!(blamed, marked, "{report}");
 
     let expected = case.with_extension("report");
     if env::var_os("LLTM_BLESS").is_some() {

@@ -7,9 +7,11 @@ mod footprint;
 pub mod journal;
 mod launch;
 mod profile;
+mod tensor_map;
 
 pub use card::Card;
 pub use fault::{Fault, FaultKind, Severity};
 pub use footprint::{Access, ByteSet, LINE_BYTES, Touched, line_masks};
 pub use launch::{Approximation, Launch, Options, Outcome, Sample};
 pub use profile::{Counters, KernelProfile, LineProfile, Profile};
+pub use tensor_map::{MOST_DIMENSIONS, TensorAxis, TensorElement, TensorMap};

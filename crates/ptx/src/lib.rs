@@ -3,6 +3,7 @@
 mod body;
 mod instruction;
 mod lexer;
+mod lowering;
 mod opcode;
 mod parser;
 mod source_map;
@@ -11,7 +12,7 @@ mod types;
 
 pub use instruction::Instruction;
 pub use opcode::{Class, Opcode, Writes};
-pub use parser::parse;
+pub use parser::{link, parse};
 pub use source_map::{Location, SourceMap};
 pub use syntax::{Declared, Function, NumberedRegisters, Operand, Scope, Space, Unit, Variable};
 pub use types::Type;

@@ -9,8 +9,6 @@ use super::{Instruction, SourceMap, Type};
 pub struct Unit {
     /// 90 for sm_90.
     pub architecture: u32,
-    /// Judged by `.reqntid`, which Triton gives every kernel and nvcc hardly any.
-    pub is_from_triton: bool,
     /// Those outside any function.
     pub variables: Vec<Variable>,
     /// Those that have a body.

@@ -19,6 +19,10 @@ pub enum Type {
     Bf16,
     /// Two of those in 32 bits.
     Bf16x2,
+    /// Two 8-bit floats with 4 bits of exponent, and no infinity.
+    E4m3x2,
+    /// Two with 5 bits of exponent.
+    E5m2x2,
     /// The tensor cores' float with 10 bits of fraction, kept in 32 bits.
     Tf32,
     /// IEEE single precision.
@@ -45,6 +49,8 @@ impl Type {
             "f16x2" => Self::F16x2,
             "bf16" => Self::Bf16,
             "bf16x2" => Self::Bf16x2,
+            "e4m3x2" => Self::E4m3x2,
+            "e5m2x2" => Self::E5m2x2,
             "tf32" => Self::Tf32,
             "f32" => Self::F32,
             "f64" => Self::F64,
@@ -67,7 +73,7 @@ impl Type {
         match self {
             Self::Pred => 1,
             Self::Bits(bits) | Self::Unsigned(bits) | Self::Signed(bits) => bits,
-            Self::F16 | Self::Bf16 => 16,
+            Self::F16 | Self::Bf16 | Self::E4m3x2 | Self::E5m2x2 => 16,
             Self::F16x2 | Self::Bf16x2 | Self::Tf32 | Self::F32 => 32,
             Self::F64 => 64,
         }

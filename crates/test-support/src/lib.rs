@@ -48,9 +48,9 @@ pub fn compiled(mut command: Command, source: &Path, settings: &str) -> PathBuf 
     result
 }
 
-/// The source's PTX for sm_90, with its lines.
+/// The source's PTX for sm_90a, with its lines.
 pub fn ptx_of(source: &Path) -> String {
     let mut nvcc = Command::new(&NVCC.program);
-    nvcc.args(["-arch=sm_90", "-std=c++17", "-lineinfo", "-w", "-ptx"]);
+    nvcc.args(["-arch=sm_90a", "-std=c++17", "-lineinfo", "-w", "-ptx"]);
     fs::read_to_string(compiled(nvcc, source, "")).unwrap()
 }

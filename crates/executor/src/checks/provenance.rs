@@ -13,7 +13,7 @@ pub struct Provenance(pub u64);
 
 impl Provenance {
     /// It may have come from anywhere, as a pointer that was loaded from memory may.
-    const UNKNOWN: Self = Self(1 << 63);
+    pub const UNKNOWN: Self = Self(1 << 63);
 
     /// Those of `pointers` that it must have come from; none if that is not known.
     pub fn among(self, pointers: Self) -> Option<Self> {

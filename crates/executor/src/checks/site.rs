@@ -1,30 +1,39 @@
 //! The places in a program that touch memory.
 
-use super::Provenance;
+use super::{Access, Provenance};
 use crate::ptx::Space;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Access {
-    Read,
-    Write,
-    Atomic,
-}
-
-impl Access {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Write => "write",
-            Self::Atomic => "atomic update",
-        }
-    }
-}
-
-/// The threads that an atomic or a fence is meant for. A cluster counts as the device.
+/// The threads that an atomic or a fence is meant for. For ordering, a cluster counts as the device.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Scope {
     Block,
+    Cluster,
     Device,
+}
+
+/// The cache that a load goes through.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Cache {
+    /// The multiprocessor's, which only an acquire brings up to date with other blocks' writes.
+    Local,
+    /// The device's alone, as with `__ldcg`.
+    Shared,
+    /// As with `__ldg`. Nothing brings it up to date during a launch.
+    ReadOnly,
+}
+
+/// What makes an access.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Engine {
+    Lanes,
+    /// `ldmatrix` and its like, for which each lane names a row.
+    Matrix,
+    /// `cp.async`.
+    LaneCopy,
+    /// `cp.async.bulk`. It and the next work through PTX's async proxy.
+    BulkCopy,
+    /// `wgmma`.
+    Product,
 }
 
 /// One operation's access to memory.
@@ -35,9 +44,28 @@ pub struct Site {
     pub access: Access,
     /// For each lane, and the alignment that this needs.
     pub bytes: u32,
+    /// As the machine code has it, where ptxas merges neighbours: 0 for all but the first of them.
+    pub merged_bytes: u32,
     /// Absent for a plain access, which is not meant for other threads to see unordered.
     pub scope: Option<Scope>,
     pub is_volatile: bool,
-    pub releases: bool,
+    pub cache: Cache,
+    pub engine: Engine,
     pub provenance: Provenance,
+}
+
+impl Site {
+    pub fn may_be_global(&self) -> bool {
+        matches!(self.space, Space::Generic | Space::Global)
+    }
+
+    /// What a report calls its access.
+    pub fn name(&self) -> String {
+        match self.engine {
+            Engine::Lanes | Engine::Matrix => self.access.name().into(),
+            Engine::LaneCopy => format!("cp.async's {}", self.access.name()),
+            Engine::BulkCopy => format!("bulk copy's {}", self.access.name()),
+            Engine::Product => format!("wgmma's {}", self.access.name()),
+        }
+    }
 }

@@ -1,19 +1,27 @@
 //! Turns a warp's addresses into host pointers, checking and counting the access on the way.
 
-use std::ops::Range;
-
 use super::{
-    address_space::{Class, LOCAL, SHARED, WIDEST_ACCESS},
-    context::{Context, Step, Stop},
+    address_space::{Class, LOCAL, PlainRead, SHARED},
+    context::{Context, Step},
     decoder::Sum,
-    registers::{ALL_LANES, Width, blend, for_all_lanes, mask_where},
+    registers::{ALL_LANES, Width, blend, for_all_lanes},
+    warp::Poll,
 };
 use crate::{
-    Contents, FaultKind,
-    checks::{Access, Finding, Site, WarpAccess},
-    lanes::each_lane,
+    Contents, Fault, FaultKind,
+    checks::{Access, Scope, Site},
+    lanes::mask_where,
     ptx::Space,
 };
+
+/// What a strong access does to the order of other accesses.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Ordering {
+    pub acquires: bool,
+    pub releases: bool,
+    /// It adds to a counter.
+    pub counts: bool,
+}
 
 /// For each lane, a host address at which the site's access is valid. Lanes that take no part get a harmless one.
 pub type Pointers = [u64; 32];
@@ -37,12 +45,12 @@ impl Context<'_, '_> {
         }
     }
 
-    /// [`locate`](Self::locate) for the commonest load, which needs no record: an aligned one, within the region that
+    /// [`locate`](Self::locate) for an unchecked load, which needs no record: an aligned one, within the region that
     /// its site read last. Lanes that take no part read what the first does.
     #[inline(always)]
     pub fn locate_plain_read(&self, site: usize, addresses: &[u64; 32], lanes: u32, bytes: u64) -> Option<Pointers> {
-        let Range { start, end } = self.grid.space.plain_reads[site];
-        let limit = (end - start).checked_sub(bytes)?;
+        let PlainRead { start, bytes: length, host } = self.grid.space.plain_reads[site];
+        let limit = length.checked_sub(bytes)?;
         let mut pointers = *addresses;
         if lanes != ALL_LANES {
             blend(&mut pointers, !lanes, [addresses[lanes.trailing_zeros() as usize % 32]; 32]);
@@ -53,7 +61,8 @@ impl Context<'_, '_> {
             beyond |= pointer.wrapping_sub(start) | (start + limit).wrapping_sub(pointer);
             spread |= pointer;
         }
-        (beyond >> 63 == 0 && spread % bytes == 0).then_some(pointers)
+        (beyond >> 63 == 0 && spread % bytes == 0)
+            .then(|| for_all_lanes(|lane| pointers[lane].wrapping_add(host.wrapping_sub(start))))
     }
 
     pub fn locate(&mut self, site: usize, addresses: &[u64; 32], lanes: u32) -> Step<Pointers> {
@@ -79,11 +88,12 @@ impl Context<'_, '_> {
         let mut remaining = lanes;
         let mut global_lanes = 0;
         let mut shared_lanes = 0;
+        self.grid.suspects.lanes = 0;
         while remaining != 0 {
             let first = remaining.trailing_zeros() as usize % 32;
             let mut index = self.grid.space.last_region[site_index];
             if !self.grid.space.regions[index].holds(addresses[first], site.bytes) {
-                let Some(entered) = self.enter_region(site_index, addresses[first], first)? else {
+                let Some(entered) = self.enter_region(site_index, addresses[first], site.bytes, first)? else {
                     remaining &= remaining - 1;
                     continue;
                 };
@@ -133,160 +143,115 @@ impl Context<'_, '_> {
                 found = for_all_lanes(|lane| found[lane].wrapping_add(lane as u64 * u64::from(lane_stride)));
             }
             blend(&mut pointers, inside, found);
-            if self.grid.races.is_some() || region.contents == Contents::Uninitialised {
-                self.judge(site_index, index, &offsets, inside)?;
+            if self.grid.is_checked || (region.contents == Contents::Uninitialised && site.access != Access::Read) {
+                self.judge(site_index, index, &offsets, inside, &pointers)?;
             }
         }
-        self.grid.wrote_global_memory |= global_lanes != 0 && site.access == Access::Write;
+        self.grid.activity.wrote_memory |= site.access == Access::Write;
+        self.grid.activity.made_progress |= global_lanes != 0 && site.access == Access::Write;
         if let Some(tally) = &mut self.grid.tally {
             if global_lanes != 0 && site.space != Space::Constant {
-                tally.count_global(site, addresses, global_lanes);
+                tally.count_global(site_index, site, addresses, global_lanes);
             }
             if shared_lanes != 0 {
-                tally.count_shared(site, addresses, shared_lanes);
+                tally.count_shared(site_index, site, addresses, shared_lanes);
             }
-        }
-        if site.scope.is_some() {
-            self.synchronise(site, &pointers, lanes);
         }
         Ok(pointers)
     }
 
     /// None for a bad access that the launch goes on from, which then touches nothing.
-    fn enter_region(&mut self, site_index: usize, address: u64, lane: usize) -> Step<Option<usize>> {
+    pub fn enter_region(&mut self, site_index: usize, address: u64, bytes: u32, lane: usize) -> Step<Option<usize>> {
         let site = &self.grid.kernel.program.sites[site_index];
         let space = &mut self.grid.space;
-        let found = space.find(address, site);
+        let found = space.find(address, bytes, site);
         if let Some(index) =
             found.filter(|&index| space.regions[index].contents != Contents::ReadOnly || site.access == Access::Read)
         {
             let region = &space.regions[index];
             let is_written = region.allocation.as_ref().is_some_and(|allocation| allocation.is_wholly_written());
-            let needs_record = region.shadow.is_some() || site.scope.is_some() || self.grid.tally.is_some();
+            let needs_record = self.grid.is_checked || self.grid.tally.is_some();
             if is_written && !needs_record && region.contents != Contents::Sparse {
-                space.plain_reads[site_index] = region.start..region.start + region.bytes;
+                space.plain_reads[site_index] =
+                    PlainRead { start: region.start, bytes: region.bytes, host: region.host };
             }
             space.last_region[site_index] = index;
             return Ok(Some(index));
         }
         let report = |context: &Self| {
-            let cause = match found.map(|index| &context.grid.space.regions[index]) {
-                Some(region) => format!("write to an input: byte {} of {}", address - region.start, region.name),
-                None => context.grid.space.explain(address, site),
+            let (kind, cause) = match found.map(|index| &context.grid.space.regions[index]) {
+                Some(region) => {
+                    let cause = format!("write to an input: byte {} of {}", address - region.start, region.name);
+                    (FaultKind::IllegalAddress, cause)
+                }
+                None => context.grid.space.explain(address, bytes, site),
             };
-            context.fault(lane, FaultKind::IllegalAddress, &cause)
+            context.finding(lane, kind, &cause)
         };
         self.survive(FaultKind::IllegalAddress, report).map(|()| None)
     }
 
-    fn misaligned(&self, site: &Site, address: u64, lane: usize) -> Stop {
-        let what = site.access.name();
+    fn misaligned(&self, site: &Site, address: u64, lane: usize) -> Box<Fault> {
+        let what = site.name();
         let bytes = site.bytes;
         let excess = address % u64::from(site.bytes);
         let cause = format!(
             "misaligned access: this {what} needs a multiple of {bytes} bytes, and the address is {excess} past one"
         );
-        self.fault(lane, FaultKind::Misaligned, &cause)
+        self.finding(lane, FaultKind::Misaligned, &cause)
     }
 
-    /// Keeps the record of what is written, and looks for races and for reads of what is not.
-    #[inline(always)]
-    fn judge(&mut self, site_index: usize, index: usize, offsets: &[u64; 32], lanes: u32) -> Step {
-        let program = &self.grid.kernel.program;
-        let site = &program.sites[site_index];
-        let region = &self.grid.space.regions[index];
-        if let Some(allocation) = region.allocation.as_ref().filter(|allocation| !allocation.is_wholly_written()) {
-            let range =
-                |lane: usize| region.start + offsets[lane]..region.start + offsets[lane] + u64::from(site.bytes);
-            let reads = if site.access != Access::Write && self.grid.races.is_some() { lanes } else { 0 };
-            let unwritten = each_lane(reads).find_map(|lane| {
-                Some((
-                    lane,
-                    lltm_protocol::line_masks(range(lane))
-                        .find(|(line, mask)| mask & !allocation.written_in(*line) != 0)
-                        .map(|_| offsets[lane])?,
-                ))
-            });
-            if site.access != Access::Read {
-                // Neighbouring lanes mostly write neighbouring bytes.
-                let last = each_lane(lanes).map(range).reduce(|run, next| {
-                    if run.end == next.start {
-                        return run.start..next.end;
-                    }
-                    allocation.mark_written(run);
-                    next
-                });
-                last.into_iter().for_each(|run| allocation.mark_written(run));
-            }
-            if let Some((lane, byte)) = unwritten {
-                self.report(site, index, byte, lane, Finding::Uninitialised)?;
-            }
+    /// Notes that these lanes may be waiting for what they have just read to change.
+    pub fn note_poll(&mut self, site: usize, lanes: u32) {
+        let region = &self.grid.space.regions[self.grid.space.last_region[site]];
+        let is_open =
+            region.allocation.is_some() && (!region.may_be_written || region.contents != Contents::Uninitialised);
+        self.grid.activity.polled = true;
+        self.grid.activity.polled_outside |= is_open;
+        self.warp.has_polled = true;
+        self.warp.last_poll = Some(Poll { pc: self.pc, lane: lanes.trailing_zeros() as usize, mbarrier: None });
+    }
+
+    /// What a strong access does besides moving data. It follows [`locate`](Self::locate).
+    pub fn synchronise(
+        &mut self,
+        site: usize,
+        ordering: Ordering,
+        addresses: &[u64; 32],
+        pointers: &Pointers,
+        mut lanes: u32,
+    ) {
+        let Site { access, scope: Some(scope), .. } = self.grid.kernel.program.sites[site] else { return };
+        if !self.grid.is_checked {
+            return;
         }
-        let region = &mut self.grid.space.regions[index];
-        let Some(races) = &mut self.grid.races else { return Ok(()) };
-        let first_in_cluster = self.cluster.blocks[0].serial;
-        let (shadow, origin, first_block, is_strong) = match (region.class, &mut region.shadow) {
-            (Class::Shared { rank, is_checked: true }, _) => {
-                // With no fence, `volatile` is an old way to leave out `__syncwarp`, and not a way to pass flags.
-                let is_strong = site.scope.is_some() && (program.has_fences || !site.is_volatile);
-                let block = &mut self.cluster.blocks[rank.unwrap_or(self.warp.rank)];
-                (&mut block.shadow, region.host, first_in_cluster, is_strong)
-            }
-            (_, Some(shadow)) => (shadow, region.start % WIDEST_ACCESS, 1, site.scope.is_some()),
-            _ => return Ok(()),
-        };
-        let places = for_all_lanes(|lane| offsets[lane].wrapping_add(origin));
-        let order = &self.warp.order;
-        let found = races
-            .check(shadow, WarpAccess { site: site_index, is_strong, offsets: &places, lanes, order, first_block });
-        found.map_or(Ok(()), |(lane, finding)| self.report(site, index, offsets[lane], lane, finding))
-    }
-
-    #[cold]
-    fn report(&mut self, site: &Site, index: usize, offset: u64, lane: usize, finding: Finding) -> Step {
-        let kind = if let Finding::Uninitialised = finding { FaultKind::Uninitialised } else { FaultKind::Race };
-        self.survive(kind, |context| context.fault(lane, kind, &context.describe_finding(site, index, offset, finding)))
-    }
-
-    fn describe_finding(&self, site: &Site, index: usize, offset: u64, finding: Finding) -> String {
-        let region = &self.grid.space.regions[index];
-        let sites = &self.grid.kernel.program.sites;
-        let place = format!("byte {offset} of {}", region.name);
-        let what = site.access.name();
-        let by = |block: u32, thread, site: usize| {
-            self.grid.describe(self.grid.block_index(u64::from(block) - 1), thread, sites[site].pc)
-        };
-        let space = if region.class == Class::Global { "global" } else { "shared" };
-        match finding {
-            Finding::Uninitialised => format!("read of uninitialised {space} memory: {place}"),
-            Finding::Race { block, thread, site } => {
-                let earlier = format!("{} by {}", sites[site].access.name(), by(block, thread, site));
-                format!("race in {space} memory on {place}: no barrier separates this {what} from the {earlier}")
-            }
-            Finding::UnfinishedCopy { block, thread, site } => {
-                let copier = by(block, thread, site);
-                format!("{what} of {place} before the wait for its cp.async, which was started by {copier}")
-            }
+        let alive = self.warp.alive;
+        if let Some(now) = ordering.releases.then(|| self.tick()).flatten() {
+            self.warp.order.cover(lanes, alive, now, scope);
         }
-    }
-
-    /// What an atomic or volatile access does besides moving data.
-    fn synchronise(&mut self, site: &Site, pointers: &Pointers, lanes: u32) {
-        self.warp.has_polled |= site.access == Access::Read;
-        let (Some(races), order) = (&mut self.grid.races, &mut self.warp.order) else { return };
-        if let Some(scope) = site.scope.filter(|_| site.releases) {
-            order.fence(lanes, self.warp.alive, races.tick(), scope);
+        let order = &mut self.warp.order;
+        let has_fenced = order.knowledge.has_fenced();
+        if !has_fenced && self.grid.releases.is_empty() && self.cluster.releases.is_empty() {
+            return;
         }
-        let mut previous = 0;
-        for pointer in each_lane(lanes).map(|lane| pointers[lane]) {
-            if std::mem::replace(&mut previous, pointer) == pointer {
-                continue;
+        while lanes != 0 {
+            let first = lanes.trailing_zeros() as usize;
+            let alike = lanes & mask_where(|lane| pointers[lane] == pointers[first]);
+            lanes &= !alike;
+            let is_global = addresses[first] < SHARED;
+            let releases = if is_global { &mut self.grid.releases } else { &mut self.cluster.releases };
+            if access != Access::Write {
+                let seen = releases.at(pointers[first], order.block);
+                let knowledge = &mut order.knowledge;
+                if ordering.acquires && (scope != Scope::Block || !is_global) {
+                    knowledge.acquired.add(alike, alive, &seen);
+                } else {
+                    knowledge.observed.add(alike, alive, &seen);
+                    knowledge.counted.add(if ordering.counts && has_fenced { alike } else { 0 }, alive, &seen);
+                }
             }
-            if site.access != Access::Write {
-                races.acquire(pointer, order);
-            }
-            if site.access != Access::Read {
-                races.release(pointer, order);
+            if access != Access::Read {
+                releases.publish(pointers[first], order, alike);
             }
         }
     }

@@ -1,11 +1,14 @@
 //! The barriers of a block and of a cluster, and the end of a thread, which they must not wait for.
 
+use lltm_protocol::Severity;
+
 use super::{
-    context::{Context, Step, Stop},
-    registers::Slot,
+    context::{Context, Step},
+    findings::Key,
+    registers::{ALL_LANES, Slot},
 };
 use crate::{
-    FaultKind,
+    Fault, FaultKind,
     checks::{Clock, Knowledge},
     lanes::each_lane,
 };
@@ -19,6 +22,8 @@ pub struct BlockBarriers {
     releases: [Option<Release>; 32],
     pub live_warps: u32,
     first_ended_thread: Option<u16>,
+    /// For each warp, the times at which it has committed groups of `wgmma`.
+    pub product_commits: [Vec<u32>; 32],
 }
 
 #[derive(Default)]
@@ -66,10 +71,23 @@ pub enum Reduction {
 
 pub struct Wait {
     pub pc: usize,
-    /// A block's barrier, or else the cluster's.
-    pub barrier: Option<usize>,
+    pub on: Awaited,
     /// Where the result of a reduction goes, for the lanes that asked for one.
     results: Vec<(Reduction, Slot, u32)>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Awaited {
+    Barrier(usize),
+    Cluster,
+    /// So many groups of `wgmma`, from each warp of the warpgroup.
+    Products(usize),
+}
+
+impl Wait {
+    pub fn new(pc: usize, on: Awaited) -> Self {
+        Self { pc, on, results: Vec::new() }
+    }
 }
 
 #[derive(Default)]
@@ -85,7 +103,9 @@ impl BlockBarriers {
         if self.live_warps != 0 || self.named.iter().any(|barrier| barrier.first.is_some()) {
             *self = Self::default();
         }
-        (self.live_warps, self.first_ended_thread) = (warps, None);
+        self.live_warps = warps;
+        self.first_ended_thread = None;
+        self.product_commits.iter_mut().for_each(Vec::clear);
     }
 
     /// Why a warp that waits at this barrier is never let go.
@@ -110,14 +130,14 @@ impl Context<'_, '_> {
         let must_be_alike = request.is_aligned && first.request.is_aligned && request.threads.is_none();
         // The compiler may copy a barrier, as when it unrolls a loop.
         let place = |pc| self.grid.kernel.lines(pc);
-        if must_be_alike && self.grid.races.is_some() && first.pc != pc && place(first.pc) != place(pc) {
+        if must_be_alike && self.grid.is_checked && first.pc != pc && place(first.pc) != place(pc) {
             let other = self.grid.describe(self.cluster.blocks[self.warp.rank].index, arrival.thread, pc);
-            self.survive(FaultKind::Divergence, |context| {
+            self.note(Key::new(FaultKind::Divergence, pc), |context| {
                 context.divergent(first, &format!("{other} waits at another one"))
-            })?;
+            });
         }
         if request.waits {
-            let wait = self.warp.wait.get_or_insert(Wait { pc, barrier: Some(request.barrier), results: Vec::new() });
+            let wait = self.warp.wait.get_or_insert(Wait::new(pc, Awaited::Barrier(request.barrier)));
             wait.results.extend(request.reduction.map(|(reduction, slot)| (reduction, slot, lanes)));
         }
         if self.warp.exchange.unfinished != 0 {
@@ -125,8 +145,8 @@ impl Context<'_, '_> {
         }
         self.count_barrier();
         let now = self.tick().filter(|_| request.threads.is_some());
-        let warp = &*self.warp;
-        let barriers = &mut self.cluster.blocks[self.warp.rank].barriers;
+        let warp = &mut *self.warp;
+        let barriers = &mut self.cluster.blocks[warp.rank].barriers;
         let barrier = &mut barriers.named[request.barrier];
         barrier.arrived_warps += 1;
         barrier.waiting |= u32::from(request.waits) << warp.order.warp;
@@ -135,20 +155,25 @@ impl Context<'_, '_> {
             barrier.release.votes +=
                 each_lane(warp.alive).filter(|&lane| warp.exchange.values[lane] != 0).count() as u32;
         }
-        barrier.release.knowledge.join(&warp.order.knowledge);
+        barrier.release.knowledge.join(&mut warp.order.knowledge);
         if let Some(now) = now {
-            barrier.release.knowledge.acquired.join(&warp.order.snapshot(warp.alive, warp.alive, now));
+            barrier.release.knowledge.acquired.add(
+                ALL_LANES,
+                ALL_LANES,
+                &warp.order.snapshot(warp.alive, warp.alive, now),
+            );
         }
-        self.release_if_complete(request.barrier)
+        self.release_if_complete(request.barrier);
+        Ok(())
     }
 
     fn count_barrier(&mut self) {
         if let Some(tally) = &mut self.grid.tally {
-            tally.0[self.pc].barriers += 1;
+            tally.counters[self.pc].barriers += 1;
         }
     }
 
-    fn divergent(&self, waiting: Arrival, cause: &str) -> Stop {
+    fn divergent(&self, waiting: Arrival, cause: &str) -> Box<Fault> {
         let block = self.cluster.blocks[self.warp.rank].index;
         self.grid.fault(
             block,
@@ -159,25 +184,24 @@ impl Context<'_, '_> {
         )
     }
 
-    fn release_if_complete(&mut self, number: usize) -> Step {
+    fn release_if_complete(&mut self, number: usize) {
         let block = &self.cluster.blocks[self.warp.rank];
         let BlockBarriers { named, live_warps, first_ended_thread, .. } = &block.barriers;
-        let Some(first) = named[number].first else { return Ok(()) };
+        let Some(first) = named[number].first else { return };
         if named[number].arrived_warps < first.request.threads.map_or(*live_warps, |threads| threads / 32) {
-            return Ok(());
+            return;
         }
         let is_whole_block = first.request.threads.is_none();
-        if let Some(thread) = first_ended_thread.filter(|_| is_whole_block && self.grid.races.is_some()) {
+        if let Some(thread) = first_ended_thread.filter(|_| is_whole_block && self.grid.is_checked) {
             let ended = self.grid.describe_thread(block.index, thread);
-            self.survive(FaultKind::Divergence, |context| {
-                context.divergent(first, &format!("{ended} returned without reaching it"))
-            })?;
+            // A thread that has ended counts as having arrived, on every card that is emulated.
+            let key = Key { severity: Severity::Warning, ..Key::new(FaultKind::Divergence, first.pc) };
+            self.note(key, |context| context.divergent(first, &format!("{ended} returned without reaching it")));
         }
         let time = self.tick().filter(|_| is_whole_block).unwrap_or(0);
         let barriers = &mut self.block().barriers;
         let Barrier { waiting, release, .. } = std::mem::take(&mut barriers.named[number]);
         each_lane(waiting).for_each(|warp| barriers.releases[warp] = Some(Release { time, ..release.clone() }));
-        Ok(())
     }
 
     /// Returns whether the warp waits no longer.
@@ -185,16 +209,18 @@ impl Context<'_, '_> {
         let warp = &mut *self.warp;
         let cluster = &mut *self.cluster;
         let Some(wait) = &warp.wait else { return true };
-        if wait.barrier.is_none() {
+        if let Awaited::Products(groups) = wait.on {
+            return self.try_to_end_products(groups);
+        } else if let Awaited::Cluster = wait.on {
             if cluster.barrier.phase == warp.cluster_phase {
                 return false;
             }
-            warp.order.knowledge.acquired.join(&cluster.barrier.released);
+            warp.order.knowledge.acquired.add(ALL_LANES, ALL_LANES, &cluster.barrier.released);
         } else {
             let released = cluster.blocks[warp.rank].barriers.releases[usize::from(warp.order.warp)].take();
-            let Some(Release { time, knowledge, voters, votes }) = released else { return false };
+            let Some(Release { time, mut knowledge, voters, votes }) = released else { return false };
             warp.order.last_barrier = warp.order.last_barrier.max(time);
-            warp.order.knowledge.join(&knowledge);
+            warp.order.knowledge.join(&mut knowledge);
             for &(reduction, slot, lanes) in &wait.results {
                 let result = match reduction {
                     Reduction::Count => votes,
@@ -216,7 +242,7 @@ impl Context<'_, '_> {
         let now = self.tick();
         let warp = &mut *self.warp;
         let barrier = &mut self.cluster.barrier;
-        barrier.gathered.join(&warp.order.knowledge.fenced_for_device);
+        barrier.gathered.join(&warp.order.knowledge.fenced_for_device.of(ALL_LANES));
         if let Some(now) = now.filter(|_| orders_memory) {
             barrier.gathered.join(&warp.order.snapshot(warp.alive, warp.alive, now));
         }
@@ -226,7 +252,7 @@ impl Context<'_, '_> {
     }
 
     pub fn wait_at_cluster_barrier(&mut self) {
-        self.warp.wait = Some(Wait { pc: self.pc, barrier: None, results: Vec::new() });
+        self.warp.wait = Some(Wait::new(self.pc, Awaited::Cluster));
     }
 
     fn release_cluster_if_complete(&mut self) {
@@ -247,6 +273,7 @@ impl Context<'_, '_> {
         }
         self.block().barriers.live_warps -= 1;
         self.release_cluster_if_complete();
-        (0..BARRIERS).try_for_each(|number| self.release_if_complete(number))
+        (0..BARRIERS).for_each(|number| self.release_if_complete(number));
+        Ok(())
     }
 }

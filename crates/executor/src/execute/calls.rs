@@ -7,6 +7,7 @@ use super::{
     context::{Context, Step},
     program::Action,
     registers::Slot,
+    warp::Warp,
 };
 use crate::{FaultKind, lanes::each_lane};
 
@@ -33,11 +34,18 @@ pub struct Frame {
     saved: Vec<u64>,
 }
 
-/// Copies values between two frames, of which each is a base and the places within it.
-fn copy(stack: &mut [u8], from: (u64, &[Range<u32>]), to: (u64, &[Range<u32>])) {
+/// Copies values between two of a lane's frames, of which each is a base and the places within it.
+fn copy(warp: &mut Warp, lane: usize, from: (u64, &[Range<u32>]), to: (u64, &[Range<u32>])) {
+    let stack_start = (lane * warp.stack(lane).len()) as u64;
     for (source, target) in from.1.iter().zip(to.1) {
-        let start = from.0 as usize + source.start as usize;
-        stack.copy_within(start..start + source.len().min(target.len()), to.0 as usize + target.start as usize);
+        let length = source.len().min(target.len());
+        let source = from.0 + u64::from(source.start);
+        let target = to.0 + u64::from(target.start);
+        warp.stack(lane).copy_within(source as usize..source as usize + length, target as usize);
+        if !warp.local_definedness.defined.is_empty() {
+            warp.local_definedness
+                .copy(stack_start + source..stack_start + source + length as u64, stack_start + target);
+        }
     }
 }
 
@@ -65,7 +73,7 @@ impl Context<'_, '_> {
             let is_recursive = self.warp.calls[lane].iter().any(|frame| frame.routine == index);
             let saved = routine.slots.iter().filter(|_| is_recursive).map(|&slot| registers.get(slot, lane)).collect();
             self.warp.calls[lane].push(Frame { call_pc: self.pc, routine: index, saved });
-            copy(self.warp.stack(lane), (caller, &call.arguments), (callee, &routine.parameters));
+            copy(self.warp, lane, (caller, &call.arguments), (callee, &routine.parameters));
             self.warp.registers.set(routine.frame, lane, callee);
             self.warp.resume_at(routine.entry, 1 << lane);
         }
@@ -82,7 +90,7 @@ impl Context<'_, '_> {
             let callee = warp.registers.get(routine.frame, lane);
             routine.slots.iter().zip(saved).for_each(|(&slot, bits)| warp.registers.set(slot, lane, bits));
             let caller = warp.registers.get(call.frame, lane);
-            copy(warp.stack(lane), (callee, &routine.results), (caller, &call.results));
+            copy(warp, lane, (callee, &routine.results), (caller, &call.results));
             warp.resume_at(call_pc + 1, 1 << lane);
         }
     }

@@ -4,14 +4,15 @@ use super::{
     address_space::{ARGUMENTS, RESERVED_SHARED_BYTES, function_address},
     instructions,
     link::{Layout, Linker},
+    poisoning::{Flow, Rule},
     program::{Operation, SharedExtent, effect},
     registers::{Slot, Width},
     special::Special,
 };
 use crate::{
     Fault, FaultKind,
-    checks::{Access, Site},
-    ptx::{Declared, Instruction, Operand, Space, Type, Variable, malformed},
+    checks::{Access, Cache, Engine, Provenance, Site},
+    ptx::{Class, Declared, Instruction, Opcode, Operand, Space, Type, Variable, malformed},
 };
 
 pub type Decoded<T> = Result<T, Fault>;
@@ -22,6 +23,8 @@ pub struct Decoder<'d, 'a> {
     pub instruction: &'a Instruction,
     /// Those not taken yet. If any is left at the end, the instruction is refused.
     modifiers: Vec<&'a str>,
+    /// The registers that have been resolved so far.
+    pub flow: Flow,
 }
 
 /// A value that is a slot's plus a constant.
@@ -37,9 +40,11 @@ impl<'d, 'a> Decoder<'d, 'a> {
         linker: &'d mut Linker<'a>,
         layout: &'d Layout<'a>,
         instruction: &'a Instruction,
-    ) -> Decoded<Operation> {
-        let mut decoder = Self { linker, layout, instruction, modifiers: instruction.modifiers().collect() };
+    ) -> Decoded<(Operation, Flow)> {
+        let mut decoder =
+            Self { linker, layout, instruction, modifiers: instruction.modifiers().collect(), flow: Flow::default() };
         let guard = instruction.guard.as_ref().map(|guard| decoder.value(guard, Type::Pred)).transpose()?;
+        decoder.flow = Flow::default();
         let action = instructions::decode(&mut decoder)
             .and_then(|action| if decoder.modifiers.is_empty() { Ok(action) } else { Err(decoder.unsupported()) });
         let action = match action {
@@ -48,7 +53,7 @@ impl<'d, 'a> Decoder<'d, 'a> {
             }
             other => other?,
         };
-        Ok(Operation { guard, action })
+        Ok((Operation { guard, action }, Flow { rule: rule_of(instruction), ..decoder.flow }))
     }
 
     pub fn unsupported(&self) -> Fault {
@@ -178,23 +183,31 @@ impl<'d, 'a> Decoder<'d, 'a> {
     }
 
     fn target(&mut self, operand: &Operand, kind: Type) -> Decoded<Slot> {
+        self.resolve_target(operand, kind).inspect(|&slot| self.flow.targets.push(slot))
+    }
+
+    pub fn value(&mut self, operand: &Operand, kind: Type) -> Decoded<Slot> {
+        self.resolve_value(operand, kind).inspect(|&slot| self.flow.sources.push(slot))
+    }
+
+    fn resolve_target(&mut self, operand: &Operand, kind: Type) -> Decoded<Slot> {
         match operand {
             Operand::Sink => Ok(self.linker.program.new_slot(Width::of(kind.bits()))),
-            Operand::Vector(only) if only.len() == 1 => self.target(&only[0], kind),
+            Operand::Vector(only) if only.len() == 1 => self.resolve_target(&only[0], kind),
             Operand::Name(name) if let Some(slot) = self.register(name) => self.fitting(slot, kind),
             _ => Err(self.malformed("needs a declared register for its result")),
         }
     }
 
-    fn value(&mut self, operand: &Operand, kind: Type) -> Decoded<Slot> {
+    fn resolve_value(&mut self, operand: &Operand, kind: Type) -> Decoded<Slot> {
         let width = Width::of(kind.bits());
         match operand {
             Operand::Not(inner) if kind == Type::Pred => {
-                let slot = self.value(inner, kind)?;
+                let slot = self.resolve_value(inner, kind)?;
                 let width = if slot.width == Width::Predicate { Width::NegatedPredicate } else { Width::Predicate };
                 Ok(Slot { width, ..slot })
             }
-            Operand::Vector(only) | Operand::List(only) if only.len() == 1 => self.value(&only[0], kind),
+            Operand::Vector(only) | Operand::List(only) if only.len() == 1 => self.resolve_value(&only[0], kind),
             Operand::Sink => Ok(self.linker.constant(width, 0)),
             Operand::Name(name) if let Some(slot) = self.register(name) => self.fitting(slot, kind),
             Operand::Name(name) if let Some(special) = Special::named(name) => {
@@ -210,7 +223,7 @@ impl<'d, 'a> Decoder<'d, 'a> {
             }
             Operand::Integer(value) if kind == Type::Pred => Ok(self.linker.constant(width, (*value != 0).into())),
             _ if let Some(bits) = operand.literal(kind) => Ok(self.linker.constant(width, bits)),
-            _ => match self.sum(operand)? {
+            _ => match self.resolve_sum(operand)? {
                 Sum { base, offset } if base == self.linker.constant(Width::Wide, 0) => {
                     Ok(self.linker.constant(width, offset))
                 }
@@ -236,6 +249,15 @@ impl<'d, 'a> Decoder<'d, 'a> {
 
     /// A register, a number or a symbol's address in its own state space, with any offset.
     pub fn sum(&mut self, operand: &Operand) -> Decoded<Sum> {
+        self.resolve_sum(operand).inspect(|sum| self.flow.sources.push(sum.base))
+    }
+
+    /// The same, for one that is used as an address.
+    pub fn address(&mut self, operand: &Operand) -> Decoded<Sum> {
+        self.resolve_sum(operand).inspect(|sum| self.flow.addresses.push(sum.base))
+    }
+
+    fn resolve_sum(&mut self, operand: &Operand) -> Decoded<Sum> {
         let (base, offset) = operand.split_offset();
         let address = match base {
             Operand::Integer(address) => *address,
@@ -294,14 +316,54 @@ impl<'d, 'a> Decoder<'d, 'a> {
             other => other,
         };
         let provenance = self.layout.provenances.of(self.layout.function, self.instruction, operand);
-        let site =
-            Site { pc: self.pc(), space, access, bytes, scope: None, is_volatile: false, releases: false, provenance };
-        Ok((self.sum(operand)?, site))
+        Ok((self.address(operand)?, Site { provenance, ..self.plain_site(space, access, bytes) }))
+    }
+
+    /// One whose address may have come from anywhere.
+    pub fn plain_site(&self, space: Space, access: Access, bytes: u32) -> Site {
+        Site {
+            pc: self.pc(),
+            space,
+            access,
+            bytes,
+            merged_bytes: bytes,
+            scope: None,
+            is_volatile: false,
+            cache: Cache::Local,
+            engine: Engine::Lanes,
+            provenance: Provenance::UNKNOWN,
+        }
     }
 
     /// Returns the index that names the site at run time.
     pub fn add_site(&mut self, site: Site) -> usize {
         self.linker.program.sites.push(site);
         self.linker.program.sites.len() - 1
+    }
+}
+
+/// How poison passes through an instruction.
+fn rule_of(instruction: &Instruction) -> Rule {
+    let is_packed = |kind| matches!(kind, Type::F16x2 | Type::Bf16x2);
+    let result = instruction.types().next();
+    match instruction.opcode {
+        Opcode::Mov => Rule::Copies,
+        Opcode::And | Opcode::Or | Opcode::Not | Opcode::Selp | Opcode::Prmt | Opcode::Shf | Opcode::Bfi => {
+            Rule::Moves { data: 2 }
+        }
+        Opcode::Shl | Opcode::Shr | Opcode::Bfe => Rule::Moves { data: 1 },
+        Opcode::Cvt if instruction.modifiers().all(|name| Type::named(name).is_some_and(|kind| !kind.is_float())) => {
+            Rule::Moves { data: 1 }
+        }
+        Opcode::Cvt if result.is_some_and(is_packed) && instruction.sources().len() == 2 => Rule::Packs,
+        Opcode::Wgmma => Rule::Product,
+        Opcode::Activemask => Rule::Loads,
+        opcode => match opcode.class() {
+            Class::Arithmetic | Class::SpecialFunction if result.is_some_and(is_packed) => Rule::MixesHalves,
+            Class::Load => Rule::Loads,
+            Class::Store | Class::Atomic | Class::Warp | Class::Matrix => Rule::Own,
+            Class::AsyncCopy | Class::Barrier | Class::Control | Class::Fence => Rule::Steers,
+            _ => Rule::Mixes,
+        },
     }
 }

@@ -1,11 +1,18 @@
 //! Gathers a kernel's functions, lays out their variables, and decodes them into one program.
 
-use std::{collections::HashMap, ops::Range};
+use std::{
+    collections::{HashMap, HashSet},
+    ops::Range,
+};
+
+use lltm_protocol::LINE_BYTES;
 
 use super::{
     address_space::{MOST_SHARED_ARRAYS, shared_address},
+    alignment,
     decoder::Decoder,
     flow,
+    poisoning::Flow,
     program::{Action, Operation, Origin, Program, Routine, SharedArray, SharedExtent},
     registers::{Slot, Width},
     rows,
@@ -43,16 +50,20 @@ pub struct Layout<'a> {
     /// For each variable: its place in the frame, or among a kernel's parameters. A shared one has none.
     pub places: Vec<Range<u32>>,
     pub provenances: Provenances,
+    /// The registers whose values a compare-and-swap expects.
+    pub expected_by_swaps: HashSet<u32>,
 }
 
 pub fn link(image: &Image, kernel: usize) -> Result<Program, Fault> {
-    let mut program = Program { replicates_work: image.unit.is_from_triton, ..Program::default() };
+    let mut program = Program::default();
     let carry = program.new_slot(Width::Predicate);
     let linked = callees_first(image, kernel);
     let constants = HashMap::new();
     let shared_addresses = HashMap::new();
     let mut linker = Linker { image, program, carry, linked: linked.clone(), constants, shared_addresses };
+    linker.place_shared_memory()?;
     linked.into_iter().try_for_each(|function| linker.add(function))?;
+    linker.program.has_signals |= linker.program.sites.iter().any(|site| site.scope.is_some() && site.may_be_global());
     Ok(linker.program)
 }
 
@@ -102,10 +113,39 @@ impl<'a> Linker<'a> {
         })
     }
 
+    /// Places the static arrays that the kernel's functions name, and dynamic shared memory after them.
+    fn place_shared_memory(&mut self) -> Result<(), Fault> {
+        let unit = &self.image.unit;
+        let outer = unit.variables.iter().filter(|variable| variable.space == Space::Shared);
+        let outer: HashMap<&str, &Variable> = outer.map(|variable| (&*variable.name, variable)).collect();
+        let mut named = Vec::new();
+        for function in self.linked.iter().map(|&index| &unit.functions[index]) {
+            for instruction in &function.instructions {
+                let mut note = |name: &str| match function.find(instruction.scope, name) {
+                    Some(Declared::Variable(index)) => named.push(&function.variables[index]),
+                    Some(_) => {}
+                    None => named.extend(outer.get(name)),
+                };
+                instruction.operands.iter().for_each(|operand| operand.visit_names(&mut note));
+            }
+        }
+        let mut alignment = LINE_BYTES;
+        for variable in named.into_iter().filter(|variable| variable.space == Space::Shared) {
+            if variable.is_extern {
+                alignment = alignment.max(variable.alignment);
+            } else {
+                self.shared_variable(variable)?;
+            }
+        }
+        self.program.dynamic_shared_offset = self.program.static_shared_bytes.next_multiple_of(alignment as u32);
+        Ok(())
+    }
+
     /// A shared array gets its place when it is first named, so that a kernel pays only for those that it uses.
     pub fn shared_variable(&mut self, variable: &Variable) -> Result<u64, Fault> {
         if variable.is_extern {
-            return self.shared_array("dynamic shared memory".into(), SharedExtent::Dynamic);
+            let extent = SharedExtent::Dynamic { offset: self.program.dynamic_shared_offset };
+            return self.shared_array("dynamic shared memory".into(), extent);
         }
         if let Some(&address) = self.shared_addresses.get(&std::ptr::from_ref(variable)) {
             return Ok(address);
@@ -151,28 +191,51 @@ impl<'a> Linker<'a> {
         }
         let entry = self.program.operations.len();
         self.program.routines.push(Routine { function: index, entry, frame, frame_bytes, parameters, results, slots });
-        self.decode(&Layout { function, slot_of, frame, frame_bytes, places, provenances }, &blocks)
+        self.decode(
+            &Layout {
+                function,
+                slot_of,
+                frame,
+                frame_bytes,
+                places,
+                provenances,
+                expected_by_swaps: expected_by_swaps(function),
+            },
+            &blocks,
+        )
     }
 
     fn decode(&mut self, layout: &Layout<'a>, blocks: &[flow::BasicBlock]) -> Result<(), Fault> {
         let first = self.program.operations.len();
         let mut origin = Origin { location: None, ptx_line: 0 };
         let mut pc_of = HashMap::new();
+        let mut sites_of = HashMap::new();
         for (position, block) in blocks.iter().enumerate() {
             pc_of.insert(block.instructions.start, self.program.operations.len());
-            for instruction in &layout.function.instructions[block.instructions.clone()] {
+            for (index, instruction) in
+                block.instructions.clone().zip(&layout.function.instructions[block.instructions.clone()])
+            {
                 origin = Origin { location: instruction.location, ptx_line: instruction.ptx_line };
-                let operation = Decoder::decode(self, layout, instruction)?;
-                self.push(operation, origin);
+                let known_sites = self.program.sites.len();
+                let (operation, flow) = Decoder::decode(self, layout, instruction)?;
+                if self.program.sites.len() > known_sites {
+                    sites_of.insert(index, self.program.sites.len() - 1);
+                }
+                self.push(operation, flow, origin);
             }
             let end = block.instructions.end;
             if block.instructions.is_empty() {
                 let action = if layout.function.is_kernel { Action::Exit } else { Action::Return };
-                self.push(Operation { guard: None, action }, origin);
+                self.push(Operation { guard: None, action }, Flow::default(), origin);
             } else if blocks.get(position + 1).is_none_or(|next| next.instructions.start != end) && block.falls_through
             {
-                self.push(Operation { guard: None, action: Action::Jump(end) }, origin);
+                self.push(Operation { guard: None, action: Action::Jump(end) }, Flow::default(), origin);
             }
+        }
+        for (instruction, bytes) in
+            alignment::merged_accesses(&self.image.unit, layout.function, blocks, |variable| self.offset_of(variable))
+        {
+            sites_of.get(&instruction).inspect(|&&site| self.program.sites[site].merged_bytes = bytes);
         }
         for operation in &mut self.program.operations[first..] {
             match &mut operation.action {
@@ -184,10 +247,38 @@ impl<'a> Linker<'a> {
         Ok(())
     }
 
-    fn push(&mut self, operation: Operation, origin: Origin) {
+    /// The low bits of a shared array's address.
+    fn offset_of(&self, variable: &Variable) -> Option<u64> {
+        let is_dynamic = variable.is_extern && variable.space == Space::Shared;
+        let dynamic = is_dynamic.then_some(self.program.dynamic_shared_offset.into());
+        dynamic.or_else(|| self.shared_addresses.get(&std::ptr::from_ref(variable)).copied())
+    }
+
+    fn push(&mut self, operation: Operation, flow: Flow, origin: Origin) {
+        self.program.flows.push(flow);
         self.program.operations.push(operation);
         self.program.origins.push(origin);
     }
+}
+
+/// A loop around a compare-and-swap starts from a plain read, and the swap fails if that was stale.
+fn expected_by_swaps(function: &Function) -> HashSet<u32> {
+    let ids = |instruction, operands: &[Operand]| {
+        rows::registers_in(function, instruction, operands).into_iter().map(|(id, _)| id)
+    };
+    let swaps =
+        function.instructions.iter().filter(|instruction| instruction.opcode == Opcode::Atom && instruction.has("cas"));
+    let mut expected: HashSet<u32> =
+        swaps.flat_map(|swap| ids(swap, swap.operands.get(2..3).unwrap_or_default())).collect();
+    let mut known = 0;
+    while std::mem::replace(&mut known, expected.len()) < expected.len() {
+        for copy in function.instructions.iter().filter(|found| matches!(found.opcode, Opcode::Mov | Opcode::Cvt)) {
+            if ids(copy, copy.operands.get(..1).unwrap_or_default()).any(|id| expected.contains(&id)) {
+                expected.extend(ids(copy, copy.sources()));
+            }
+        }
+    }
+    expected
 }
 
 /// Each variable's place, and the size of the frame.

@@ -2,27 +2,34 @@
 
 mod access;
 mod address_space;
+mod alignment;
 mod barriers;
 mod calls;
 mod context;
 mod decoder;
+mod device_heap;
+mod findings;
 mod flow;
-mod grid;
 mod instructions;
+mod judging;
 mod link;
+mod poisoning;
 mod printf;
 mod program;
 mod registers;
+mod reports;
+mod resident;
 mod rounding;
 mod rows;
+mod schedule;
 mod special;
 mod tensor_core;
 mod warp;
 
 pub use address_space::function_address;
 pub use context::abandon_launches;
-pub use grid::run;
 pub use link::link;
 pub use program::Program;
 #[cfg(test)]
 pub use rounding::{Format, Rounding};
+pub use schedule::run;

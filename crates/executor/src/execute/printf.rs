@@ -1,12 +1,15 @@
-//! The device functions that the driver supplies: `printf` and a failed `assert`.
+//! The device functions that the driver supplies: `printf`, a failed `assert`, and the heap's.
 
 use std::ffi::CString;
 
-use super::context::{Context, Step};
+use super::{
+    context::{Context, Step},
+    device_heap,
+};
 use crate::FaultKind;
 
 /// A card drops output past its buffer too.
-const MOST_PRINTED_BYTES: usize = 8 << 20;
+pub const MOST_PRINTED_BYTES: usize = 8 << 20;
 const MOST_CONVERSION_BYTES: usize = 4096;
 
 /// Takes the call's arguments, and gives its result.
@@ -17,6 +20,8 @@ pub fn built_in(name: &str) -> Option<(BuiltIn, usize)> {
     match name {
         "vprintf" => Some((print, 2)),
         "__assertfail" => Some((fail_assertion, 5)),
+        "malloc" => Some((device_heap::allocate, 1)),
+        "free" => Some((device_heap::free, 1)),
         _ => None,
     }
 }

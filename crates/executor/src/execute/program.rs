@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::{
     calls::Call,
     context::{Context, Step},
+    poisoning::Flow,
     registers::{Registers, Slot},
     special::Special,
     warp::Collective,
@@ -17,6 +18,8 @@ pub struct Program {
     pub operations: Vec<Operation>,
     /// One for each operation.
     pub origins: Vec<Origin>,
+    /// One for each operation.
+    pub flows: Vec<Flow>,
     /// The kernel's own is the last.
     pub routines: Vec<Routine>,
     pub sites: Vec<Site>,
@@ -30,9 +33,11 @@ pub struct Program {
     pub pointer_offsets: Vec<usize>,
     pub shared_arrays: Vec<SharedArray>,
     pub static_shared_bytes: u32,
+    /// Where dynamic shared memory begins.
+    pub dynamic_shared_offset: u32,
     pub has_fences: bool,
-    /// It is from a compiler that lets threads repeat each other's writes, and lets masked lanes divide by zero.
-    pub replicates_work: bool,
+    /// Its blocks can signal each other through global memory, so the order in which they run can matter.
+    pub has_signals: bool,
 }
 
 pub struct Operation {
@@ -95,7 +100,9 @@ pub enum SharedExtent {
         offset: u32,
         bytes: u32,
     },
-    Dynamic,
+    Dynamic {
+        offset: u32,
+    },
     /// The driver's own, which cooperative groups use.
     Reserved,
 }

@@ -34,7 +34,7 @@ impl Width {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 #[repr(C, align(64))]
 struct Row([u32; 32]);
 
@@ -43,18 +43,10 @@ unsafe impl bytemuck::Zeroable for Row {}
 // SAFETY: as above.
 unsafe impl Pod for Row {}
 
+#[derive(Hash)]
 pub struct Registers {
     rows: Vec<Row>,
     pub predicates: Vec<u32>,
-}
-
-#[inline(always)]
-pub fn mask_where(test: impl Fn(usize) -> bool) -> u32 {
-    let mut mask = 0;
-    for lane in 0..32 {
-        mask |= if test(lane) { 1 << lane } else { 0 };
-    }
-    mask
 }
 
 /// `array::from_fn` is not always inlined, and would then be compiled without the caller's vector instructions.

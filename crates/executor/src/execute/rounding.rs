@@ -37,6 +37,9 @@ impl Rounding {
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Format {
+    /// It has no infinity, and one NaN of each sign.
+    E4m3,
+    E5m2,
     F16,
     Bf16,
     /// Kept in the bits of an f32.
@@ -49,6 +52,8 @@ impl Format {
     /// A floating-point type's format, and how many values it packs.
     pub fn of(kind: Type) -> Option<(Self, u32)> {
         Some(match kind {
+            Type::E4m3x2 => (Self::E4m3, 2),
+            Type::E5m2x2 => (Self::E5m2, 2),
             Type::F16 => (Self::F16, 1),
             Type::F16x2 => (Self::F16, 2),
             Type::Bf16 => (Self::Bf16, 1),
@@ -62,6 +67,7 @@ impl Format {
 
     pub fn bits(self) -> u32 {
         match self {
+            Self::E4m3 | Self::E5m2 => 8,
             Self::F16 | Self::Bf16 => 16,
             Self::Tf32 | Self::F32 => 32,
             Self::F64 => 64,
@@ -70,6 +76,8 @@ impl Format {
 
     pub fn fraction_bits(self) -> i32 {
         match self {
+            Self::E5m2 => 2,
+            Self::E4m3 => 3,
             Self::Bf16 => 7,
             Self::F16 | Self::Tf32 => 10,
             Self::F32 => 23,
@@ -80,24 +88,52 @@ impl Format {
     /// Of the smallest normal number.
     pub fn least_exponent(self) -> i32 {
         match self {
-            Self::F16 => -14,
+            Self::E4m3 => -6,
+            Self::F16 | Self::E5m2 => -14,
             Self::Bf16 | Self::Tf32 | Self::F32 => -126,
             Self::F64 => -1022,
         }
     }
 
     pub fn largest(self) -> f64 {
-        (2.0 - power_of_two(-self.fraction_bits())) * power_of_two(1 - self.least_exponent())
+        match self {
+            Self::E4m3 => 448.0,
+            _ => (2.0 - power_of_two(-self.fraction_bits())) * power_of_two(1 - self.least_exponent()),
+        }
+    }
+
+    /// What the bits of a narrower format, put in an f32's places, must be multiplied by.
+    #[inline(always)]
+    fn widening(self) -> f32 {
+        f32::from_bits(((127 + 126 + self.least_exponent()) as u32) << 23)
+    }
+
+    /// For any format but f64. It has no branch on the bits, so that it can be vectorised.
+    #[inline(always)]
+    pub fn to_f32(self, bits: u32) -> f32 {
+        let shift = (23 - self.fraction_bits()) as u32;
+        match self {
+            Self::Bf16 => f32::from_bits(bits << 16),
+            Self::Tf32 | Self::F32 | Self::F64 => {
+                f32::from_bits(if self == Self::Tf32 { bits & !0x1fff } else { bits })
+            }
+            Self::E4m3 | Self::E5m2 | Self::F16 => {
+                let all = (1 << (self.bits() - 1)) - 1;
+                let magnitude = bits & all;
+                let first_special =
+                    if self == Self::E4m3 { all } else { all >> self.fraction_bits() << self.fraction_bits() };
+                let value = (f32::from_bits(magnitude << shift) * self.widening()).to_bits();
+                let special = if magnitude >= first_special { f32::INFINITY.to_bits() } else { 0 };
+                f32::from_bits(value | special | (bits >> (self.bits() - 1) & 1) << 31)
+            }
+        }
     }
 
     #[inline]
     pub fn decode(self, bits: u64) -> f64 {
         match self {
-            Self::F16 => half::f16::from_bits(bits as u16).to_f32().into(),
-            Self::Bf16 => f32::from_bits((bits as u32) << 16).into(),
-            Self::Tf32 => f32::from_bits(bits as u32 & !0x1fff).into(),
-            Self::F32 => f32::from_bits(bits as u32).into(),
             Self::F64 => f64::from_bits(bits),
+            _ => self.to_f32(bits as u32).into(),
         }
     }
 
@@ -107,7 +143,12 @@ impl Format {
         match self {
             Self::F64 => value.to_bits(),
             _ if value.is_nan() => (1 << (self.bits() - 1)) - 1,
-            Self::F16 => half::f16::from_f32(value as f32).to_bits().into(),
+            Self::E4m3 | Self::E5m2 | Self::F16 => {
+                let sign = u64::from(value.is_sign_negative()) << (self.bits() - 1);
+                let narrowed = (value.abs() as f32 / self.widening()).to_bits() >> (23 - self.fraction_bits());
+                // An infinity keeps as many ones as the exponent has.
+                sign | (u64::from(narrowed) % (1 << (self.bits() - 1)))
+            }
             Self::Bf16 => ((value as f32).to_bits() >> 16).into(),
             Self::Tf32 | Self::F32 => (value as f32).to_bits().into(),
         }
@@ -118,7 +159,19 @@ impl Format {
         if value.abs() < power_of_two(self.least_exponent()) { 0f64.copysign(value) } else { value }
     }
 
+    /// To the nearest, for any format but f64. Adding a number whose last bit is the format's does the rounding.
+    #[inline(always)]
+    pub fn nearest(self, value: f64) -> f64 {
+        let exponent = ((value.to_bits() >> 52 & 0x7ff) as i32 - 1023).clamp(self.least_exponent(), 128);
+        let shifter = 1.5 * f64::from_bits(((exponent - self.fraction_bits() + 52 + 1023) as u64) << 52);
+        let magnitude = value.abs() + shifter - shifter;
+        if magnitude > self.largest() { f64::INFINITY } else { magnitude }.copysign(value)
+    }
+
     pub fn round(self, value: f64, mode: Rounding) -> f64 {
+        if mode == Rounding::Nearest && self != Self::F64 {
+            return self.nearest(value);
+        }
         Exact::of(value).map_or(value, |exact| exact.round(self, mode))
     }
 
@@ -225,7 +278,7 @@ impl Exact {
         let leading = exponent + significand.ilog2() as i32;
         let goes_out = mode == if negative { Rounding::Down } else { Rounding::Up };
         let sign = if negative { -1.0 } else { 1.0 };
-        if leading > 1 - format.least_exponent() {
+        if leading > 1 - format.least_exponent() + i32::from(format == Format::E4m3) {
             let overflows = goes_out || matches!(mode, Rounding::Nearest | Rounding::NearestAway);
             return sign * if overflows { f64::INFINITY } else { format.largest() };
         }

@@ -7,7 +7,7 @@ use super::{
     program::Program,
     registers::{Slot, Width},
 };
-use crate::ptx::{Declared, Function, Instruction, Operand};
+use crate::ptx::{Declared, Function, Instruction, Opcode, Operand};
 
 impl Program {
     pub fn new_slot(&mut self, width: Width) -> Slot {
@@ -54,16 +54,19 @@ pub fn registers_in<'a>(
 pub fn assign(function: &Function, blocks: &[BasicBlock], program: &mut Program) -> Assignment {
     let mut lifetimes: HashMap<u32, Lifetime> = HashMap::new();
     let mut mentions = Vec::new();
+    let has_products = function.instructions.iter().any(|instruction| instruction.opcode == Opcode::Wgmma);
     for (block, BasicBlock { instructions, .. }) in blocks.iter().enumerate() {
         for instruction in &function.instructions[instructions.clone()] {
             let mut named = registers_in(function, instruction, instruction.sources().iter().chain(&instruction.guard));
             let read = named.len();
             named.extend(registers_in(function, instruction, instruction.destination()));
             for (position, &(id, _)) in named.iter().enumerate() {
+                // What a `wgmma` has in flight is followed by its slot.
+                let is_followed = has_products && matches!(instruction.opcode, Opcode::Wgmma | Opcode::Mov);
                 let is_temporary = position >= read && instruction.guard.is_none();
                 let lifetime = lifetimes.entry(id).or_insert(Lifetime { block, last_use: 0, is_temporary });
                 lifetime.last_use = mentions.len();
-                lifetime.is_temporary &= lifetime.block == block;
+                lifetime.is_temporary &= lifetime.block == block && !is_followed;
             }
             mentions.push(named);
         }

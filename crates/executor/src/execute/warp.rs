@@ -1,14 +1,21 @@
 //! Runs one warp. Its lanes move in groups that share a program counter, and the group furthest behind goes first.
 
+use std::hash::{Hash, Hasher};
+
 use super::{
     barriers::Wait,
     calls::Frame,
     context::{Context, Grid, Step},
-    instructions::AsyncCopies,
+    instructions::{AsyncCopies, BulkGroups, Products},
+    poisoning::Poison,
     program::{Action, Compute, Effect},
-    registers::{ALL_LANES, Registers, Slot, Width, for_all_lanes, mask_where},
+    registers::{ALL_LANES, Registers, Slot, Width, for_all_lanes},
 };
-use crate::{FaultKind, checks::WarpOrder, lanes::each_lane};
+use crate::{
+    FaultKind,
+    checks::{Definedness, Taint, WarpOrder},
+    lanes::{each_lane, mask_where},
+};
 
 /// Passes through a loop that polls memory, after which others get a turn.
 const POLLS_IN_A_TURN: u32 = 16;
@@ -19,6 +26,10 @@ pub struct Warp {
     pub registers: Registers,
     /// Each lane's local memory, one after the other.
     pub stacks: Vec<u128>,
+    pub local_definedness: Definedness,
+    pub poison: Poison,
+    /// Whether any register may be poisoned.
+    pub is_poisoned: bool,
     pub calls: [Vec<Frame>; 32],
     /// Of its block, in the cluster.
     pub rank: usize,
@@ -30,6 +41,9 @@ pub struct Warp {
     pub cluster_phase: u32,
     pub exchange: Exchange,
     pub copies: AsyncCopies,
+    pub bulk_groups: BulkGroups,
+    pub products: Products,
+    pub last_poll: Option<Poll>,
     /// Since the last backward branch.
     pub has_polled: bool,
     groups: Vec<Group>,
@@ -37,14 +51,23 @@ pub struct Warp {
     passes: u32,
 }
 
+/// A read that may be waiting for memory to change.
 #[derive(Clone, Copy)]
+pub struct Poll {
+    pub pc: usize,
+    pub lane: usize,
+    /// Its offset, if it is a wait for an mbarrier.
+    pub mbarrier: Option<u32>,
+}
+
+#[derive(Clone, Copy, Hash)]
 struct Group {
     pc: usize,
     lanes: u32,
     state: State,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Hash)]
 enum State {
     Ready,
     /// It has had its turn.
@@ -77,6 +100,7 @@ pub struct Collective {
 #[derive(Default)]
 pub struct Exchange {
     pub values: [u64; 32],
+    pub taints: [Taint; 32],
     pub members: [u32; 32],
     /// The lanes that are meeting now.
     pub present: u32,
@@ -109,8 +133,10 @@ impl Warp {
         }
         Self {
             registers,
-            // All ones is a NaN, which shows if it is used.
             stacks: vec![u128::MAX; 32 * grid.space.stack_bytes as usize / 16],
+            local_definedness: Definedness::default(),
+            poison: Poison::default(),
+            is_poisoned: false,
             calls: Default::default(),
             rank,
             alive: 0,
@@ -119,6 +145,9 @@ impl Warp {
             cluster_phase: 0,
             exchange: Exchange::default(),
             copies: AsyncCopies::default(),
+            bulk_groups: BulkGroups::default(),
+            products: Products::default(),
+            last_poll: None,
             has_polled: false,
             groups: Vec::new(),
             polls: 0,
@@ -135,10 +164,30 @@ impl Warp {
         let threads = grid.launch.block.iter().product::<u32>() - 32 * u32::from(index);
         self.alive = ALL_LANES >> 32u32.saturating_sub(threads);
         self.order = WarpOrder::new(serial, index);
-        (self.wait, self.cluster_phase, self.copies) = (None, 0, AsyncCopies::default());
+        self.wait = None;
+        self.cluster_phase = 0;
+        self.copies = AsyncCopies::default();
+        self.bulk_groups = BulkGroups::default();
+        self.products = Products::default();
+        self.poison.clear();
+        self.is_poisoned = false;
+        self.last_poll = None;
+        (self.has_polled, self.polls, self.passes) = (false, 0, 0);
+        if grid.is_checked && !self.stacks.is_empty() {
+            self.local_definedness.reset(size_of_val(&self.stacks[..]));
+        }
         self.calls.iter_mut().for_each(Vec::clear);
         self.groups.clear();
         self.push(program.routines.last().map_or(0, |kernel| kernel.entry), self.alive, State::Ready);
+    }
+
+    pub fn hash_state(&self, hasher: &mut impl Hasher) {
+        (&self.registers, &self.groups, self.wait.is_some()).hash(hasher);
+    }
+
+    /// Makes the next backward branch give way to other warps.
+    pub fn yield_soon(&mut self) {
+        self.polls = POLLS_IN_A_TURN;
     }
 
     pub fn stack(&mut self, lane: usize) -> &mut [u8] {
@@ -217,11 +266,19 @@ impl Context<'_, '_> {
     fn run_group(&mut self, mut pc: usize, group: u32, limit: usize) -> Step {
         let operations = &self.grid.kernel.program.operations[..];
         let is_profiled = self.grid.tally.is_some();
+        let mut is_watched = self.is_watched();
         while pc < limit {
             let operation = &operations[pc];
             let lanes = operation.guard.map_or(group, |guard| group & self.warp.registers.mask(guard));
-            if let (Action::Compute(run), false) = (&operation.action, is_profiled) {
+            if is_watched {
+                self.pc = pc;
+                self.watch(group, lanes);
+            }
+            if let Action::Compute(run) = &operation.action {
                 self.grid.instructions += 1;
+                if is_profiled && let Some(tally) = &mut self.grid.tally {
+                    tally.count_operation(pc, lanes);
+                }
                 run(&mut self.warp.registers, lanes);
                 pc += 1;
                 continue;
@@ -261,9 +318,24 @@ impl Context<'_, '_> {
                     return self.leave(leaving, lanes);
                 }
             }
+            is_watched = self.is_watched();
         }
         self.warp.resume_at(pc, group);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn is_watched(&self) -> bool {
+        self.warp.is_poisoned || self.warp.products.is_in_flight
+    }
+
+    fn watch(&mut self, group: u32, lanes: u32) {
+        if self.warp.is_poisoned {
+            self.follow_poison(group, lanes);
+        }
+        if self.warp.products.is_in_flight && lanes != 0 {
+            self.follow_products(lanes);
+        }
     }
 
     #[inline]
@@ -274,9 +346,8 @@ impl Context<'_, '_> {
         self.grid.instructions += 1;
         if let Some(tally) = &mut self.grid.tally {
             let is_divergent = matches!(action, Action::Branch(_)) && lanes != 0 && lanes != group;
-            tally.0[pc].instructions += 1;
-            tally.0[pc].thread_instructions += u64::from(lanes.count_ones());
-            tally.0[pc].divergent_branches += u64::from(is_divergent);
+            tally.count_operation(pc, lanes);
+            tally.counters[pc].divergent_branches += u64::from(is_divergent);
         }
     }
 
@@ -300,10 +371,14 @@ impl Context<'_, '_> {
 
     /// Returns whether the lanes could finish at once.
     fn arrive(&mut self, collective: &Collective, lanes: u32) -> Step<bool> {
-        let Warp { registers, exchange, alive, .. } = &mut *self.warp;
+        let Warp { registers, exchange, alive, poison, is_poisoned, .. } = &mut *self.warp;
         let members = collective.members.map_or([ALL_LANES; 32], |slot| *registers.row(slot));
         let has_all_members = members.iter().fold(ALL_LANES, |all, own| all & own) == ALL_LANES;
-        if let Some(run) = collective.shortcut.as_ref().filter(|_| has_all_members && lanes == ALL_LANES) {
+        let is_poisoned = *is_poisoned && poison.lanes_of_any(&self.grid.kernel.program.flows[self.pc].sources) != 0;
+        if let Some(run) =
+            collective.shortcut.as_ref().filter(|_| has_all_members && lanes == ALL_LANES && !is_poisoned)
+        {
+            self.grid.kernel.program.flows[self.pc].targets.iter().for_each(|&target| poison.clean(target, lanes));
             run(registers, lanes);
             return Ok(true);
         }
@@ -312,6 +387,9 @@ impl Context<'_, '_> {
             Some(slot) => for_all_lanes(|lane| registers.get(slot, lane)),
             None => [0; 32],
         };
+        if let Some(slot) = collective.value {
+            each_lane(lanes).for_each(|lane| exchange.taints[lane] = poison.get(slot, lane));
+        }
         let is_whole_warp = lanes == *alive && has_all_members;
         if is_whole_warp {
             (exchange.members, exchange.values) = (members, values);

@@ -67,6 +67,9 @@ fn integers_wrap_saturate_and_keep_their_high_parts() {
     gives("sad.s32", "rrrr", &[0xffff_ffff, 4, 1], 6);
     gives("dp4a.s32.u32", "rrrr", &[0x01ff_0203, 0xff02_0101, 1], 259);
     gives("add.cc.u32 %r9, %r2, %r3; addc.u32", "rrr", &[0xffff_ffff, 2], 2);
+    // The machine's flag is set when there is no borrow.
+    gives("sub.cc.u32 %r9, %r2, %r3; addc.u32", "rrr", &[1, 2], 3);
+    gives("sub.cc.u32 %r9, %r2, %r3; addc.u32", "rrr", &[2, 1], 4);
     gives("sub.cc.u32 %r9, %r2, %r3; subc.u32", "rrr", &[1, 2], 0xffff_fffe);
 }
 
@@ -231,7 +234,7 @@ fn approximate_instructions_err_up_to_their_bounds_and_repeat() {
 
 #[test]
 fn an_unknown_instruction_or_modifier_is_named_once_it_is_reached() {
-    for instruction in ["wgmma.fence.sync.aligned", "add.weird.s32 %r1, %r0, 1"] {
+    for instruction in ["tcgen05.fence::before_thread_sync", "add.weird.s32 %r1, %r0, 1"] {
         let run = |guard: &str| {
             let body = format!(".file 1 \"/a/b.cu\"\n.loc 1 7 1\nsetp.eq.u32 %p1, %r0, 99; {guard} {instruction};");
             Bench::new(1, 1).with(&[0]).with(&[0]).run(&Module::parse(&kernel_text(&body)).unwrap(), "test").fault

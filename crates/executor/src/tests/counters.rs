@@ -46,3 +46,21 @@ fn lanes_meet_again_after_a_block_that_was_put_last() {
     assert_eq!([counters.instructions, counters.divergent_branches], [10, 1]);
     assert_eq!(counters.thread_instructions, 7 * 32 + 3 * 8);
 }
+
+#[test]
+fn wide_shared_accesses_are_served_in_phases() {
+    let module = compiled("counters.cu");
+    for (kernel, stores, expected) in [
+        ("conflict_in_each_quarter", 16, [16, 4]),
+        ("quarters_that_repeat", 16, [4, 4]),
+        ("neighbours_that_share", 16, [2, 2]),
+        ("neighbouring_words", 4, [4, 4]),
+    ] {
+        let counters = profile(&module, kernel, 32).counters;
+        assert_eq!(
+            [counters.shared_wavefronts - stores, counters.ideal_shared_wavefronts - stores],
+            expected,
+            "{kernel}"
+        );
+    }
+}

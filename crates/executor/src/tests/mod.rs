@@ -1,10 +1,15 @@
 //! The executor's tests. Those that compile CUDA need nvcc, and none needs libtorch.
 
 mod arithmetic;
+mod barriers;
 mod counters;
 mod features;
+mod harmless;
+mod hopper;
 mod malformed;
+mod syntax;
 mod tensor_cores;
+mod threads;
 
 use std::{cell::Cell, path::Path};
 
@@ -42,8 +47,17 @@ impl Bench {
         let card = Card::H100;
         let cluster = [1; 3];
         let parameters = Vec::new();
-        let launch =
-            Launch { card, grid, block, cluster, dynamic_shared_bytes: 0, cooperative: false, parameters, options };
+        let launch = Launch {
+            card,
+            grid,
+            block,
+            cluster,
+            dynamic_shared_bytes: 0,
+            cooperative: false,
+            may_start_early: false,
+            parameters,
+            options,
+        };
         Self { launch, memory: Memory::default(), arena: vec![0; 1 << 16], used: 0 }
     }
 
@@ -72,12 +86,17 @@ impl Bench {
         module.kernel(kernel).expect("the kernel exists").unwrap().run(&self.launch, &self.memory)
     }
 
-    /// Runs a kernel that must have no fault, and gives its last buffer.
+    /// Runs a kernel that must have no finding, and gives its last buffer.
     #[track_caller]
     fn result<T: Pod>(&self, module: &Module, kernel: &str) -> Vec<T> {
-        if let Some(fault) = self.run(module, kernel).fault {
+        let Outcome { fault, survived, .. } = self.run(module, kernel);
+        if let Some(fault) = survived.first().or(fault.as_ref()) {
             panic!("{fault}");
         }
+        self.last_buffer()
+    }
+
+    fn last_buffer<T: Pod>(&self) -> Vec<T> {
         let last = self.memory.live().last().unwrap();
         let bytes: &[u8] = bytemuck::cast_slice(&self.arena);
         bytemuck::cast_slice(&bytes[last.start as usize - bytes.as_ptr() as usize..][..last.bytes as usize]).to_vec()

@@ -5,5 +5,5 @@ __device__ unsigned ticket;
 KERNEL lacks_a_fence(int* a, int* b) {
   if (threadIdx.x) return;
   a[blockIdx.x] = 1;
-  if (atomicAdd(&ticket, 1) == 1) *b = a[0];  // FAULT
+  if (atomicAdd(&ticket, 1) == 1) *b = a[1 - blockIdx.x];  // FAULT
 }

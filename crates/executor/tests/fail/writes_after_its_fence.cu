@@ -6,5 +6,5 @@ KERNEL writes_after_its_fence(int* a, int* b) {
   if (threadIdx.x) return;
   __threadfence();
   a[blockIdx.x] = 1;
-  if (atomicAdd(&ticket, 1) == 1) *b = a[0];  // FAULT
+  if (atomicAdd(&ticket, 1) == 1) *b = a[1 - blockIdx.x];  // FAULT
 }

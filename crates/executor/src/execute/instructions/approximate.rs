@@ -81,7 +81,9 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
         let nearest = format.round(value, Rounding::Nearest);
         // The maths library scales by powers of two that it gets from these instructions, and a card has them exact.
         let is_power_of_two = |value: f64| value.to_bits() << 12 == 0;
-        if is_exact || is_coarse || !nearest.is_normal() || is_power_of_two(value) || (divides && is_power_of_two(b)) {
+        let is_exact_on_a_card =
+            is_power_of_two(value) || (divides && is_power_of_two(b)) || (opcode == Opcode::Lg2 && is_power_of_two(a));
+        if is_exact || is_coarse || !nearest.is_normal() || is_exact_on_a_card {
             return nearest;
         }
         let errs_upward =

@@ -5,10 +5,11 @@ use super::{
     load_store::{ignore_cache_hints, take_ordering, take_scope, take_vector_length},
 };
 use crate::{
-    checks::{Access, Scope, Site},
+    checks::{Access, Cache, Scope, Site},
     execute::{
-        access::{read, write},
+        access::{Ordering, read, write},
         address_space::SHARED,
+        context::{Context, Step},
         decoder::{Decoded, Decoder},
         program::{Action, compute, effect},
         rounding::{Format, Rounding},
@@ -18,23 +19,27 @@ use crate::{
 };
 
 /// The new value, from the old one and the two operands.
-type Update = Box<dyn Fn([u64; 3]) -> u64 + Send + Sync>;
+pub type Update = Box<dyn Fn([u64; 3]) -> u64 + Send + Sync>;
 
-fn take_update(decoder: &mut Decoder, kind: Type, space: Space) -> Decoded<Update> {
-    let operation = decoder.one_of(&["add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec"]);
+pub fn take_operation<'a>(decoder: &mut Decoder<'_, 'a>) -> Decoded<&'a str> {
     decoder.ignore(&["noftz"]);
+    let names = ["add", "min", "max", "and", "or", "xor", "exch", "cas", "inc", "dec"];
+    decoder.one_of(&names).ok_or_else(|| decoder.unsupported())
+}
+
+pub fn update_of(operation: &str, kind: Type, space: Space) -> Option<Update> {
     if let Some(mut floats) = Floats::plain(kind) {
         let format = floats.format;
         floats.flushes = format == Format::F32 && space != Space::Shared;
         let combine: Box<dyn Fn([f64; 2]) -> f64 + Send + Sync> = match operation {
-            Some("add") => Box::new(move |[a, b]| format.add(a, b, Rounding::Nearest)),
-            Some("min") => Box::new(|[a, b]| extreme(a, b, true)),
-            Some("max") => Box::new(|[a, b]| extreme(a, b, false)),
-            _ => return Err(decoder.unsupported()),
+            "add" => Box::new(move |[a, b]| format.add(a, b, Rounding::Nearest)),
+            "min" => Box::new(|[a, b]| extreme(a, b, true)),
+            "max" => Box::new(|[a, b]| extreme(a, b, false)),
+            _ => return None,
         };
-        return Ok(Box::new(move |[old, operand, _]| floats.map([old, operand], &combine)));
+        return Some(Box::new(move |[old, operand, _]| floats.map([old, operand], &combine)));
     }
-    Ok(match operation.ok_or_else(|| decoder.unsupported())? {
+    Some(match operation {
         "add" => Box::new(|[old, operand, _]| old.wrapping_add(operand)),
         "min" => Box::new(move |[old, operand, _]| kind.integer(old).min(kind.integer(operand)) as u64),
         "max" => Box::new(move |[old, operand, _]| kind.integer(old).max(kind.integer(operand)) as u64),
@@ -53,9 +58,11 @@ pub fn update(decoder: &mut Decoder) -> Decoded<Action> {
     let space = decoder.space();
     let count = take_vector_length(decoder);
     let kind = decoder.kind()?;
-    let releases = take_ordering(decoder);
+    let ordering = take_ordering(decoder).unwrap_or_default();
     let scope = take_scope(decoder).or(Some(Scope::Device));
-    let update = take_update(decoder, kind, space)?;
+    let operation = take_operation(decoder)?;
+    let update = update_of(operation, kind, space).ok_or_else(|| decoder.unsupported())?;
+    let replaces = operation == "exch";
     let bytes = kind.bytes();
     if count as u32 * bytes > 16 {
         return Err(decoder.unsupported());
@@ -66,10 +73,25 @@ pub fn update(decoder: &mut Decoder) -> Decoded<Action> {
     let last = if decoder.instruction.has("cas") { decoder.source(first + 2, kind)? } else { operands[0] };
     let (address, site) = decoder.site(first, space, Access::Atomic, count as u32 * bytes)?;
     let space = site.space;
-    let site = decoder.add_site(Site { scope, releases, ..site });
+    let site = decoder.add_site(Site { scope, cache: Cache::Shared, ..site });
+    let counts = matches!(operation, "add" | "inc" | "dec");
     Ok(effect(move |context, lanes| {
         let addresses = context.addresses(address, space);
         let pointers = context.locate(site, &addresses, lanes)?;
+        if context.warp.is_poisoned || context.grid.suspects.lanes != 0 {
+            let mut stored = Vec::new();
+            for (lane, (&operand, index)) in
+                each_lane(lanes).flat_map(|lane| operands.iter().zip(0..).map(move |part| (lane, part)))
+            {
+                let old = context.grid.suspects.taint_of(lane, index * bytes, bytes);
+                let given = context.warp.poison.get(operand, lane).union(context.warp.poison.get(last, lane));
+                let new = if replaces { given } else { given.union(old).spread(u8::MAX) };
+                stored.push((lane, addresses[lane] + u64::from(index * bytes), new.part(0, bytes)));
+                targets.get(index as usize).inspect(|&&target| context.set_taint(target, lane, old));
+            }
+            context.store_taints(stored);
+        }
+        let mut unchanged = 0;
         for lane in each_lane(lanes) {
             for (index, &operand) in operands.iter().enumerate() {
                 let [operand, last] =
@@ -81,28 +103,49 @@ pub fn update(decoder: &mut Decoder) -> Decoded<Action> {
                 // SAFETY: as above.
                 unsafe { write(pointer, bytes, new) };
                 targets.get(index).inspect(|&&target| context.warp.registers.set(target, lane, old));
-                context.warp.has_polled |= returns && new == old;
-                context.grid.wrote_global_memory |= new != old && addresses[lane] < SHARED;
+                unchanged |= u32::from(new == old) << lane;
+                context.grid.activity.wrote_memory |= new != old;
+                context.grid.activity.made_progress |= new != old && addresses[lane] < SHARED;
             }
         }
+        if returns && unchanged != 0 {
+            context.note_poll(site, unchanged);
+        }
+        let ordering = Ordering { counts: counts && unchanged == 0, ..ordering };
+        context.synchronise(site, ordering, &addresses, &pointers, lanes);
         Ok(())
     }))
 }
 
 pub fn fence(decoder: &mut Decoder) -> Decoded<Action> {
-    // These order other ways of reaching memory, which are not emulated.
-    if decoder.flag("proxy") || decoder.flag("mbarrier_init") {
+    if decoder.flag("proxy") {
+        let shows_shared_memory = decoder.flag("async") && !decoder.flag("global");
         decoder.ignore_all();
-        return Ok(compute(|_, _| {}));
+        return Ok(if shows_shared_memory { effect(fence_proxy) } else { compute(|_, _| {}) });
     }
-    let only_acquires = decoder.flag("acquire");
-    take_ordering(decoder);
+    decoder.ignore(&["mbarrier_init", "sync_restrict::shared::cta", "sync_restrict::shared::cluster"]);
+    let both = Ordering { acquires: true, releases: true, counts: false };
+    let Ordering { acquires, releases, .. } = take_ordering(decoder).unwrap_or(both);
     let scope = take_scope(decoder).ok_or_else(|| decoder.unsupported())?;
     decoder.linker.program.has_fences = true;
+    // A flag may be polled with any load that the compiler cannot move.
+    decoder.linker.program.has_signals |= scope == Scope::Device;
     Ok(effect(move |context, lanes| {
-        if let Some(now) = context.tick().filter(|_| !only_acquires) {
-            context.warp.order.fence(lanes, context.warp.alive, now, scope);
+        let Some(now) = context.tick() else { return Ok(()) };
+        let alive = context.warp.alive;
+        if acquires && scope != Scope::Block {
+            context.warp.order.acquire_observed(lanes, alive);
+        }
+        if releases {
+            context.warp.order.cover(lanes, alive, now, scope);
         }
         Ok(())
     }))
+}
+
+fn fence_proxy(context: &mut Context, lanes: u32) -> Step {
+    if let Some(now) = context.tick() {
+        context.cluster.proxy_fenced.join(&context.warp.order.snapshot(lanes, context.warp.alive, now));
+    }
+    Ok(())
 }

@@ -2,15 +2,17 @@
 
 use super::load_store::take_ordering;
 use crate::{
+    checks::Taint,
     execute::{
         barriers::{Reduction, Request},
         context::{Context, Step},
         decoder::{Decoded, Decoder},
+        poisoning::Source,
         program::{Action, Effect, effect, vector_compute},
-        registers::{ALL_LANES, Registers, Slot, for_all_lanes, mask_where},
+        registers::{ALL_LANES, Registers, Slot, for_all_lanes},
         warp::{Collective, Exchange},
     },
-    lanes::each_lane,
+    lanes::{each_lane, mask_where},
     ptx::{Opcode, Type},
 };
 
@@ -82,9 +84,15 @@ struct Shuffle {
 }
 
 impl Shuffle {
-    /// `fetch` takes a lane and the lane that it reads.
+    /// `fetch` takes a lane and the lane that it reads. Returns those lanes, modulo 32.
     #[inline(always)]
-    fn run(self, registers: &mut Registers, lanes: u32, source: impl SourceLane, fetch: impl Fn(usize, usize) -> u32) {
+    fn run(
+        self,
+        registers: &mut Registers,
+        lanes: u32,
+        source: impl SourceLane,
+        fetch: impl Fn(usize, usize) -> u32,
+    ) -> [i32; 32] {
         let offsets = registers.row::<i32>(self.offset);
         let bounds = registers.row::<i32>(self.bounds);
         // Negative where it is out of range, and the lane keeps its own value.
@@ -101,6 +109,21 @@ impl Shuffle {
         if let Some(slot) = self.in_range {
             registers.write_mask(slot, lanes, mask_where(|lane| sources[lane] >= 0));
         }
+        sources
+    }
+
+    fn pass_taints(self, context: &mut Context, lanes: u32, sources: &[i32; 32]) {
+        for lane in each_lane(lanes) {
+            let from = sources[lane] as usize % 32;
+            let Exchange { taints, members, present, .. } = &context.warp.exchange;
+            let taint = match (present & members[lane]) >> from & 1 {
+                0 => context.new_origin(lane, Source::AbsentLane(from)),
+                _ => taints[from],
+            };
+            let steering = context.warp.poison.get(self.offset, lane).spread(u8::MAX);
+            context.set_taint(self.target, lane, taint.union(steering));
+        }
+        self.in_range.inspect(|&slot| context.warp.poison.clean(slot, lanes));
     }
 
     fn action(self, key: String, source: impl SourceLane) -> Action {
@@ -110,7 +133,10 @@ impl Shuffle {
             let fetch = |lane: usize, from| {
                 if (present & members[lane]) >> from & 1 != 0 { values[from] as u32 } else { u32::MAX }
             };
-            self.run(&mut context.warp.registers, lanes, source, fetch);
+            let sources = self.run(&mut context.warp.registers, lanes, source, fetch);
+            if context.grid.is_checked {
+                self.pass_taints(context, lanes, &sources);
+            }
             Ok(())
         });
         let shortcut = vector_compute(
@@ -177,6 +203,7 @@ pub fn gather(decoder: &mut Decoder) -> Decoded<Action> {
     let value = (opcode != Opcode::Elect)
         .then(|| decoder.source(1, if opcode == Opcode::Vote { Type::Pred } else { kind }))
         .transpose()?;
+    let is_ballot = mode == Some("ballot");
     let depends_on_lane = matches!(opcode, Opcode::Match | Opcode::Elect);
     let finish = effect(move |context, lanes| {
         let registers = &mut context.warp.registers;
@@ -189,6 +216,15 @@ pub fn gather(decoder: &mut Decoder) -> Decoded<Action> {
             last = Some((members, (result, holds)));
             registers.set(target, lane, result);
             second.inspect(|&slot| registers.set(slot, lane, holds.into()));
+        }
+        for lane in each_lane(if context.warp.is_poisoned { lanes } else { 0 }) {
+            let exchange = &context.warp.exchange;
+            let members = if value.is_some() { exchange.members[lane] & exchange.present } else { 0 };
+            // A ballot's bits stand for lanes, so a lane spoils only its own byte.
+            let of =
+                |member: usize| exchange.taints[member].spread(if is_ballot { 1 << (member / 8) } else { u8::MAX });
+            let taint = each_lane(members).map(of).fold(Taint::default(), Taint::union);
+            [Some(target), second].into_iter().flatten().for_each(|slot| context.set_taint(slot, lane, taint));
         }
         Ok(())
     });

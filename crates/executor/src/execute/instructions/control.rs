@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::{
     FaultKind,
+    checks::{Clock, Queue},
     execute::{
         calls::{Call, Callee},
         decoder::{Decoded, Decoder},
@@ -42,12 +43,20 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
                 Ok(())
             })
         }
-        // These advise the caches, a profiler or the scheduler of grids.
+        Opcode::Griddepcontrol if decoder.flag("wait") => effect(|context, lanes| {
+            let ended = Clock::of_queue(0, Queue::EARLIER_GRID, 1);
+            let lanes = if context.grid.launch.may_start_early { lanes } else { 0 };
+            context.warp.order.knowledge.acquired.add(lanes, context.warp.alive, &ended);
+            Ok(())
+        }),
+        // These advise the caches, a profiler or a scheduler.
         Opcode::Prefetch
         | Opcode::Prefetchu
         | Opcode::Createpolicy
         | Opcode::Applypriority
         | Opcode::Pmevent
+        | Opcode::Discard
+        | Opcode::Setmaxnreg
         | Opcode::Griddepcontrol => {
             decoder.ignore_all();
             compute(|_, _| {})
@@ -82,6 +91,7 @@ fn call(decoder: &mut Decoder) -> Decoded<Action> {
     let frame = decoder.layout.frame;
     let function = linker.image.functions.get(name).filter(|&&index| !linker.image.unit.functions[index].is_kernel);
     let routine = function.and_then(|function| linker.linked.iter().position(|linked| linked == function));
+    decoder.flow.sources.extend(decoder.register(name));
     if let Some(callee) = decoder.register(name).map(Callee::Pointer).or(routine.map(Callee::Routine)) {
         let frame_bytes = decoder.layout.frame_bytes;
         return Ok(Action::Call(Box::new(Call { callee, frame, frame_bytes, arguments, results })));
@@ -89,6 +99,8 @@ fn call(decoder: &mut Decoder) -> Decoded<Action> {
     let (run, _) = built_in(name)
         .filter(|&(_, count)| count == arguments.len())
         .ok_or_else(|| decoder.lacking(&format!("the device function `{}`", demangled(name))))?;
+    // The heap's addresses depend on the order of the calls.
+    decoder.linker.program.has_signals |= ["malloc", "free"].contains(&&**name);
     Ok(effect(move |context, lanes| {
         for lane in each_lane(lanes) {
             let base = context.warp.registers.get(frame, lane) as usize;
@@ -100,6 +112,10 @@ fn call(decoder: &mut Decoder) -> Decoded<Action> {
             let result = run(context, lane, &values)?.to_le_bytes();
             for place in results.iter().map(within) {
                 context.warp.stack(lane)[place.clone()].copy_from_slice(&result[..place.len()]);
+                if context.grid.is_checked {
+                    let start = (lane * context.warp.stack(lane).len() + place.start) as u64;
+                    context.warp.local_definedness.define(start..start + place.len() as u64);
+                }
             }
         }
         Ok(())

@@ -38,7 +38,7 @@ impl Floats {
     }
 
     pub fn read(self, bits: u64, index: u32) -> f64 {
-        let value = self.format.decode(bits >> (16 * index));
+        let value = self.format.decode(bits >> (self.format.bits() * index));
         if self.flushes { self.format.flush(value) } else { value }
     }
 
@@ -54,7 +54,7 @@ impl Floats {
             value if self.rectifies && value <= 0.0 => 0.0,
             value => value,
         };
-        self.format.encode(value) << (16 * index)
+        self.format.encode(value) << (self.format.bits() * index)
     }
 
     /// Applies `result` to each of the values that registers hold.

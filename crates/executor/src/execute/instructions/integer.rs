@@ -2,9 +2,9 @@
 
 use super::lanewise;
 use crate::{
-    FaultKind,
     execute::{
         decoder::{Decoded, Decoder},
+        poisoning::Source,
         program::{Action, compute, effect},
     },
     lanes::each_lane,
@@ -45,35 +45,38 @@ pub fn sum(decoder: &mut Decoder) -> Decoded<Action> {
     };
     let target = decoder.destination(result)?;
     let carry = decoder.linker.carry;
-    let sign = if matches!(opcode, Opcode::Sub | Opcode::Subc) { -1 } else { 1 };
+    // The machine subtracts by adding the complement, so its flag is set when there is no borrow.
+    let subtracts = matches!(opcode, Opcode::Sub | Opcode::Subc);
+    let sign = if subtracts { -1 } else { 1 };
     // A carry is that of the sum of unsigned numbers.
     let terms = if saturates { result } else { Type::Unsigned(result.bits()) };
     Ok(compute(move |registers, lanes| {
         for lane in each_lane(lanes) {
             let [left, right, addend, carried] = registers.get_each([left, right, addend, carry], lane);
             let first = (factor.integer(left).wrapping_mul(factor.integer(right)) >> shift) as u64;
-            let sum = terms.integer(first) + sign * (terms.integer(addend) + i128::from(takes_carry && carried != 0));
+            let sum = terms.integer(first)
+                + sign * (terms.integer(addend) + i128::from(takes_carry && (carried != 0) != subtracts));
             registers.set(target, lane, result.extend(if saturates { result.saturate(sum) } else { sum } as u64));
             if sets_carry {
-                registers.set(carry, lane, (sum != terms.saturate(sum)).into());
+                registers.set(carry, lane, ((sum != terms.saturate(sum)) != subtracts).into());
             }
         }
     }))
 }
 
-/// A card gives some value for a division by zero, so only a checked launch stops there.
+/// A card gives some value for a division by zero, which is poison.
 pub fn divide(decoder: &mut Decoder) -> Decoded<Action> {
     let kind = integer_kind(decoder)?;
     let wants_remainder = decoder.instruction.opcode == Opcode::Rem;
     let target = decoder.destination(kind)?;
     let sources = decoder.sources([kind; 2])?;
-    let may_divide_by_zero = decoder.linker.program.replicates_work;
     Ok(effect(move |context, lanes| {
         let mut last = None;
         for lane in each_lane(lanes) {
             let operands @ [a, b] = context.warp.registers.get_each(sources, lane).map(|bits| kind.extend(bits));
-            if b == 0 && context.grid.races.is_some() && !may_divide_by_zero {
-                return Err(context.fault(lane, FaultKind::Crash, "crash: integer division by zero"));
+            if b == 0 && context.grid.is_checked && context.warp.poison.get(target, lane).is_clean() {
+                let taint = context.new_origin(lane, Source::DivisionByZero);
+                context.set_taint(target, lane, taint);
             }
             let result = match (last, b, kind.is_signed(), wants_remainder) {
                 // Lanes often divide the same numbers, such as a block's index by a size.

@@ -3,13 +3,15 @@
 use bytemuck::Pod;
 
 use crate::{
-    checks::{Access, Scope, Site},
+    checks::{Access, Cache, Scope, Site},
     execute::{
-        access::{read, write},
+        access::{Ordering, Pointers, read, write},
         address_space::{ARGUMENTS, WIDEST_ACCESS},
+        context::Context,
         decoder::{Decoded, Decoder, Sum},
         program::{Action, effect, vector_effect},
         registers::{Slot, Width, for_all_lanes},
+        rows::registers_in,
     },
     lanes::each_lane,
     ptx::{Opcode, Space, Type},
@@ -22,14 +24,22 @@ pub fn ignore_cache_hints(decoder: &mut Decoder) {
 }
 
 pub fn take_scope(decoder: &mut Decoder) -> Option<Scope> {
-    decoder
-        .one_of(&["cta", "cluster", "gpu", "sys", "gl"])
-        .map(|name| if name == "cta" { Scope::Block } else { Scope::Device })
+    decoder.take(|name| match name {
+        "cta" => Some(Scope::Block),
+        "cluster" => Some(Scope::Cluster),
+        "gpu" | "sys" | "gl" => Some(Scope::Device),
+        _ => None,
+    })
 }
 
-/// Whether it releases. Any atomic read is taken to acquire.
-pub fn take_ordering(decoder: &mut Decoder) -> bool {
-    matches!(decoder.one_of(&["relaxed", "acquire", "release", "acq_rel", "sc"]), Some("release" | "acq_rel" | "sc"))
+/// None if it names no semantics.
+pub fn take_ordering(decoder: &mut Decoder) -> Option<Ordering> {
+    let name = decoder.one_of(&["relaxed", "acquire", "release", "acq_rel", "sc"])?;
+    Some(Ordering {
+        acquires: !matches!(name, "relaxed" | "release"),
+        releases: !matches!(name, "relaxed" | "acquire"),
+        counts: false,
+    })
 }
 
 pub fn take_vector_length(decoder: &mut Decoder) -> usize {
@@ -37,11 +47,18 @@ pub fn take_vector_length(decoder: &mut Decoder) -> usize {
 }
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
+    let cache = match decoder.one_of(&["nc", "cg", "cv"]) {
+        Some("nc") => Cache::ReadOnly,
+        Some(_) if decoder.instruction.has("nc") => Cache::ReadOnly,
+        Some(_) => Cache::Shared,
+        None if decoder.instruction.opcode == Opcode::Ldu => Cache::ReadOnly,
+        None => Cache::Local,
+    };
     ignore_cache_hints(decoder);
     let space = decoder.space();
     let count = take_vector_length(decoder);
     let kind = decoder.kind()?;
-    let releases = take_ordering(decoder);
+    let ordering = take_ordering(decoder).unwrap_or_default();
     let is_volatile = decoder.flag("volatile") | decoder.flag("mmio");
     let scope = take_scope(decoder).or(is_volatile.then_some(Scope::Device));
     let bytes = count as u32 * kind.bytes();
@@ -57,8 +74,14 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
         return load_parameter(decoder, address.offset.wrapping_sub(ARGUMENTS), kind, slots);
     }
     let space = site.space;
-    let site = decoder.add_site(Site { scope, is_volatile, releases, ..site });
-    let transfer = Transfer { address, space, site, slots };
+    let expected = &decoder.layout.expected_by_swaps;
+    let seeds_a_swap = decoder.instruction.destination().is_some_and(|target| {
+        registers_in(decoder.layout.function, decoder.instruction, [target]).iter().any(|(id, _)| expected.contains(id))
+    });
+    let cache = if scope.is_some() { Cache::Shared } else { cache };
+    let site =
+        decoder.add_site(Site { scope: scope.or(seeds_a_swap.then_some(Scope::Device)), is_volatile, cache, ..site });
+    let transfer = Transfer { address, space, site, slots, ordering: scope.map(|_| ordering) };
     let fills = |width| {
         kind.bits() >= 32 && Width::of(kind.bits()) == width && transfer.slots.iter().all(|slot| slot.width == width)
     };
@@ -104,9 +127,50 @@ struct Transfer {
     site: usize,
     /// One for each element of a vector.
     slots: Vec<Slot>,
+    /// Absent for a plain access.
+    ordering: Option<Ordering>,
 }
 
 impl Transfer {
+    /// What a load does besides moving data. Its elements have this size.
+    #[inline(always)]
+    fn finish_load(&self, context: &mut Context, addresses: &[u64; 32], pointers: &Pointers, lanes: u32, bytes: u32) {
+        if context.grid.suspects.lanes != 0 {
+            self.taint_results(context, bytes);
+        }
+        if let Some(ordering) = self.ordering {
+            context.note_poll(self.site, lanes);
+            context.synchronise(self.site, ordering, addresses, pointers, lanes);
+        }
+    }
+
+    #[cold]
+    fn taint_results(&self, context: &mut Context, bytes: u32) {
+        for lane in each_lane(context.grid.suspects.lanes) {
+            for (&slot, index) in self.slots.iter().zip(0..) {
+                context.set_taint(slot, lane, context.grid.suspects.taint_of(lane, index * bytes, bytes));
+            }
+        }
+    }
+
+    #[cold]
+    fn taint_memory(&self, context: &mut Context, addresses: &[u64; 32], lanes: u32, bytes: u32) {
+        let poison = &context.warp.poison;
+        let elements = self.slots.iter().zip((0..).step_by(bytes as usize)).flat_map(|(&slot, offset)| {
+            let stored = move |lane: usize| (lane, addresses[lane] + offset, poison.get(slot, lane).part(0, bytes));
+            each_lane(lanes & poison.lanes_of(slot)).map(stored)
+        });
+        context.store_taints(elements.collect::<Vec<_>>());
+    }
+
+    fn bytes_of(&self, context: &Context, lane: usize, bytes: u32) -> [u8; 32] {
+        let mut stored = [0; 32];
+        for (part, &slot) in stored.chunks_exact_mut(bytes as usize).zip(&self.slots) {
+            part.copy_from_slice(&context.warp.registers.get(slot, lane).to_le_bytes()[..bytes as usize]);
+        }
+        stored
+    }
+
     /// For elements that are exactly as wide as their registers.
     fn load_rows<T: Pod + Default, const COUNT: usize>(self) -> Action {
         let slots: [Slot; COUNT] = std::array::from_fn(|index| self.slots[index]);
@@ -127,6 +191,7 @@ impl Transfer {
                 for (index, slot) in slots.into_iter().enumerate() {
                     context.warp.registers.write(slot, lanes, for_all_lanes(|lane| vectors[lane][index]));
                 }
+                self.finish_load(context, &addresses, &pointers, lanes, size_of::<T>() as u32);
                 Ok(())
             },
         )
@@ -134,7 +199,8 @@ impl Transfer {
 
     fn load(self, kind: Type) -> Action {
         effect(move |context, lanes| {
-            let pointers = context.locate(self.site, &context.addresses(self.address, self.space), lanes)?;
+            let addresses = context.addresses(self.address, self.space);
+            let pointers = context.locate(self.site, &addresses, lanes)?;
             for (&slot, offset) in self.slots.iter().zip((0..).step_by(kind.bytes() as usize)) {
                 for lane in each_lane(lanes) {
                     // SAFETY: the site's whole vector is readable at each lane's pointer.
@@ -142,6 +208,7 @@ impl Transfer {
                     context.warp.registers.set(slot, lane, kind.extend(bits));
                 }
             }
+            self.finish_load(context, &addresses, &pointers, lanes, kind.bytes());
             Ok(())
         })
     }
@@ -150,12 +217,24 @@ impl Transfer {
         vector_effect(
             #[inline(always)]
             move |context, lanes| {
-                let pointers = context.locate(self.site, &context.addresses(self.address, self.space), lanes)?;
+                let addresses = context.addresses(self.address, self.space);
+                let pointers = context.locate(self.site, &addresses, lanes)?;
+                if context.grid.suspects.has_clashes() {
+                    context.settle_clashes(self.site, &pointers, lanes, |context, lane| {
+                        self.bytes_of(context, lane, BYTES)
+                    });
+                }
                 for (&slot, offset) in self.slots.iter().zip((0..).step_by(BYTES as usize)) {
                     for lane in each_lane(lanes) {
                         // SAFETY: the site's whole vector is writable at each lane's pointer.
                         unsafe { write(pointers[lane] + offset, BYTES, context.warp.registers.get(slot, lane)) }
                     }
+                }
+                if context.warp.is_poisoned && context.warp.poison.lanes_of_any(&self.slots) & lanes != 0 {
+                    self.taint_memory(context, &addresses, lanes, BYTES);
+                }
+                if let Some(ordering) = self.ordering {
+                    context.synchronise(self.site, ordering, &addresses, &pointers, lanes);
                 }
                 Ok(())
             },

@@ -1,145 +1,187 @@
-//! `mma.sync`, and the instructions that move its 8×8 matrices. The PTX manual gives their fragments' layouts.
+//! `mma.sync`, and the instructions that move matrices between registers and memory.
 
-use super::collective::{order_memory, whole_warp};
+use super::{
+    collective::{order_memory, whole_warp},
+    fragment::{Fragment, Operands, Role, tiled},
+};
 use crate::{
-    checks::Access,
+    checks::{Access, Engine, Site, Taint},
     execute::{
-        access::{read, write},
+        context::{Context, Step},
         decoder::{Decoded, Decoder},
         program::Action,
-        registers::{ALL_LANES, Registers, Slot},
+        registers::ALL_LANES,
         rounding::Format,
-        tensor_core::TensorCore,
+        tensor_core::{Element, Shape},
     },
-    ptx::{Opcode, Type},
+    lanes::each_lane,
+    ptx::{Opcode, Space, Type},
 };
 
-/// D = A·B + C, where A is `m` by `k` and B is `k` by `n`.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Shape {
-    pub m: usize,
-    pub n: usize,
-    pub k: usize,
-}
+const HALF: Element = Element::Float(Format::F16);
+/// Of the largest matrix that one instruction moves.
+const MOST_BYTES: usize = 1024;
+const MOST_ELEMENTS: usize = 512;
 
-impl Shape {
-    pub fn named(name: &str) -> Option<Self> {
-        let (m, rest) = name.strip_prefix('m')?.split_once('n')?;
-        let (n, k) = rest.split_once('k')?;
-        Some(Self { m: m.parse().ok()?, n: n.parse().ok()?, k: k.parse().ok()? })
-    }
-}
-
-/// A warp's share of a matrix.
-pub struct Fragment {
-    pub format: Format,
-    pub slots: Vec<Slot>,
-    /// For each lane in turn, where each of its elements lies in the matrix, in row order.
-    pub places: Vec<usize>,
-}
-
-impl Fragment {
-    pub fn take_format(decoder: &mut Decoder) -> Decoded<Format> {
-        decoder.required(|name| Format::of(Type::named(name)?).filter(|found| found.1 == 1).map(|found| found.0))
-    }
-
-    /// The operand at this index. `place` takes a lane and one of its `elements`.
-    pub fn decode(
-        decoder: &mut Decoder,
-        (index, is_written): (usize, bool),
-        (format, elements): (Format, usize),
-        place: impl Fn(usize, usize) -> usize,
-    ) -> Decoded<Self> {
-        let kind = Type::Bits(format.bits().max(32));
-        let count = if format.bits() == 16 { elements / 2 } else { elements };
-        let slots = if is_written {
-            decoder.destination_vector(count, kind)?
-        } else {
-            decoder.source_vector(index, count, kind)?
-        };
-        Ok(Self { format, slots, places: (0..32 * elements).map(|at| place(at / elements, at % elements)).collect() })
-    }
-
-    /// Each register of each lane, with the places of the one or two elements that it holds.
-    fn registers(&self) -> impl Iterator<Item = (usize, Slot, &[usize])> {
-        let places = self.places.chunks(if self.format.bits() == 16 { 2 } else { 1 });
-        let registers = (0..32).flat_map(|lane| self.slots.iter().map(move |&slot| (lane, slot)));
-        registers.zip(places).map(|((lane, slot), places)| (lane, slot, places))
-    }
-
-    /// Gives `visit` each element's place and bits.
-    pub fn read(&self, registers: &Registers, mut visit: impl FnMut(usize, u64)) {
-        for (lane, slot, places) in self.registers() {
-            places.iter().zip([0, 16]).for_each(|(&place, shift)| visit(place, registers.get(slot, lane) >> shift));
+/// Whether a card multiplies these into that.
+pub fn are_compatible(a: Element, b: Element, sum: Element) -> bool {
+    use Format::{Bf16, E4m3, E5m2, F16, F32, F64, Tf32};
+    match (a, b, sum) {
+        (Element::Float(a), Element::Float(b), Element::Float(sum)) => matches!(
+            (a, b, sum),
+            (F16, F16, F16 | F32)
+                | (Bf16, Bf16, F32)
+                | (Tf32, Tf32, F32)
+                | (F64, F64, F64)
+                | (E4m3 | E5m2, E4m3 | E5m2, F16 | F32)
+        ),
+        (Element::Integer(a), Element::Integer(b), Element::Integer(Type::S32)) => {
+            a.bits() == b.bits() && a.bits() <= 8
         }
+        _ => false,
     }
-
-    pub fn write(&self, registers: &mut Registers, bits: impl Fn(usize) -> u64) {
-        for (lane, slot, places) in self.registers() {
-            registers.set(slot, lane, places.iter().zip([0, 16]).map(|(&place, shift)| bits(place) << shift).sum());
-        }
-    }
-}
-
-/// B's fragment is that of its transpose, so that both factors of a dot product are rows.
-pub fn product(decoder: &mut Decoder, Shape { n, k, .. }: Shape, [d, a, b, c]: [Fragment; 4]) -> Action {
-    const MOST_ELEMENTS: usize = 512;
-    whole_warp(decoder, move |context| {
-        let registers = &mut context.warp.registers;
-        let [left, right, addends] = [&a, &b, &c].map(|fragment| {
-            let mut matrix = [0.0; MOST_ELEMENTS];
-            fragment.read(registers, |place, bits| matrix[place] = fragment.format.decode(bits));
-            matrix
-        });
-        let core = TensorCore::new(context.grid.launch.card.architecture, a.format, d.format);
-        d.write(registers, |place| {
-            d.format.encode(core.dot(&left[place / n * k..][..k], &right[place % n * k..][..k], addends[place]))
-        });
-        Ok(())
-    })
 }
 
 pub fn multiply(decoder: &mut Decoder) -> Decoded<Action> {
     let shape @ Shape { m, n, k } = decoder.required(Shape::named)?;
-    let [d, a, b, c] = [(); 4].map(|()| Fragment::take_format(decoder));
-    let d = d?;
-    let a = a?;
-    let b = b?;
-    let c = c?;
-    let is_known = matches!(
-        (a, d, (m, n, k)),
-        (Format::F16, Format::F16 | Format::F32, (16, 8, 8 | 16))
-            | (Format::Bf16, Format::F32, (16, 8, 8 | 16))
-            | (Format::Tf32, Format::F32, (16, 8, 4 | 8))
-            | (Format::F64, Format::F64, (8, 8, 4) | (16, 8, 4 | 8 | 16))
-    );
-    if !(is_known
-        && a == b
-        && c == d
-        && decoder.instruction.modifiers().filter(|&name| name == "row" || name == "col").eq(["row", "col"]))
-    {
+    let d = decoder.required(Element::named)?;
+    let a = decoder.required(Element::named)?;
+    let b = decoder.required(Element::named)?;
+    let c = decoder.required(Element::named)?;
+    let run = (32 / a.bits()).max(1) as usize;
+    let is_known = match (m, n, a) {
+        (8, 8, Element::Float(Format::F64) | Element::Integer(_)) => k == 4 * run,
+        (16, 8, Element::Float(Format::F64)) => [4, 8, 16].contains(&k),
+        (16, 8, _) => [4 * run, 8 * run].contains(&k),
+        _ => false,
+    };
+    let layouts = decoder.instruction.modifiers().filter(|&name| name == "row" || name == "col");
+    if !(is_known && are_compatible(a, b, d) && are_compatible(a, b, c) && layouts.eq(["row", "col"])) {
         return Err(decoder.unsupported());
     }
     decoder.ignore(&["row", "col", "rn"]);
-    // Four lanes share a row. Each has `run` neighbouring columns, and further elements lie 8 rows down, then across.
-    let layout = |rows: usize, columns: usize, run: usize| {
-        move |lane: usize, element: usize| {
-            let tile = element / run;
-            let tiles_down = rows / 8;
-            (lane / 4 + 8 * (tile % tiles_down)) * columns
-                + 4 * run * (tile / tiles_down)
-                + run * (lane % 4)
-                + element % run
+    let saturates = decoder.flag("satfinite");
+    let by_rows = |columns: usize, run: usize| {
+        move |lane, element| {
+            let (row, column) = tiled(m, run, lane, element);
+            row * columns + column
         }
     };
-    let run = if a.bits() == 16 { 2 } else { 1 };
-    let fragments = [
-        Fragment::decode(decoder, (0, true), (d, m * n / 32), layout(m, n, 2))?,
-        Fragment::decode(decoder, (1, false), (a, m * k / 32), layout(m, k, run))?,
-        Fragment::decode(decoder, (2, false), (b, n * k / 32), layout(n, k, run))?,
-        Fragment::decode(decoder, (3, false), (c, m * n / 32), layout(m, n, 2))?,
-    ];
-    Ok(product(decoder, shape, fragments))
+    let by_columns = |lane, element| {
+        let (column, row) = tiled(n, run, lane, element);
+        row * n + column
+    };
+    let operands = Operands {
+        d: Fragment::decode(decoder, Role::Result, d, m * n / 32, by_rows(n, 2))?,
+        a: Fragment::decode(decoder, Role::Source(1), a, m * k / 32, by_rows(k, run))?,
+        b: Fragment::decode(decoder, Role::Source(2), b, n * k / 32, by_columns)?,
+        c: Fragment::decode(decoder, Role::Source(3), c, m * n / 32, by_rows(n, 2))?,
+    };
+    Ok(whole_warp(decoder, move |context| {
+        operands.multiply(context, shape, saturates);
+        Ok(())
+    }))
+}
+
+/// A fragment whose places count its elements in memory, where they lie in pieces of the site's size.
+pub struct Transfer {
+    pub fragment: Fragment,
+    pub site: usize,
+    pub piece_bytes: usize,
+}
+
+impl Transfer {
+    pub fn decode(decoder: &mut Decoder, fragment: Fragment, site: Site) -> Self {
+        let piece_bytes = site.bytes as usize;
+        Self { fragment, site: decoder.add_site(Site { engine: Engine::Matrix, ..site }), piece_bytes }
+    }
+
+    /// Each 32 pieces, as their first one's number, their addresses and the lanes that stand for them.
+    fn rounds(pieces: &[u64]) -> impl Iterator<Item = (usize, [u64; 32], u32)> {
+        pieces.chunks(32).enumerate().map(|(round, part)| {
+            let mut addresses = [0; 32];
+            addresses[..part.len()].copy_from_slice(part);
+            (32 * round, addresses, ALL_LANES >> (32 - part.len()))
+        })
+    }
+
+    pub fn load(&self, context: &mut Context, pieces: &[u64]) -> Step {
+        order_memory(context, ALL_LANES);
+        let mut words = [0_u64; MOST_BYTES / 8];
+        let memory: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+        let mut taints = Vec::new();
+        for (first, addresses, lanes) in Self::rounds(pieces) {
+            let pointers = context.locate(self.site, &addresses, lanes)?;
+            for lane in each_lane(lanes) {
+                let piece = &mut memory[(first + lane) * self.piece_bytes..][..self.piece_bytes];
+                // SAFETY: the site's bytes are readable at each lane's pointer.
+                unsafe { std::ptr::copy_nonoverlapping(pointers[lane] as *const u8, piece.as_mut_ptr(), piece.len()) };
+            }
+            for lane in each_lane(context.grid.suspects.lanes) {
+                taints.resize(MOST_BYTES, Taint::default());
+                for byte in 0..self.piece_bytes {
+                    taints[(first + lane) * self.piece_bytes + byte] =
+                        context.grid.suspects.taint_of(lane, byte as u32, 1);
+                }
+            }
+        }
+        let bits = self.fragment.element.bits() as usize;
+        let registers = &mut context.warp.registers;
+        let mut matrix = [0; MOST_ELEMENTS];
+        let count = pieces.len() * self.piece_bytes * 8 / bits;
+        match bits {
+            4 => (0..count).for_each(|place| matrix[place] = (memory[place / 2] >> (place % 2 * 4)).into()),
+            8 => matrix[..count].iter_mut().zip(memory).for_each(|(element, byte)| *element = (*byte).into()),
+            16 => matrix[..count]
+                .iter_mut()
+                .zip(bytemuck::cast_slice::<_, u16>(&words))
+                .for_each(|(element, half)| *element = (*half).into()),
+            32 => matrix[..count].copy_from_slice(&bytemuck::cast_slice(&words)[..count]),
+            _ => self.fragment.elements().for_each(|(slot, lane, _, place)| registers.set(slot, lane, words[place])),
+        }
+        if bits <= 32 {
+            self.fragment.write(registers, &matrix);
+        }
+        let of_element = |place: usize| {
+            let bytes = taints[place * bits / 8..][..bits.div_ceil(8)].iter().zip(0..);
+            bytes.fold(Taint::default(), |all, (taint, byte)| all.union(taint.moved_up(byte)))
+        };
+        self.fragment.set_taints(context, Some(of_element).filter(|_| !taints.is_empty()));
+        order_memory(context, ALL_LANES);
+        Ok(())
+    }
+
+    /// Its elements have 16 bits or more.
+    pub fn store(&self, context: &mut Context, pieces: &[u64]) -> Step {
+        order_memory(context, ALL_LANES);
+        let bytes = self.fragment.element.bits() as usize / 8;
+        let mut memory = [0; MOST_BYTES + 32];
+        for (slot, lane, bit, place) in self.fragment.elements() {
+            memory[place * bytes..][..bytes]
+                .copy_from_slice(&(context.warp.registers.get(slot, lane) >> bit).to_le_bytes()[..bytes]);
+        }
+        for (first, addresses, lanes) in Self::rounds(pieces) {
+            let piece = |lane: usize| -> [u8; 32] {
+                std::array::from_fn(|byte| memory[(first + lane) * self.piece_bytes + byte])
+            };
+            let pointers = context.locate(self.site, &addresses, lanes)?;
+            if context.grid.suspects.has_clashes() {
+                context.settle_clashes(self.site, &pointers, lanes, |_, lane| piece(lane));
+            }
+            for lane in each_lane(lanes) {
+                // SAFETY: the site's bytes are writable at each lane's pointer.
+                unsafe {
+                    std::ptr::copy_nonoverlapping(piece(lane).as_ptr(), pointers[lane] as *mut u8, self.piece_bytes)
+                };
+            }
+        }
+        let taints =
+            self.fragment.taints(context).into_iter().zip((0..).step_by(bytes)).filter(|(taint, _)| !taint.is_clean());
+        context.store_taints(
+            taints.map(|(taint, byte)| (0, pieces[byte / self.piece_bytes] + (byte % self.piece_bytes) as u64, taint)),
+        );
+        Ok(())
+    }
 }
 
 /// Where a lane's element lies among 8×8 matrices that follow each other.
@@ -163,35 +205,27 @@ pub fn transfer(decoder: &mut Decoder) -> Decoded<Action> {
     let space = decoder.space();
     let place = place_in_tiles(decoder.flag("trans"));
     let loads = decoder.instruction.opcode == Opcode::Ldmatrix;
-    let fragment = Fragment::decode(decoder, (1, loads), (Format::F16, 2 * count), place)?;
+    let fragment =
+        Fragment::decode(decoder, if loads { Role::Result } else { Role::Source(1) }, HALF, 2 * count, place)?;
     let (address, site) = decoder.site(loads.into(), space, if loads { Access::Read } else { Access::Write }, 16)?;
-    let space = site.space;
-    let site = decoder.add_site(site);
+    let transfer = Transfer::decode(decoder, fragment, Site { space: Space::Shared, ..site });
     Ok(whole_warp(decoder, move |context| {
-        order_memory(context, ALL_LANES);
-        let rows = context.locate(site, &context.addresses(address, space), ALL_LANES >> (32 - 8 * count))?;
-        let pointer = |place: usize| rows[place / 8] + 2 * (place % 8) as u64;
-        if loads {
-            // SAFETY: each row's 16 bytes are readable.
-            fragment.write(&mut context.warp.registers, |place| unsafe { read(pointer(place), 2) });
-            order_memory(context, ALL_LANES);
-        } else {
-            // SAFETY: each row's 16 bytes are writable.
-            fragment.read(&context.warp.registers, |place, bits| unsafe { write(pointer(place), 2, bits) });
-        }
-        Ok(())
+        let rows = &context.addresses(address, space)[..8 * count];
+        if loads { transfer.load(context, rows) } else { transfer.store(context, rows) }
     }))
 }
 
 pub fn transpose(decoder: &mut Decoder) -> Decoded<Action> {
     require_tiles_of_halves(decoder)?;
     let is_transposed = decoder.flag("trans");
-    let target = Fragment::decode(decoder, (0, true), (Format::F16, 2), place_in_tiles(is_transposed))?;
-    let source = Fragment::decode(decoder, (1, false), (Format::F16, 2), place_in_tiles(false))?;
+    let target = Fragment::decode(decoder, Role::Result, HALF, 2, place_in_tiles(is_transposed))?;
+    let source = Fragment::decode(decoder, Role::Source(1), HALF, 2, place_in_tiles(false))?;
     Ok(whole_warp(decoder, move |context| {
         let mut tile = [0; 64];
-        source.read(&context.warp.registers, |place, bits| tile[place] = bits & 0xffff);
-        target.write(&mut context.warp.registers, |place| tile[place]);
+        let taints = source.taints(context);
+        source.read(&context.warp.registers, &mut tile);
+        target.write(&mut context.warp.registers, &tile);
+        target.set_taints(context, Some(|place: usize| taints[place]).filter(|_| !taints.is_empty()));
         Ok(())
     }))
 }

@@ -4,23 +4,31 @@ mod approximate;
 mod async_copy;
 mod atomic;
 mod bits;
+mod bulk_copy;
 mod collective;
 mod compare;
 mod control;
 mod convert;
 mod float;
+mod fragment;
 mod integer;
 mod load_store;
 mod mbarrier;
 mod mma;
 mod moves;
+mod tensor_map;
 mod vector;
+mod wgmma;
 mod wmma;
 
 pub use async_copy::AsyncCopies;
+pub use bulk_copy::BulkGroups;
+pub use mbarrier::Mbarrier;
+pub use wgmma::Products;
 
 use super::{
     decoder::{Decoded, Decoder},
+    poisoning::Flow,
     program::{Action, compute},
     registers::Slot,
 };
@@ -30,7 +38,11 @@ use crate::{
 };
 
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
-    vector::decode(decoder).map_or_else(|| decode_any_form(decoder), Ok)
+    if let Some(action) = vector::decode(decoder) {
+        return Ok(action);
+    }
+    decoder.flow = Flow::default();
+    decode_any_form(decoder)
 }
 
 fn decode_any_form(decoder: &mut Decoder) -> Decoded<Action> {
@@ -73,6 +85,9 @@ fn decode_any_form(decoder: &mut Decoder) -> Decoded<Action> {
         Opcode::Ld | Opcode::Ldu | Opcode::St => load_store::decode(decoder),
         Opcode::Atom | Opcode::Red => atomic::update(decoder),
         Opcode::Membar | Opcode::Fence => atomic::fence(decoder),
+        Opcode::Cp if instruction.has("bulk") => bulk_copy::decode(decoder),
+        Opcode::Tensormap => tensor_map::decode(decoder),
+        Opcode::Wgmma => wgmma::decode(decoder),
         Opcode::Cp => async_copy::decode(decoder),
         Opcode::Mbarrier => mbarrier::decode(decoder),
         Opcode::Shfl => collective::shuffle(decoder),

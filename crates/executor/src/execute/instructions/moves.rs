@@ -76,7 +76,11 @@ pub fn copy(decoder: &mut Decoder) -> Decoded<Action> {
             let target = decoder.destination(kind)?;
             let shift = if name.ends_with("_hi") { 32 } else { 0 };
             Ok(effect(move |context, lanes| {
-                context.warp.registers.fill(target, lanes, kind.extend(context.grid.instructions >> shift));
+                context.warp.registers.fill(
+                    target,
+                    lanes,
+                    kind.extend((context.grid.instructions - context.cluster.began_at) >> shift),
+                );
                 Ok(())
             }))
         }

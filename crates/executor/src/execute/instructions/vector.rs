@@ -7,8 +7,9 @@ use crate::{
     execute::{
         decoder::Decoder,
         program::{Action, vector_compute},
-        registers::{Registers, Slot, Width, blend, for_all_lanes, mask_where},
+        registers::{Registers, Slot, Width, blend, for_all_lanes},
     },
+    lanes::mask_where,
     ptx::{Opcode, Type},
 };
 

@@ -1,29 +1,30 @@
-//! `wmma`. Its fragments' layout is not specified, so here each lane simply holds a run of the matrix.
+//! `wmma`. Its fragments' layout is not specified. Accumulators have the one that cards use, since programs rely on
+//! it, and each lane holds a run of a factor.
 
 use super::{
-    collective::{order_memory, whole_warp},
-    mma::{Fragment, Shape, product},
+    collective::whole_warp,
+    fragment::{Fragment, Operands, Role, tiled},
+    mma::{Transfer, are_compatible},
 };
 use crate::{
     FaultKind,
     checks::Access,
     execute::{
-        access::{read, write},
         decoder::{Decoded, Decoder},
         program::Action,
-        registers::{ALL_LANES, for_all_lanes},
         rounding::Format,
+        tensor_core::{Element, Shape},
     },
     ptx::Type,
 };
 
-/// Lines of a matrix start at multiples of this, and are moved in pieces of this size.
+/// Lines of a matrix are moved in pieces of this size, unless they are shorter.
 const PIECE_BYTES: usize = 16;
+const MOST_PIECES: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Matrix {
     A,
-    /// Held as its transpose.
     B,
     Accumulator,
 }
@@ -33,34 +34,45 @@ impl Matrix {
     fn sizes(self, Shape { m, n, k }: Shape) -> (usize, usize) {
         match self {
             Self::A => (m, k),
-            Self::B => (n, k),
+            Self::B => (k, n),
             Self::Accumulator => (m, n),
         }
     }
 
+    /// Its places are in row order, or else in column order.
     fn fragment(
         self,
         decoder: &mut Decoder,
-        operand: (usize, bool),
+        role: Role,
         shape: Shape,
-        format: Format,
+        element: Element,
+        is_by_rows: bool,
     ) -> Decoded<Fragment> {
         let Shape { m, n, k } = shape;
         let (rows, columns) = self.sizes(shape);
-        let is_known = match ((m, n, k), self == Self::Accumulator) {
-            ((16, 16, 16) | (32, 8, 16) | (8, 32, 16), false) => matches!(format, Format::F16 | Format::Bf16),
-            ((16, 16, 16) | (32, 8, 16) | (8, 32, 16), true) => matches!(format, Format::F16 | Format::F32),
-            ((16, 16, 8), is_accumulator) => format == if is_accumulator { Format::F32 } else { Format::Tf32 },
-            ((8, 8, 4), _) => format == Format::F64,
+        let is_sum = self == Self::Accumulator;
+        let is_known = match ((m, n, k), element) {
+            ((16, 16, 16) | (32, 8, 16) | (8, 32, 16), Element::Float(format)) => {
+                format == Format::F16 || format == if is_sum { Format::F32 } else { Format::Bf16 }
+            }
+            ((16, 16, 16) | (32, 8, 16) | (8, 32, 16), Element::Integer(kind)) => {
+                kind.bits() == if is_sum { 32 } else { 8 }
+            }
+            ((8, 8, 32), Element::Integer(kind)) => kind.bits() == if is_sum { 32 } else { 4 },
+            ((16, 16, 8), Element::Float(format)) => format == if is_sum { Format::F32 } else { Format::Tf32 },
+            ((8, 8, 4), Element::Float(format)) => format == Format::F64,
             _ => false,
         };
         if !is_known {
             return Err(decoder.unsupported());
         }
         // A factor in f16 always has 16 elements a lane, so some are held twice or more.
-        let elements = if format == Format::F16 && self != Self::Accumulator { 16 } else { rows * columns / 32 };
-        Fragment::decode(decoder, operand, (format, elements), |lane, element| {
-            (lane * elements + element) % (rows * columns)
+        let distinct = rows * columns / 32;
+        let elements = if element == Element::Float(Format::F16) && !is_sum { 16 } else { distinct };
+        Fragment::decode(decoder, role, element, elements, |lane, element| {
+            let place = lane * distinct + element % distinct;
+            let (row, column) = if is_sum { tiled(rows, 2, lane, element) } else { (place / columns, place % columns) };
+            if is_by_rows { row * columns + column } else { column * rows + row }
         })
     }
 }
@@ -75,20 +87,28 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
 }
 
 fn multiply(decoder: &mut Decoder, shape: Shape) -> Decoded<Action> {
+    const HALF: Element = Element::Float(Format::F16);
     decoder.ignore(&["row", "col", "rn"]);
-    let formats: Vec<Format> = std::iter::from_fn(|| Fragment::take_format(decoder).ok()).collect();
-    let [d, a, b, c] = match formats[..] {
-        [d, c] => [d, Format::F16, Format::F16, c],
+    let saturates = decoder.flag("satfinite");
+    let elements: Vec<Element> = std::iter::from_fn(|| decoder.take(Element::named)).collect();
+    let [d, a, b, c] = match elements[..] {
+        [d, c] => [d, HALF, HALF, c],
         [d, a, b, c] => [d, a, b, c],
         _ => return Err(decoder.unsupported()),
     };
-    let fragments = [
-        Matrix::Accumulator.fragment(decoder, (0, true), shape, d)?,
-        Matrix::A.fragment(decoder, (1, false), shape, a)?,
-        Matrix::B.fragment(decoder, (2, false), shape, b)?,
-        Matrix::Accumulator.fragment(decoder, (3, false), shape, c)?,
-    ];
-    Ok(product(decoder, shape, fragments))
+    if !are_compatible(a, b, c) || !are_compatible(a, b, d) {
+        return Err(decoder.unsupported());
+    }
+    let operands = Operands {
+        d: Matrix::Accumulator.fragment(decoder, Role::Result, shape, d, true)?,
+        a: Matrix::A.fragment(decoder, Role::Source(1), shape, a, true)?,
+        b: Matrix::B.fragment(decoder, Role::Source(2), shape, b, true)?,
+        c: Matrix::Accumulator.fragment(decoder, Role::Source(3), shape, c, true)?,
+    };
+    Ok(whole_warp(decoder, move |context| {
+        operands.multiply(context, shape, saturates);
+        Ok(())
+    }))
 }
 
 fn transfer(decoder: &mut Decoder, shape: Shape, loads: bool) -> Decoded<Action> {
@@ -97,55 +117,39 @@ fn transfer(decoder: &mut Decoder, shape: Shape, loads: bool) -> Decoded<Action>
         Some("b") => Matrix::B,
         _ => Matrix::Accumulator,
     };
-    let is_by_rows = (decoder.one_of(&["row", "col"]) == Some("row")) != (matrix == Matrix::B);
+    let is_by_rows = decoder.one_of(&["row", "col"]) == Some("row");
     let space = decoder.space();
-    let format = Fragment::take_format(decoder)?;
-    let fragment = matrix.fragment(decoder, (1, loads), shape, format)?;
+    let element = decoder.required(Element::named)?;
+    if !loads && matrix != Matrix::Accumulator {
+        return Err(decoder.unsupported());
+    }
+    let fragment =
+        matrix.fragment(decoder, if loads { Role::Result } else { Role::Source(1) }, shape, element, is_by_rows)?;
     let (rows, columns) = matrix.sizes(shape);
-    let element = format.bits() as usize / 8;
-    let line_length = if is_by_rows { columns } else { rows };
-    let stride = if decoder.operand_count() > 2 {
-        decoder.source(2, Type::U32)?
-    } else {
-        decoder.number(Type::U32, line_length as u64)
+    let (lines, line_length) = if is_by_rows { (rows, columns) } else { (columns, rows) };
+    let stride = match decoder.operand_count() {
+        3.. => decoder.source(2, Type::U32)?,
+        _ => decoder.number(Type::U32, line_length as u64),
     };
+    let line_bytes = line_length * element.bits() as usize / 8;
+    let piece_bytes = PIECE_BYTES.min(line_bytes);
     let (address, site) =
-        decoder.site(loads.into(), space, if loads { Access::Read } else { Access::Write }, PIECE_BYTES as u32)?;
+        decoder.site(loads.into(), space, if loads { Access::Read } else { Access::Write }, piece_bytes as u32)?;
     let space = site.space;
-    let site = decoder.add_site(site);
-    let pieces = rows * columns * element / PIECE_BYTES;
-    let pieces_in_line = line_length * element / PIECE_BYTES;
+    let transfer = Transfer::decode(decoder, fragment, site);
     Ok(whole_warp(decoder, move |context| {
         let starts = context.addresses(address, space);
-        let stride = context.warp.registers.get(stride, 0) * element as u64;
+        let stride = context.warp.registers.get(stride, 0) * u64::from(element.bits()) / 8;
         if let Some(lane) = (1..32).find(|&lane| starts[lane] != starts[0]) {
-            return Err(context.fault(
-                lane,
-                FaultKind::Divergence,
-                "divergent warp operation: `wmma` needs one address for all lanes",
-            ));
+            let cause = "divergent warp operation: `wmma` needs one address for all lanes";
+            return Err(context.fault(lane, FaultKind::Divergence, cause));
         }
-        order_memory(context, ALL_LANES);
-        let mut pointers = Vec::with_capacity(pieces);
-        for first in (0..pieces).step_by(32) {
-            let offset =
-                |piece: usize| (piece / pieces_in_line) as u64 * stride + (piece % pieces_in_line * PIECE_BYTES) as u64;
-            let addresses = for_all_lanes(|lane| starts[0].wrapping_add(offset(first + lane)));
-            pointers.extend(context.locate(site, &addresses, ALL_LANES >> 32usize.saturating_sub(pieces - first))?);
+        let mut pieces = [0; MOST_PIECES];
+        let pieces = &mut pieces[..lines * line_bytes / piece_bytes];
+        for (line, number) in pieces.chunks_exact_mut(line_bytes / piece_bytes).zip(0..) {
+            let start = starts[0].wrapping_add(number * stride);
+            line.iter_mut().zip(0..).for_each(|(piece, index)| *piece = start.wrapping_add(index * piece_bytes as u64));
         }
-        let pointer = |place: usize| {
-            let byte = element * if is_by_rows { place } else { place % columns * rows + place / columns };
-            pointers[byte / PIECE_BYTES] + (byte % PIECE_BYTES) as u64
-        };
-        if loads {
-            // SAFETY: each piece is readable.
-            fragment.write(&mut context.warp.registers, |place| unsafe { read(pointer(place), element as u32) });
-            order_memory(context, ALL_LANES);
-        } else {
-            // SAFETY: each piece is writable.
-            fragment
-                .read(&context.warp.registers, |place, bits| unsafe { write(pointer(place), element as u32, bits) });
-        }
-        Ok(())
+        if loads { transfer.load(context, pieces) } else { transfer.store(context, pieces) }
     }))
 }

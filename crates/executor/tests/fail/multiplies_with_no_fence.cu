@@ -1,0 +1,15 @@
+//@ one block
+//@ 128 threads
+#include "case.h"
+
+KERNEL multiplies_with_no_fence(int* a, int* b, bool fixed) {
+  __shared__ alignas(128) int tile[32];
+  if (threadIdx.x < 32) tile[threadIdx.x] = a[threadIdx.x];
+  PTX("fence.proxy.async;");
+  __syncthreads();
+  float4 sums = {};
+  if (fixed) PTX("wgmma.fence.sync.aligned;");
+  MULTIPLY(sums, tile);  // FAULT
+  WAIT_FOR_PRODUCTS(sums);
+  if (threadIdx.x < 64) b[threadIdx.x] = sums.x;
+}

@@ -1,0 +1,17 @@
+//@ one block
+//@ 128 threads
+#include "case.h"
+
+KERNEL overwrites_a_factor_early(int* a, int* b, bool fixed) {
+  __shared__ alignas(128) int tile[32];
+  if (threadIdx.x < 32) tile[threadIdx.x] = a[threadIdx.x];
+  PTX("fence.proxy.async;");
+  __syncthreads();
+  float4 sums = {};
+  PTX("wgmma.fence.sync.aligned;");
+  MULTIPLY(sums, tile);
+  __syncthreads();
+  if (!fixed && threadIdx.x < 32) tile[threadIdx.x] = 1;  // FAULT
+  WAIT_FOR_PRODUCTS(sums);
+  if (threadIdx.x < 64) b[threadIdx.x] = sums.x;
+}
