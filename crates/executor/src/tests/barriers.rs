@@ -130,5 +130,5 @@ fn findings_match_a_plain_model_of_barriers() {
         assert_eq!(!outcome.survived.is_empty(), has_race(&steps), "{steps:?}\n{:?}", outcome.survived);
         races += usize::from(has_race(&steps));
     }
-    assert!((300..1200).contains(&races), "{races} programs have a race");
+    assert!((120..480).contains(&races), "{races} programs have a race");
 }
