@@ -29,6 +29,7 @@ mod queue;
 mod registration;
 mod status;
 mod streams;
+mod tensor_maps;
 #[cfg(test)]
 mod tests;
 
