@@ -9,7 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
 
 
 class Operations(unittest.TestCase):
@@ -51,6 +53,40 @@ class Operations(unittest.TestCase):
         self.assertEqual((product.dtype, chances.dtype), (torch.float16, torch.float32))
         assert_close(chances, product.float().softmax(1))
         self.assertEqual(torch.autograd.grad(chances[0, 1], left)[0].shape, left.shape)
+
+    def assert_like_doubles(self, function: Callable[..., Tensor], *given: Tensor) -> None:
+        """In bf16, the result and the gradients are within a few roundings of the largest."""
+        results = []
+        upstream = torch.randn(function(*(tensor.cuda() for tensor in given)).shape).bfloat16()
+        for dtype in (torch.bfloat16, torch.float64):
+            inputs = [tensor.bfloat16().to("cuda", dtype).requires_grad_() for tensor in given]
+            output = function(*inputs)
+            results.append([output, *torch.autograd.grad(output, inputs, upstream.to(output))])
+        for narrow, wide in zip(*results, strict=True):
+            self.assertEqual(narrow.dtype, torch.bfloat16)
+            self.assertLess((narrow - wide).abs().max().item(), 0.012 * wide.abs().max().item())
+
+    def test_long_sums_of_16_bit_numbers_are_kept_in_32(self) -> None:
+        torch.manual_seed(0)
+        rows, labels = torch.randn(4096, 8), torch.randint(0, 4, (4096,), device="cuda")
+        self.assert_like_doubles(lambda x, w, b: functional.layer_norm(x, (8,), w, b), rows, rows[0], rows[1])
+        self.assert_like_doubles(lambda table: functional.embedding(labels, table), rows[:4])
+        self.assert_like_doubles(lambda x: functional.cross_entropy(x, labels), rows)
+
+    def test_products_with_a_wider_result(self) -> None:
+        left = torch.randn(2, 8, 8, device="cuda").bfloat16()
+        wide = left.float()
+        assert_close(torch.mm(left[0], left[1], out_dtype=torch.float32), wide[0] @ wide[1])
+        assert_close(torch.bmm(left, left, out_dtype=torch.float32), wide @ wide)
+
+    def test_fused_attention_when_it_is_forced(self) -> None:
+        inputs = [torch.randn(2, 2, 16, 8, device="cuda").half().requires_grad_() for _ in range(3)]
+        results = []
+        for backend in (SDPBackend.MATH, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+            with sdpa_kernel(backend):
+                output = functional.scaled_dot_product_attention(*inputs, is_causal=True)
+            results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+        assert_close(results[1:], [results[0]] * 2, atol=0.02, rtol=0.01)
 
     def test_devices_do_not_mix(self) -> None:
         first = torch.ones(3, device="cuda:0")
@@ -98,6 +134,31 @@ class Learning(unittest.TestCase):
             optimiser.step()
             losses.append(loss.item())
         self.assertLess(losses[-1], losses[0] / 4)
+
+    def test_a_loader_prefetches_pinned_batches_on_a_side_stream(self) -> None:
+        torch.cuda.init()
+        data = TensorDataset(torch.randn(96, 300))
+        network, side = nn.Linear(300, 2).cuda(), torch.cuda.Stream()
+        total = torch.zeros((), device="cuda")
+        for (batch,) in DataLoader(data, batch_size=4, num_workers=1, pin_memory=True):
+            with torch.cuda.stream(side):
+                placed = batch.to("cuda", non_blocking=True)
+            torch.cuda.current_stream().wait_stream(side)
+            placed.record_stream(torch.cuda.current_stream())
+            network(placed).sum().backward()
+            total += placed.sum()
+        assert_close(total.cpu(), data.tensors[0].sum(), atol=1e-3, rtol=1e-4)
+
+    def test_the_backward_pass_follows_the_forward_passs_streams(self) -> None:
+        weights, side = torch.randn(8, 8, device="cuda", requires_grad=True), torch.cuda.Stream()
+        for _ in range(3):
+            hidden = weights.tanh()
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                branch = hidden.square()
+            torch.cuda.current_stream().wait_stream(side)
+            (gradient,) = torch.autograd.grad((branch + hidden).sum(), weights)
+        assert_close(gradient, (2 * hidden + 1) * (1 - hidden.square()))
 
 
 def captured(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:

@@ -108,8 +108,8 @@ class Compilers(unittest.TestCase):
 class Faults(unittest.TestCase):
     """Each needs a process of its own, and hides its fault from the exit code."""
 
-    def assert_faults(self, values: Tensor, programs: int = 1) -> None:
-        increment[(programs,)](values, 8)
+    def assert_faults(self, values: Tensor) -> None:
+        increment[(1,)](values, 8)
         with self.assertRaisesRegex(RuntimeError, "CUDA error"):
             torch.cuda.synchronize()
 
@@ -120,10 +120,12 @@ class Faults(unittest.TestCase):
         address = torch.zeros(8, device="cuda").data_ptr()
         values = torch.empty(8, device="cuda")
         self.assertEqual(values.data_ptr(), address)
-        self.assert_faults(values)
+        increment[(1,)](values, 8)
+        values.cpu()
 
     def test_race_between_programs(self) -> None:
-        self.assert_faults(torch.zeros(8, device="cuda"), programs=2)
+        increment[(2,)](torch.zeros(8, device="cuda"), 8)
+        torch.cuda.synchronize()
 
     def test_use_after_free(self) -> None:
         values = torch.zeros(8, device="cuda")

@@ -18,7 +18,6 @@ pub const MOST_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
 pub const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 pub const CLOCK_MEGAHERTZ: u32 = 1500;
 const CONSTANT_BYTES: u32 = 64 << 10;
-const REGISTERS: u32 = 64 << 10;
 const WARP_SIZE: u32 = 32;
 const TEXTURE_ALIGNMENT: u32 = 512;
 const MEMORY_BUS_BITS: u32 = 256;
@@ -58,7 +57,7 @@ fn attribute(device: Device, number: u32) -> Result<u32> {
         // The largest pitch.
         11 => i32::MAX as u32,
         // For a block, and for a multiprocessor.
-        12 | 82 => REGISTERS,
+        12 | 82 => Card::REGISTERS,
         // Of the multiprocessors and of memory, in kHz.
         13 | 36 => 1000 * CLOCK_MEGAHERTZ,
         14 => TEXTURE_ALIGNMENT,
@@ -77,8 +76,8 @@ fn attribute(device: Device, number: u32) -> Result<u32> {
         120 => has_clusters(card).into(),
         // Overlapped copies, mapped host memory, concurrent kernels, a copy engine, unified addresses, priorities,
         // the two L1 caches, managed memory and its concurrent use, host pointers in kernels, cooperative launches,
-        // host registration, and stream-ordered allocation.
-        15 | 19 | 31 | 40 | 41 | 78 | 79 | 80 | 83 | 89 | 91 | 95 | 99 | 115 => 1,
+        // host registration, virtual memory, and stream-ordered allocation.
+        15 | 19 | 31 | 40 | 41 | 78 | 79 | 80 | 83 | 89 | 91 | 95 | 99 | 102 | 115 => 1,
         0 | ATTRIBUTES.. => return Err(Status::InvalidValue),
         _ => 0,
     })

@@ -3,10 +3,13 @@
 use std::{cell::Cell, collections::BTreeMap};
 
 use super::{
-    Handle, graphs,
+    Handle,
+    entry_points::is_cuda_12,
+    graphs::{self, Action},
+    hooks,
     journal::session,
-    pointers::Out,
-    queue::{self, Operation, Role, Scheduler, scheduler, this_thread},
+    pointers::{In, Out},
+    queue::{self, Role, Scheduler, scheduler, this_thread},
     status::{Result, Status},
 };
 
@@ -23,23 +26,15 @@ impl Mode {
     }
 }
 
-/// A point in a capture: for each stream, how many of its nodes come before.
-#[derive(Clone, Default)]
-pub struct Frontier(BTreeMap<Handle, usize>);
-
-impl Frontier {
-    fn nodes_of(&self, stream: Handle) -> usize {
-        self.0.get(&stream).copied().unwrap_or(0)
-    }
-}
+/// A point in a capture: the nodes that the next one depends on.
+pub type Frontier = Vec<Handle>;
 
 pub struct Capture {
     origin: Handle,
     thread: Handle,
     mode: Mode,
     is_spoiled: bool,
-    /// In the order of submission, which respects every dependency.
-    nodes: Vec<Operation>,
+    graph: Handle,
     /// By member stream.
     frontiers: BTreeMap<Handle, Frontier>,
 }
@@ -49,25 +44,30 @@ thread_local! {
 }
 
 impl Capture {
-    pub fn add(&mut self, stream: Handle, node: Operation) {
-        self.nodes.push(node);
-        *self.frontiers.entry(stream).or_default().0.entry(stream).or_default() += 1;
+    pub fn add(&mut self, stream: Handle, action: &Action) -> Result {
+        let frontier = self.frontiers.entry(stream).or_default();
+        *frontier = vec![graphs::add_node(self.graph, frontier, action)?];
+        Ok(())
+    }
+
+    pub fn origin_if_this_threads(&self) -> Option<Handle> {
+        (self.thread == this_thread() && !self.is_spoiled).then_some(self.origin)
     }
 
     pub fn frontier(&self, stream: Handle) -> Frontier {
         self.frontiers.get(&stream).cloned().unwrap_or_default()
     }
 
-    pub fn depend(&mut self, stream: Handle, on: &Frontier) {
+    pub fn depend(&mut self, stream: Handle, on: &[Handle]) {
         let own = self.frontiers.entry(stream).or_default();
-        for (&other, &nodes) in &on.0 {
-            own.0.insert(other, nodes.max(own.nodes_of(other)));
-        }
+        own.extend(on);
+        own.sort();
+        own.dedup();
     }
 
     fn is_joined(&self) -> bool {
-        let last = self.frontier(self.origin);
-        self.frontiers.iter().all(|(&stream, frontier)| frontier.nodes_of(stream) <= last.nodes_of(stream))
+        let reached = graphs::with_ancestors(self.graph, self.frontier(self.origin));
+        self.frontiers.values().flatten().all(|node| reached.contains(node))
     }
 }
 
@@ -97,8 +97,9 @@ pub fn check_unsafe_call() -> Result {
     forbidding.map_or(Ok(()), |capture| Err(scheduler.spoil(capture, Status::CaptureUnsupported)))
 }
 
-fn begin(stream: Handle, mode: Mode) -> Result {
-    let origin = queue::resolve(stream)?.handle;
+/// Without a graph, it makes a new one.
+fn begin(stream: Handle, mode: Mode, graph: Option<Handle>, after: &[Handle]) -> Result {
+    let queue::StreamId { handle: origin, device } = queue::resolve(stream)?;
     let mut scheduler = scheduler();
     let stream = scheduler.stream(origin)?;
     if stream.role == Role::Legacy {
@@ -107,8 +108,9 @@ fn begin(stream: Handle, mode: Mode) -> Result {
         return Err(Status::IllegalState);
     }
     let handle = *stream.capture.insert(Handle::new());
-    let frontiers = [(origin, Frontier::default())].into();
-    let capture = Capture { origin, thread: this_thread(), mode, is_spoiled: false, nodes: Vec::new(), frontiers };
+    let frontiers = [(origin, after.to_vec())].into();
+    let graph = graph.unwrap_or_else(|| graphs::create(device));
+    let capture = Capture { origin, thread: this_thread(), mode, is_spoiled: false, graph, frontiers };
     scheduler.captures.insert(handle, capture);
     Ok(())
 }
@@ -122,6 +124,10 @@ fn end(stream: Handle) -> Result<Capture> {
         return Err(scheduler.spoil(handle, Status::CaptureUnmatched));
     } else if capture.mode != Mode::Relaxed && capture.thread != this_thread() {
         return Err(Status::CaptureWrongThread);
+    }
+    // As a capture begins, libtorch fills its generator's tensors on that stream, and no replay waits for that.
+    if hooks::are_attached() {
+        scheduler.count_as_ended(stream)?;
     }
     let capture = scheduler.captures.remove(&handle).ok_or(Status::IllegalState)?;
     for &member in capture.frontiers.keys() {
@@ -151,17 +157,38 @@ fn describe(stream: Handle, status: &Out<CaptureStatus>) -> Result<Option<Handle
     Ok(capture)
 }
 
-/// A graph's nodes cannot be edited here, so none is given as a dependency.
+/// The list of dependencies lasts until the stream's next call.
 fn describe_fully(
     stream: Handle,
     status: &Out<CaptureStatus>,
-    names: [Out<Handle>; 2],
-    dependencies: &[Out<usize>],
+    [id, graph]: [Out<Handle>; 2],
+    dependencies: &Out<*const Handle>,
+    count: &Out<usize>,
 ) -> Result {
-    if let Some(capture) = describe(stream, status)? {
-        names.iter().for_each(|out| out.set_if_wanted(capture));
-        dependencies.iter().for_each(|out| out.set_if_wanted(0));
+    let Some(handle) = describe(stream, status)? else { return Ok(()) };
+    let stream = queue::find(stream)?.handle;
+    id.set_if_wanted(handle);
+    if let Some(capture) = scheduler().captures.get_mut(&handle) {
+        let frontier = capture.frontiers.entry(stream).or_default();
+        graph.set_if_wanted(capture.graph);
+        dependencies.set_if_wanted(frontier.as_ptr());
+        count.set_if_wanted(frontier.len());
     }
+    Ok(())
+}
+
+fn update_dependencies(stream: Handle, nodes: &[Handle], flags: u32) -> Result {
+    const REPLACE: u32 = 1;
+    // The list may be the frontier itself.
+    let nodes = nodes.to_vec();
+    let stream = queue::resolve(stream)?.handle;
+    let mut scheduler = scheduler();
+    let capture = scheduler.stream(stream)?.capture.ok_or(Status::IllegalState)?;
+    let capture = scheduler.live_capture(capture)?;
+    if flags & REPLACE != 0 {
+        capture.frontiers.remove(&stream);
+    }
+    capture.depend(stream, &nodes);
     Ok(())
 }
 
@@ -175,19 +202,36 @@ export! {
     also "_ptsz";
 
     fn cudaStreamBeginCapture | cuStreamBeginCapture_v2(stream: Handle, mode: u32) {
-        begin(stream, Mode::numbered(mode)?)
+        begin(stream, Mode::numbered(mode)?, None, &[])
+    }
+
+    fn cudaStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph(
+        stream: Handle, graph: Handle, after: In<Handle>, _edges: usize, count: usize, mode: u32,
+    ) {
+        begin(stream, Mode::numbered(mode)?, Some(graph), after.slice(count)?)
+    }
+
+    fn cudaStreamUpdateCaptureDependencies_v2 | cuStreamUpdateCaptureDependencies_v2(
+        stream: Handle, nodes: In<Handle>, _edges: usize, count: usize, flags: u32,
+    ) {
+        update_dependencies(stream, nodes.slice(count)?, flags)
+    }
+
+    // CUDA 13 put the edges' data third.
+    fn cudaStreamUpdateCaptureDependencies(stream: Handle, nodes: In<Handle>, third: usize, fourth: usize, fifth: u32) {
+        let (count, flags) = if is_cuda_12() { (third, fourth as u32) } else { (fourth, fifth) };
+        update_dependencies(stream, nodes.slice(count)?, flags)
     }
 
     fn cudaStreamEndCapture | cuStreamEndCapture(stream: Handle, graph: Out<Handle>) {
         graph.set_if_wanted(Handle::NULL);
-        let device = queue::find(stream)?.device;
         let capture = end(stream)?;
-        if capture.is_spoiled {
-            return Err(Status::CaptureInvalidated);
-        } else if !capture.is_joined() {
-            return Err(Status::CaptureUnjoined);
+        if capture.is_spoiled || !capture.is_joined() {
+            graphs::destroy(capture.graph)?;
+            return Err(if capture.is_spoiled { Status::CaptureInvalidated } else { Status::CaptureUnjoined });
         }
-        graph.set(graphs::create(device, capture.nodes))
+        graph.set_if_wanted(capture.graph);
+        Ok(())
     }
 
     fn cudaStreamIsCapturing | cuStreamIsCapturing(stream: Handle, status: Out<CaptureStatus>) {
@@ -196,15 +240,16 @@ export! {
 
     fn cudaStreamGetCaptureInfo | cudaStreamGetCaptureInfo_v3 | cuStreamGetCaptureInfo_v3(
         stream: Handle, status: Out<CaptureStatus>, id: Out<Handle>, graph: Out<Handle>,
-        dependencies: Out<usize>, edges: Out<usize>, count: Out<usize>,
+        dependencies: Out<*const Handle>, edges: Out<usize>, count: Out<usize>,
     ) {
-        describe_fully(stream, &status, [id, graph], &[dependencies, edges, count])
+        edges.set_if_wanted(0);
+        describe_fully(stream, &status, [id, graph], &dependencies, &count)
     }
 
     fn cudaStreamGetCaptureInfo_v2 | cuStreamGetCaptureInfo_v2(
         stream: Handle, status: Out<CaptureStatus>, id: Out<Handle>, graph: Out<Handle>,
-        dependencies: Out<usize>, count: Out<usize>,
+        dependencies: Out<*const Handle>, count: Out<usize>,
     ) {
-        describe_fully(stream, &status, [id, graph], &[dependencies, count])
+        describe_fully(stream, &status, [id, graph], &dependencies, &count)
     }
 }

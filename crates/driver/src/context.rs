@@ -3,8 +3,8 @@
 use std::{
     cell::{Cell, RefCell},
     sync::{
-        LazyLock, Mutex, MutexGuard,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        LazyLock, Mutex, MutexGuard, Once,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -14,10 +14,11 @@ use super::{
     export::is_runtime_call,
     heap, hooks,
     journal::{self, session},
-    lock, modules,
+    leaks, lock, modules,
     pointers::Out,
     queue,
     status::{Result, Status},
+    unread::because,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +29,10 @@ struct State {
     active: AtomicBool,
     /// What every call answers after a fault.
     fault: Mutex<Option<Status>>,
+    /// What the next synchronisation answers, for queued work that could not be run.
+    deferred: Mutex<Option<Status>>,
+    /// A bit for each device whose memory its kernels may use.
+    peers: AtomicU64,
     executing: Mutex<()>,
     limits: Mutex<[usize; DEFAULT_LIMITS.len()]>,
 }
@@ -38,6 +43,8 @@ const FIRST_CONTEXT: usize = 1 << 56;
 const CONTEXT_SPACING: usize = 64;
 
 static INITIALISED: AtomicBool = AtomicBool::new(false);
+/// Whether this is the child of a process that was using CUDA.
+static FORKED: AtomicBool = AtomicBool::new(false);
 static DEVICES: LazyLock<Vec<State>> = LazyLock::new(|| {
     let count = visible(installed_devices());
     (0..count).map(|_| State { limits: Mutex::new(DEFAULT_LIMITS), ..State::default() }).collect()
@@ -59,10 +66,33 @@ fn visible(installed: usize) -> usize {
     list.split(',').take_while(exists).count().min(installed)
 }
 
+pub fn is_forked() -> bool {
+    FORKED.load(Relaxed)
+}
+
+pub fn is_in_use() -> bool {
+    INITIALISED.load(Relaxed) && !is_forked()
+}
+
+fn initialise() {
+    extern "C" fn in_child() {
+        FORKED.store(true, Relaxed);
+    }
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        INITIALISED.store(true, Relaxed);
+        // SAFETY: the handler only sets a flag.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    });
+}
+
 fn check_initialised() -> Result {
+    if is_forked() {
+        return Err(because(Status::NotInitialised, "this process was forked after CUDA had been initialised"));
+    }
     journal::check_open()?;
     if is_runtime_call() {
-        INITIALISED.store(true, Relaxed);
+        initialise();
         hooks::attach()?;
     }
     match INITIALISED.load(Relaxed) {
@@ -100,6 +130,32 @@ impl Device {
         Self::bound()?.healthy()
     }
 
+    /// For the driver's calls that need no context.
+    pub fn current_or_first() -> Result<Self> {
+        CURRENT.get().map_or_else(|| Self::numbered(0), Self::healthy)
+    }
+
+    pub fn defer(self, status: Status) {
+        lock(&self.state().deferred).get_or_insert(status);
+    }
+
+    /// What a call answers that has waited for the device's work.
+    pub fn outcome(self) -> Result {
+        self.healthy()?;
+        lock(&self.state().deferred).take().map_or(Ok(()), Err)
+    }
+
+    pub fn can_reach(self, peer: Self) -> bool {
+        self.state().peers.load(Relaxed) & 1 << peer.0 != 0
+    }
+
+    pub fn set_reach(self, peer: Self, is_allowed: bool) {
+        match is_allowed {
+            true => self.state().peers.fetch_or(1 << peer.0, Relaxed),
+            false => self.state().peers.fetch_and(!(1 << peer.0), Relaxed),
+        };
+    }
+
     pub fn healthy(self) -> Result<Self> {
         lock(&self.state().fault).map_or(Ok(self), Err)
     }
@@ -121,7 +177,7 @@ impl Device {
         FIRST_CONTEXT + CONTEXT_SPACING * self.0
     }
 
-    fn of_context(context: usize) -> Result<Self> {
+    pub fn of_context(context: usize) -> Result<Self> {
         check_initialised()?;
         Self::all().find(|device| device.context() == context).ok_or(Status::InvalidContext)
     }
@@ -147,6 +203,10 @@ impl Device {
 
     fn reset(self) -> Result {
         queue::wait_for_device(self);
+        if self.healthy().is_ok() {
+            leaks::report_at_reset(self);
+        }
+        self.state().peers.store(0, Relaxed);
         heap::free_all(self);
         modules::unload_all(self);
         *lock(&self.state().fault) = None;
@@ -160,6 +220,17 @@ fn pop() -> Result<Device> {
     Ok(device)
 }
 
+fn change_peer_access(peer: Device, is_allowed: bool) -> Result {
+    let device = Device::current()?;
+    match (device.can_reach(peer), is_allowed) {
+        _ if device == peer => return Err(Status::InvalidDevice),
+        (true, true) => return Err(Status::PeerAccessEnabled),
+        (false, false) => return Err(Status::PeerAccessNotEnabled),
+        _ => device.set_reach(peer, is_allowed),
+    }
+    Ok(())
+}
+
 fn create(context: &Out<usize>, ordinal: i32) -> Result {
     let device = Device::numbered(ordinal)?;
     context.set(device.context()).map(|()| device.push())
@@ -170,7 +241,7 @@ export! {
         if flags != 0 {
             return Err(Status::InvalidValue);
         }
-        INITIALISED.store(true, Relaxed);
+        initialise();
         check_initialised()
     }
 
@@ -282,21 +353,43 @@ export! {
     }
 
     fn cuDeviceCanAccessPeer | cudaDeviceCanAccessPeer(can: Out<i32>, ordinal: i32, peer: i32) {
-        Device::numbered(ordinal).and(Device::numbered(peer))?;
-        can.set(0)
+        can.set((Device::numbered(ordinal)? != Device::numbered(peer)?).into())
     }
 
-    fn cuCtxEnablePeerAccess | cudaDeviceEnablePeerAccess() {
-        Device::current().and(Err(Status::NoPeerAccess))
+    // Its rank in performance is the best, and it has access, atomics and arrays.
+    fn cuDeviceGetP2PAttribute | cudaDeviceGetP2PAttribute(value: Out<i32>, number: u32, ordinal: i32, peer: i32) {
+        const RANK: u32 = 1;
+        (Device::numbered(ordinal)? != Device::numbered(peer)?).then_some(()).ok_or(Status::InvalidDevice)?;
+        value.set((number != RANK).into())
+    }
+
+    fn cudaDeviceEnablePeerAccess(peer: i32) { change_peer_access(Device::numbered(peer)?, true) }
+    fn cudaDeviceDisablePeerAccess(peer: i32) { change_peer_access(Device::numbered(peer)?, false) }
+    fn cuCtxEnablePeerAccess(peer: usize) { change_peer_access(Device::of_context(peer)?, true) }
+    fn cuCtxDisablePeerAccess(peer: usize) { change_peer_access(Device::of_context(peer)?, false) }
+
+    fn cuCtxGetApiVersion(context: usize, version: Out<u32>) {
+        const SINCE_CUDA_3_2: u32 = 3020;
+        if context == 0 { Device::bound() } else { Device::of_context(context) }?;
+        version.set(SINCE_CUDA_3_2)
+    }
+
+    fn cuCtxGetDevice_v2(ordinal: Out<i32>, context: usize) {
+        ordinal.set(if context == 0 { Device::bound() } else { Device::of_context(context) }?.0 as i32)
+    }
+
+    fn cuCtxSynchronize_v2(context: usize) {
+        queue::synchronise_device(if context == 0 { Device::bound() } else { Device::of_context(context) }?.healthy()?)
     }
 
     // These tune a card or its profiler, and change no result.
     fn cudaSetDeviceFlags | cuCtxSetFlags | cudaDeviceSetCacheConfig | cuCtxSetCacheConfig | cudaProfilerStart
-        | cudaProfilerStop | cuProfilerStart | cuProfilerStop | cudaCtxResetPersistingL2Cache() {
+        | cudaProfilerStop | cuProfilerStart | cuProfilerStop | cudaCtxResetPersistingL2Cache
+        | cuCtxResetPersistingL2Cache | cudaDeviceSetSharedMemConfig() {
         Device::current().map(drop)
     }
 
-    fn cudaGetDeviceFlags | cuCtxGetFlags(flags: Out<u32>) {
+    fn cudaGetDeviceFlags | cuCtxGetFlags | cudaDeviceGetCacheConfig | cuCtxGetCacheConfig(flags: Out<u32>) {
         Device::current()?;
         flags.set(0)
     }

@@ -1,16 +1,21 @@
 //! Copies and fills.
 
-use std::sync::Arc;
+use lltm_protocol::Access;
 
 use super::{
     Handle,
     context::Device,
     declared,
+    export::plain_call_name,
     heap::{Kind, heap},
-    pointers::Out,
-    queue::{self, Operation},
-    registration,
+    journal,
+    mapping::{self, Sharing, twin_of},
+    pointers::{In, Out},
+    queue, registration,
+    span::Span,
     status::{Result, Status},
+    unread::because,
+    work::{Label, Turn, Work, WorkKind},
 };
 
 /// What the caller says an address is.
@@ -37,109 +42,295 @@ fn direction(kind: u32) -> Result<Direction> {
     kinds.get(kind as usize).copied().ok_or(Status::InvalidDirection)
 }
 
-/// Rows of bytes.
+/// Gives the kind of the span's block, or None for ordinary host memory, which cannot be checked and may be gone
+/// once the call returns.
+fn check(span: &Span, side: Side, role: &str) -> Result<Option<Kind>> {
+    if span.repeats.first().is_some_and(|rows| span.width > rows.stride) {
+        return Err(Status::InvalidPitch);
+    }
+    let end = span.end().ok_or(Status::InvalidValue)?;
+    let refuse = |what: &str| Err(because(Status::InvalidValue, format!("the {role} {what}")));
+    let block = heap().usable_at(span.start);
+    match block {
+        Some(block) if end > block.end() => {
+            refuse(&format!("ends {} bytes past an allocation of {}", end - block.end(), block.bytes))
+        }
+        Some(block) if side == Side::Host && block.kind.sharing() == Some(Sharing::DeviceOnly) => {
+            refuse("is device memory, and is given as the host's")
+        }
+        Some(block) => Ok(Some(block.kind)),
+        None if span.start == 0 => refuse("is null"),
+        None if mapping::sharing_at(span.start).is_some() => refuse("has been freed, or lies outside its allocation"),
+        None if side == Side::Device && !declared::has_host_tensors() => refuse("is not device memory"),
+        None => Ok(None),
+    }
+}
+
+fn is_on_device(kind: Option<Kind>) -> bool {
+    kind.is_some_and(|kind| !kind.is_host_visible())
+}
+
+/// A copy that a card would take.
+pub struct CheckedCopy {
+    to: Span,
+    from: Span,
+    to_kind: Option<Kind>,
+    from_kind: Option<Kind>,
+}
+
+impl CheckedCopy {
+    fn new(to: Span, from: Span, direction: Direction) -> Result<Self> {
+        let mut copy = Self { to, from, to_kind: None, from_kind: None };
+        if !copy.to.is_empty() {
+            copy.to_kind = check(&copy.to, direction.to, "destination")?;
+            copy.from_kind = check(&copy.from, direction.from, "source")?;
+        }
+        Ok(copy)
+    }
+
+    fn run(&self, turn: &Turn) {
+        let Self { to, from, .. } = self;
+        if is_on_device(self.from_kind) && !is_on_device(self.to_kind) {
+            turn.check_written(from, "are copied to the host");
+        }
+        let to_twin = twin_of(to.start).wrapping_sub(to.start);
+        let from_twin = twin_of(from.start).wrapping_sub(from.start);
+        let mut unwritten = Vec::new();
+        for (target, source) in to.rows().zip(from.rows()) {
+            let bytes = to.width as usize;
+            // SAFETY: each row is within a block that stays mapped, or is host memory that the caller vouches for.
+            unsafe {
+                std::ptr::copy(source.wrapping_add(from_twin) as *const u8, target.wrapping_add(to_twin) as _, bytes)
+            };
+            if is_on_device(self.from_kind) && is_on_device(self.to_kind) {
+                let gaps = turn.scene.unwritten(source..source + to.width).into_iter();
+                unwritten.extend(gaps.map(|gap| target + (gap.start - source)..target + (gap.end - source)));
+            }
+        }
+        turn.scene.mark_written(to);
+        unwritten.into_iter().for_each(|gap| turn.scene.mark_unwritten(gap));
+    }
+
+    pub fn into_work(self) -> Work {
+        let read = self.from_kind.map(|_| (self.from.clone(), Access::Read));
+        let written = self.to_kind.map(|_| (self.to.clone(), Access::Write));
+        let spans = read.into_iter().chain(written).collect();
+        Work::declared(Label::of_call(plain_call_name()), WorkKind::Copy, spans, move |turn| {
+            self.run(turn);
+            Ok(())
+        })
+    }
+
+    /// With no stream, it is one of the calls that block.
+    pub fn submit(self, asynchronous: Option<Handle>) -> Result {
+        let stream = queue::resolve(asynchronous.unwrap_or(Handle::NULL))?;
+        if self.to.is_empty() {
+            return Ok(());
+        }
+        let Self { to_kind, from_kind, .. } = self;
+        queue::submit_work(stream, self.into_work())?;
+        if asynchronous.is_none() && !(is_on_device(to_kind) && is_on_device(from_kind)) {
+            queue::synchronise(stream)
+        } else if queue::is_capturing(stream) {
+            Ok(())
+        } else if to_kind.is_none() {
+            queue::synchronise(stream)
+        } else if from_kind.is_none() {
+            // A card takes the source's bytes with it, and need not wait.
+            queue::drain(stream).map(drop)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+pub fn checked_line(to: u64, from: u64, bytes: u64, kind: u32) -> Result<CheckedCopy> {
+    CheckedCopy::new(Span::line(to, bytes), Span::line(from, bytes), direction(kind)?)
+}
+
+fn copy(to: u64, from: u64, bytes: u64, direction: Direction, asynchronous: Option<Handle>) -> Result {
+    Device::current()?;
+    CheckedCopy::new(Span::line(to, bytes), Span::line(from, bytes), direction)?.submit(asynchronous)
+}
+
+/// `cudaPitchedPtr`.
 #[derive(Clone, Copy)]
-struct Region {
-    start: u64,
+#[repr(C)]
+pub struct Pitched {
+    pub start: u64,
+    pub pitch: u64,
+    pub width: u64,
+    pub height: u64,
+}
+
+impl Pitched {
+    fn span(self, [x, y, z]: [u64; 3], [width, height, depth]: [u64; 3]) -> Span {
+        let slice = self.pitch.saturating_mul(self.height);
+        let offset = x.saturating_add(y.saturating_mul(self.pitch)).saturating_add(z.saturating_mul(slice));
+        // One row needs no pitch.
+        let pitch = if height == 1 { width } else { self.pitch };
+        Span::line(self.start.saturating_add(offset), width).repeated(height, pitch).repeated(depth, slice)
+    }
+}
+
+/// `cudaExtent`, with its width in bytes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Extent(pub [u64; 3]);
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct End3D {
+    array: usize,
+    position: [u64; 3],
+    memory: Pitched,
+}
+
+/// `cudaMemcpy3DParms`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Copy3D {
+    from: End3D,
+    to: End3D,
+    extent: Extent,
+    kind: u32,
+}
+
+impl Copy3D {
+    pub fn checked(self) -> Result<CheckedCopy> {
+        if self.from.array != 0 || self.to.array != 0 {
+            return Err(journal::unsupported("a copy to or from an array"));
+        }
+        let span = |end: End3D| end.memory.span(end.position, self.extent.0);
+        CheckedCopy::new(span(self.to), span(self.from), direction(self.kind)?)
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct End2D {
+    x: u64,
+    y: u64,
+    memory_type: u32,
+    host: u64,
+    device: u64,
+    array: usize,
     pitch: u64,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Copy2D {
+    from: End2D,
+    to: End2D,
     width: u64,
     height: u64,
 }
 
-impl Region {
-    fn line(start: u64, bytes: u64) -> Self {
-        Self { start, pitch: bytes, width: bytes, height: 1 }
-    }
-
-    fn is_empty(self) -> bool {
-        self.width == 0 || self.height == 0
-    }
-
-    fn rows(self) -> impl Iterator<Item = u64> {
-        (0..self.height).map(move |row| self.start + row * self.pitch)
-    }
-
-    /// Returns whether it is ordinary host memory, which cannot be checked and may be gone once the call returns.
-    fn check(self, side: Side) -> Result<bool> {
-        if self.width > self.pitch {
-            return Err(Status::InvalidPitch);
-        }
-        let span = (self.height - 1).checked_mul(self.pitch).and_then(|rows| rows.checked_add(self.width));
-        let end = span.and_then(|span| span.checked_add(self.start)).ok_or(Status::InvalidValue)?;
-        match heap().containing(self.start) {
-            Some(block) if end > block.start + block.bytes => Err(Status::InvalidValue),
-            Some(block) if side == Side::Host && block.kind == Kind::Device => Err(Status::InvalidValue),
-            Some(_) => Ok(false),
-            None if self.start == 0 || side == Side::Device && !declared::has_host_tensors() => {
-                Err(Status::InvalidValue)
-            }
-            None => Ok(true),
-        }
-    }
-
-    /// Gives the operation that calls `write` and records that the region has been written.
-    fn written_by(self, write: impl Fn() + Send + Sync + 'static) -> Arc<dyn Fn() + Send + Sync> {
-        let view = heap().view_of(self.start).cloned();
-        Arc::new(move || {
-            write();
-            if let Some(view) = &view {
-                self.rows().for_each(|row| view.mark_written(row, self.width));
-            }
-        })
+impl Copy2D {
+    fn checked(self) -> Result<CheckedCopy> {
+        const HOST: u32 = 1;
+        let span = |end: End2D| {
+            let start = if end.memory_type == HOST { end.host } else { end.device };
+            Pitched { start, pitch: end.pitch, width: 0, height: 0 }
+                .span([end.x, end.y, 0], [self.width, self.height, 1])
+        };
+        CheckedCopy::new(span(self.to), span(self.from), INFERRED)
     }
 }
 
-/// Without a stream, the call returns when the copy is done.
-fn copy_region(to: Region, from: Region, direction: Direction, asynchronous: Option<Handle>) -> Result {
-    let stream = queue::resolve(asynchronous.unwrap_or(Handle::NULL))?;
-    if to.is_empty() {
-        return Ok(());
-    }
-    let is_pageable = to.check(direction.to)? | from.check(direction.from)?;
-    let work = to.written_by(move || {
-        for (target, source) in to.rows().zip(from.rows()) {
-            // SAFETY: each row is within a block that stays mapped, or is host memory that the caller vouches for.
-            unsafe { std::ptr::copy(source as *const u8, target as *mut u8, to.width as usize) };
-        }
-    });
-    queue::submit(stream, Operation::Work(work))?;
-    let must_wait = asynchronous.is_none() || is_pageable && !queue::is_capturing(stream);
-    if must_wait { queue::synchronise(stream) } else { Ok(()) }
+fn rows(start: u64, pitch: u64, width: u64, height: u64) -> Span {
+    Span::line(start, width).repeated(height, pitch)
 }
 
-fn copy(to: u64, from: u64, bytes: u64, direction: Direction, asynchronous: Option<Handle>) -> Result {
-    copy_region(Region::line(to, bytes), Region::line(from, bytes), direction, asynchronous)
+/// Each side is an address and a pitch.
+pub fn checked_rows(to: (u64, u64), from: (u64, u64), width: u64, height: u64, kind: u32) -> Result<CheckedCopy> {
+    let span = |(start, pitch)| rows(start, pitch, width, height);
+    CheckedCopy::new(span(to), span(from), direction(kind)?)
 }
 
-fn fill_region<T: Copy + Send + Sync + 'static>(region: Region, value: T, stream: Handle) -> Result {
-    let stream = queue::resolve(stream)?;
-    if region.is_empty() {
-        return Ok(());
+fn write_all<T: Copy>(span: &Span, value: T) {
+    let twin = twin_of(span.start);
+    for row in span.rows().filter(|_| span.width > 0) {
+        let length = span.width as usize / size_of::<T>();
+        // SAFETY: as for a copy, and the row is aligned.
+        unsafe { std::slice::from_raw_parts_mut((twin + (row - span.start)) as *mut T, length) }.fill(value);
     }
-    let is_host_tensor = region.check(Side::Device)?;
-    if !region.start.is_multiple_of(size_of::<T>() as u64) {
+}
+
+fn check_fill<T>(span: &Span) -> Result<Option<Kind>> {
+    let is_aligned = |number: u64| number.is_multiple_of(size_of::<T>() as u64);
+    if !is_aligned(span.start) || !span.repeats.iter().all(|repeat| is_aligned(repeat.stride)) {
         return Err(Status::InvalidValue);
     }
-    declared::count(|totals| totals.filled_bytes += region.width * region.height);
-    let work = region.written_by(move || {
-        for row in region.rows() {
-            // SAFETY: as for a copy, and the row is aligned.
-            unsafe { std::slice::from_raw_parts_mut(row as *mut T, region.width as usize / size_of::<T>()) }
-                .fill(value);
+    check(span, Side::Device, "destination")
+}
+
+fn fill_work<T: Copy + Send + Sync + 'static>(span: Span, value: T) -> Work {
+    let spans = vec![(span.clone(), Access::Write)];
+    Work::declared(Label::of_call(plain_call_name()), WorkKind::Fill, spans, move |turn| {
+        write_all(&span, value);
+        turn.scene.mark_written(&span);
+        Ok(())
+    })
+}
+
+/// With no stream, it blocks if the host can see the memory.
+fn fill_span<T: Copy + Send + Sync + 'static>(span: Span, value: T, asynchronous: Option<Handle>) -> Result {
+    let stream = queue::resolve(asynchronous.unwrap_or(Handle::NULL))?;
+    if span.is_empty() {
+        return Ok(());
+    }
+    let kind = check_fill::<T>(&span)?;
+    declared::count(|totals| totals.filled_bytes += span.width * span.row_count());
+    let Some(kind) = kind else { return queue::run_ahead(stream, &|| write_all(&span, value)) };
+    queue::submit_work(stream, fill_work(span, value))?;
+    if asynchronous.is_none() && kind.is_host_visible() { queue::synchronise(stream) } else { Ok(()) }
+}
+
+fn fill<T: Copy + Send + Sync + 'static>(start: u64, value: T, count: u64, asynchronous: Option<Handle>) -> Result {
+    fill_span(Span::line(start, count.saturating_mul(size_of::<T>() as u64)), value, asynchronous)
+}
+
+/// `cudaMemsetParams`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct FillParameters {
+    start: u64,
+    pitch: u64,
+    value: u32,
+    element_bytes: u32,
+    width: u64,
+    height: u64,
+}
+
+impl FillParameters {
+    pub fn work(self) -> Result<Work> {
+        fn checked<T: Copy + Send + Sync + 'static>(span: Span, value: T) -> Result<Work> {
+            check_fill::<T>(&span).map(|_| fill_work(span, value))
         }
-    });
-    if is_host_tensor { queue::run_ahead(stream, &*work) } else { queue::submit(stream, Operation::Work(work)) }
+        let memory = Pitched { start: self.start, pitch: self.pitch, width: 0, height: 0 };
+        let span = memory.span([0; 3], [self.width.saturating_mul(self.element_bytes.into()), self.height, 1]);
+        match self.element_bytes {
+            1 => checked(span, self.value as u8),
+            2 => checked(span, self.value as u16),
+            4 => checked(span, self.value),
+            _ => Err(Status::InvalidValue),
+        }
+    }
 }
 
-fn fill<T: Copy + Send + Sync + 'static>(start: u64, value: T, count: u64, stream: Handle) -> Result {
-    let bytes = count.checked_mul(size_of::<T>() as u64).ok_or(Status::InvalidValue)?;
-    fill_region(Region::line(start, bytes), value, stream)
+/// It is ordered with all the work of three devices.
+fn copy_between_devices(to: u64, from: u64, bytes: u64, devices: [Device; 2]) -> Result {
+    devices.into_iter().chain([Device::current()?]).for_each(queue::wait_for_device);
+    copy(to, from, bytes, ON_DEVICE, None).and_then(|()| queue::synchronise(queue::resolve(Handle::NULL)?))
 }
 
-fn within_symbol(symbol: usize, offset: u64, bytes: u64) -> Result<u64> {
+pub fn within_symbol(symbol: usize, offset: u64, bytes: u64) -> Result<u64> {
     let range = registration::variable(symbol, Device::current()?)?;
     let fits = offset.checked_add(bytes).is_some_and(|end| end <= range.end - range.start);
-    if fits { Ok(range.start + offset) } else { Err(Status::InvalidValue) }
+    if fits { Ok(range.start + offset) } else { Err(because(Status::InvalidValue, "it ends past the variable")) }
 }
 
 export! {
@@ -153,9 +344,16 @@ export! {
     }
 
     fn cudaMemcpyPeer(to: u64, to_device: i32, from: u64, from_device: i32, bytes: u64) {
-        Device::numbered(to_device)?;
-        queue::wait_for_device(Device::numbered(from_device)?);
-        copy(to, from, bytes, ON_DEVICE, None)
+        copy_between_devices(to, from, bytes, [Device::numbered(to_device)?, Device::numbered(from_device)?])
+    }
+
+    fn cuMemcpyPeer(to: u64, to_context: usize, from: u64, from_context: usize, bytes: u64) {
+        copy_between_devices(to, from, bytes, [Device::of_context(to_context)?, Device::of_context(from_context)?])
+    }
+
+    fn cuMemcpyPeerAsync(to: u64, to_context: usize, from: u64, from_context: usize, bytes: u64, stream: Handle) {
+        Device::of_context(to_context).and(Device::of_context(from_context))?;
+        copy(to, from, bytes, ON_DEVICE, Some(stream))
     }
 
     fn cudaMemcpyPeerAsync(to: u64, to_device: i32, from: u64, from_device: i32, bytes: u64, stream: Handle) {
@@ -174,9 +372,11 @@ export! {
     fn cuMemcpyDtoD_v2(to: u64, from: u64, bytes: u64) { copy(to, from, bytes, ON_DEVICE, None) }
 
     fn cudaMemcpy2D(to: u64, to_pitch: u64, from: u64, from_pitch: u64, width: u64, height: u64, kind: u32) {
-        let region = |start, pitch| Region { start, pitch, width, height };
-        copy_region(region(to, to_pitch), region(from, from_pitch), direction(kind)?, None)
+        checked_rows((to, to_pitch), (from, from_pitch), width, height, kind)?.submit(None)
     }
+
+    fn cuMemcpy2D_v2 | cuMemcpy2DUnaligned_v2(copy: In<Copy2D>) { copy.get()?.checked()?.submit(None) }
+    fn cudaMemcpy3D(copy: In<Copy3D>) { copy.get()?.checked()?.submit(None) }
 
     fn cudaMemcpyToSymbol(symbol: usize, from: u64, bytes: u64, offset: u64, kind: u32) {
         copy(within_symbol(symbol, offset, bytes)?, from, bytes, direction(kind)?, None)
@@ -186,13 +386,25 @@ export! {
         copy(to, within_symbol(symbol, offset, bytes)?, bytes, direction(kind)?, None)
     }
 
-    fn cudaMemset(start: u64, value: i32, bytes: u64) { fill(start, value as u8, bytes, Handle::NULL) }
-    fn cuMemsetD8_v2(start: u64, value: u8, count: u64) { fill(start, value, count, Handle::NULL) }
-    fn cuMemsetD16_v2(start: u64, value: u16, count: u64) { fill(start, value, count, Handle::NULL) }
-    fn cuMemsetD32_v2(start: u64, value: u32, count: u64) { fill(start, value, count, Handle::NULL) }
+    fn cudaMemset(start: u64, value: i32, bytes: u64) { fill(start, value as u8, bytes, None) }
+    fn cuMemsetD8_v2(start: u64, value: u8, count: u64) { fill(start, value, count, None) }
+    fn cuMemsetD16_v2(start: u64, value: u16, count: u64) { fill(start, value, count, None) }
+    fn cuMemsetD32_v2(start: u64, value: u32, count: u64) { fill(start, value, count, None) }
 
     fn cudaMemset2D(start: u64, pitch: u64, value: i32, width: u64, height: u64) {
-        fill_region(Region { start, pitch, width, height }, value as u8, Handle::NULL)
+        fill_span(rows(start, pitch, width, height), value as u8, None)
+    }
+
+    fn cuMemsetD2D8_v2(start: u64, pitch: u64, value: u8, width: u64, height: u64) {
+        fill_span(rows(start, pitch, width, height), value, None)
+    }
+
+    fn cuMemsetD2D32_v2(start: u64, pitch: u64, value: u32, width: u64, height: u64) {
+        fill_span(rows(start, pitch, width.saturating_mul(4), height), value, None)
+    }
+
+    fn cudaMemset3D(memory: Pitched, value: i32, extent: Extent) {
+        fill_span(memory.span([0; 3], extent.0), value as u8, None)
     }
 }
 
@@ -220,9 +432,11 @@ export! {
     fn cudaMemcpy2DAsync(
         to: u64, to_pitch: u64, from: u64, from_pitch: u64, width: u64, height: u64, kind: u32, stream: Handle,
     ) {
-        let region = |start, pitch| Region { start, pitch, width, height };
-        copy_region(region(to, to_pitch), region(from, from_pitch), direction(kind)?, Some(stream))
+        checked_rows((to, to_pitch), (from, from_pitch), width, height, kind)?.submit(Some(stream))
     }
+
+    fn cuMemcpy2DAsync_v2(copy: In<Copy2D>, stream: Handle) { copy.get()?.checked()?.submit(Some(stream)) }
+    fn cudaMemcpy3DAsync(copy: In<Copy3D>, stream: Handle) { copy.get()?.checked()?.submit(Some(stream)) }
 
     fn cudaMemcpyToSymbolAsync(symbol: usize, from: u64, bytes: u64, offset: u64, kind: u32, stream: Handle) {
         copy(within_symbol(symbol, offset, bytes)?, from, bytes, direction(kind)?, Some(stream))
@@ -232,12 +446,27 @@ export! {
         copy(to, within_symbol(symbol, offset, bytes)?, bytes, direction(kind)?, Some(stream))
     }
 
-    fn cudaMemsetAsync(start: u64, value: i32, bytes: u64, stream: Handle) { fill(start, value as u8, bytes, stream) }
-    fn cuMemsetD8Async(start: u64, value: u8, count: u64, stream: Handle) { fill(start, value, count, stream) }
-    fn cuMemsetD16Async(start: u64, value: u16, count: u64, stream: Handle) { fill(start, value, count, stream) }
-    fn cuMemsetD32Async(start: u64, value: u32, count: u64, stream: Handle) { fill(start, value, count, stream) }
+    fn cudaMemsetAsync(start: u64, value: i32, bytes: u64, stream: Handle) {
+        fill(start, value as u8, bytes, Some(stream))
+    }
+
+    fn cuMemsetD8Async(start: u64, value: u8, count: u64, stream: Handle) {
+        fill(start, value, count, Some(stream))
+    }
+
+    fn cuMemsetD16Async(start: u64, value: u16, count: u64, stream: Handle) {
+        fill(start, value, count, Some(stream))
+    }
+
+    fn cuMemsetD32Async(start: u64, value: u32, count: u64, stream: Handle) {
+        fill(start, value, count, Some(stream))
+    }
 
     fn cudaMemset2DAsync(start: u64, pitch: u64, value: i32, width: u64, height: u64, stream: Handle) {
-        fill_region(Region { start, pitch, width, height }, value as u8, stream)
+        fill_span(rows(start, pitch, width, height), value as u8, Some(stream))
+    }
+
+    fn cudaMemset3DAsync(memory: Pitched, value: i32, extent: Extent, stream: Handle) {
+        fill_span(memory.span([0; 3], extent.0), value as u8, Some(stream))
     }
 }

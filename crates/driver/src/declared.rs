@@ -6,13 +6,16 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use lltm_executor::{Allocation, Contents, Memory};
+use lltm_executor::{Contents, Memory};
 use lltm_protocol::{
-    Card, Fault, Options, Outcome,
+    Card, Fault, Options, Outcome, Severity,
     control::{Declaration, Extent, ExtentContents, Findings, Reply, Request, Totals},
 };
 
-use super::{export::without_panic, journal::session, lock, pointers::In};
+use super::{export::without_panic, heap, journal::session, lock, pointers::In};
+
+/// A program under `emulate` never takes its findings, and one warning may come in many words.
+const MOST_WARNINGS: usize = 64;
 
 #[derive(Default)]
 struct Thread {
@@ -74,7 +77,15 @@ pub fn add_outcome(findings: &mut Findings, outcome: Outcome) {
     }
     findings.fault = findings.fault.take().or(outcome.fault);
     findings.instructions += outcome.instructions;
-    add_new(&mut findings.survived, outcome.survived);
+    for found in outcome.survived {
+        if found.severity == Severity::Warning {
+            if findings.warnings.len() < MOST_WARNINGS {
+                add_new(&mut findings.warnings, vec![found.message]);
+            }
+        } else if !findings.survived.iter().any(|known| known.is_same_defect(&found)) {
+            findings.survived.push(found);
+        }
+    }
     add_new(&mut findings.approximations, outcome.approximations);
     findings.approximations.sort_by(|first, second| second.bound.total_cmp(&first.bound));
     if let Some(profile) = outcome.profile {
@@ -110,7 +121,7 @@ fn memory_of(extents: Vec<Extent>) -> Memory {
             ExtentContents::Sparse => Contents::Sparse,
         };
         // SAFETY: whoever declares an extent promises that it is there for the launches that follow.
-        memory.insert(unsafe { Allocation::new(start, bytes, name, contents) });
+        memory.insert(unsafe { heap::allocation(start..start + bytes, &name, contents, None) });
     }
     memory
 }

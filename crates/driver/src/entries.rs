@@ -29,14 +29,22 @@ impl Entries {
         Ok(unsafe { &*mmap(ptr::null_mut(), size_of::<Self>(), access, MapFlags::SHARED, &file, 0)?.cast() })
     }
 
-    pub fn add(&self, entry: &Entry) {
-        self.header.kernel_faults.fetch_add(entry.is_kernel_fault().into(), Relaxed);
-        self.header.entries.fetch_add(1, Relaxed);
+    /// Changes an entry's count, and with `is_fault` that of all faults.
+    pub fn count(&self, number: usize, change: i64, is_fault: bool) {
+        let cells = is_fault.then_some(&self.header.faults).into_iter().chain(self.header.counts.get(number));
+        cells.for_each(|cell| _ = cell.fetch_add(change as u64, Relaxed));
+    }
+
+    /// Gives the entry's number.
+    pub fn add(&self, entry: &Entry, count: i64, is_fault: bool) -> usize {
+        let number = self.header.entries.fetch_add(1, Relaxed) as usize;
+        self.count(number, count, is_fault);
         // The first newline ends an entry whose writer was killed.
-        let line = format!("\n{}\n", serde_json::to_string(entry).unwrap_or_default());
+        let line = format!("\n{}\n", serde_json::to_string(&(number, entry)).unwrap_or_default());
         let start = self.header.claimed_bytes.fetch_add(line.len() as u64, Relaxed) as usize;
         for (place, byte) in self.lines.iter().skip(start).zip(line.bytes()) {
             place.store(byte, Relaxed);
         }
+        number
     }
 }

@@ -60,6 +60,11 @@ pub fn runtime_version() -> i32 {
     [c"libcudart.so.13", c"libcudart.so.12"].into_iter().find_map(ask).unwrap_or(CUDA_VERSION)
 }
 
+/// Some of the runtime's calls gained an argument in CUDA 13, and kept their names.
+pub fn is_cuda_12() -> bool {
+    runtime_version() < 13000
+}
+
 fn look_up(name: &str, version: i32, flags: u64) -> Option<*mut c_void> {
     // SAFETY: the library is this one, so nothing is loaded.
     let library = unsafe { libc::dlopen(own_path()?.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
@@ -84,13 +89,13 @@ fn answer(name: In<u8>, function: &Out<*mut c_void>, version: i32, flags: u64, o
     function.set(found.unwrap_or(ptr::null_mut()))
 }
 
-fn caller() -> String {
+/// Those of the present call and of its callers, innermost first, outside this library.
+pub fn return_addresses() -> Vec<usize> {
     let mut frames = [ptr::null_mut(); 32];
     // SAFETY: the buffer has room for that many frames.
     let depth = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };
     let own = own_path();
-    let outside = frames[..depth as usize].iter().find(|&&frame| path_at(frame as usize) != own);
-    library_at(outside.map_or(0, |&frame| frame as usize))
+    frames[..depth as usize].iter().map(|&frame| frame as usize).skip_while(|&frame| path_at(frame) == own).collect()
 }
 
 export! {
@@ -105,7 +110,7 @@ export! {
     fn cuGetExportTable() {
         /// These try for a cache or for tracing, and work without.
         const OPTIONAL_USERS: [&str; 5] = ["libnvrtc", "libnvJitLink", "libcupti", "libnvvm", "ptxas"];
-        let caller = caller();
+        let caller = library_at(return_addresses().first().copied().unwrap_or(0));
         if OPTIONAL_USERS.iter().any(|name| caller.starts_with(name)) {
             return Err(Status::NotSupported);
         }

@@ -1,13 +1,16 @@
 //! Events.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use super::{
     Handle,
     capture::Frontier,
     context::Device,
-    export::current_call,
-    journal, lock,
+    graphs::Action,
+    lock,
     pointers::Out,
     queue::{self, Mark, Operation, Role, StreamId, scheduler},
     status::{Result, Status},
@@ -21,7 +24,7 @@ const EXTERNAL: u32 = 1;
 #[derive(Clone)]
 enum Recording {
     Never,
-    Queued(Mark),
+    Queued(Arc<Mark>),
     Captured { capture: Handle, frontier: Frontier },
 }
 
@@ -54,7 +57,7 @@ fn get(handle: Handle) -> Result<Event> {
 }
 
 impl Event {
-    fn mark(&self) -> Result<Option<&Mark>> {
+    fn mark(&self) -> Result<Option<&Arc<Mark>>> {
         match &self.recording {
             Recording::Never => Ok(None),
             Recording::Queued(mark) => Ok(Some(mark)),
@@ -64,16 +67,24 @@ impl Event {
 
     fn seconds(&self) -> Result<f64> {
         let mark = self.mark()?.filter(|_| self.is_timed).ok_or(Status::InvalidHandle)?;
-        mark.get().copied().ok_or(Status::NotReady)
+        mark.poll().ok_or(Status::NotReady)
     }
 }
 
-fn resolve(stream: Handle, flags: u32) -> Result<StreamId> {
-    let stream = queue::resolve(stream)?;
-    if flags & EXTERNAL != 0 && queue::is_capturing(stream) {
-        return Err(journal::unsupported(format!("{} with an external event", current_call())));
-    }
-    Ok(stream)
+/// For a graph's node that records the event, as the graph is launched.
+pub fn new_mark(handle: Handle) -> Result<Arc<Mark>> {
+    let mark = Arc::<Mark>::default();
+    lock(&EVENTS).get_mut(&handle).ok_or(Status::InvalidHandle)?.recording = Recording::Queued(mark.clone());
+    Ok(mark)
+}
+
+/// For a graph's node that waits for the event, as the graph is launched.
+pub fn latest_mark(handle: Handle) -> Result<Option<Arc<Mark>>> {
+    Ok(if let Recording::Queued(mark) = get(handle)?.recording { Some(mark) } else { None })
+}
+
+fn is_node(stream: StreamId, flags: u32) -> bool {
+    flags & EXTERNAL != 0 && queue::is_capturing(stream)
 }
 
 fn record(handle: Handle, stream: StreamId) -> Result {
@@ -86,8 +97,8 @@ fn record(handle: Handle, stream: StreamId) -> Result {
             Recording::Captured { capture, frontier: scheduler().live_capture(capture)?.frontier(stream.handle) }
         }
         None => {
-            let mark = Mark::default();
-            queue::submit(stream, Operation::Record(mark.clone()))?;
+            let mark = Arc::<Mark>::default();
+            queue::schedule(stream, Operation::Record(mark.clone()))?;
             Recording::Queued(mark)
         }
     };
@@ -116,7 +127,7 @@ fn wait(stream: StreamId, event: &Event) -> Result {
     let own_capture = scheduler().stream(stream.handle)?.capture;
     match (&event.recording, own_capture) {
         (Recording::Never, _) => Ok(()),
-        (Recording::Queued(mark), None) => queue::submit(stream, Operation::Wait(mark.clone())),
+        (Recording::Queued(mark), None) => queue::schedule(stream, Operation::Wait(mark.clone())),
         (Recording::Queued(_), Some(capture)) => Err(scheduler().spoil(capture, Status::CaptureIsolation)),
         (Recording::Captured { capture, frontier }, _) => join_capture(stream, *capture, frontier),
     }
@@ -136,15 +147,16 @@ export! {
     }
 
     fn cudaEventQuery | cuEventQuery(event: Handle) {
-        if get(event)?.mark()?.is_none_or(|mark| mark.get().is_some()) { Ok(()) } else { Err(Status::NotReady) }
+        if get(event)?.mark()?.is_none_or(|mark| mark.poll().is_some()) { Ok(()) } else { Err(Status::NotReady) }
     }
 
     fn cudaEventSynchronize | cuEventSynchronize(event: Handle) {
         let event = get(event)?;
         if let Some(mark) = event.mark()? {
-            mark.wait();
+            mark.time.wait();
+            mark.poll();
         }
-        event.device.healthy().map(drop)
+        event.device.outcome()
     }
 
     fn cudaEventElapsedTime | cudaEventElapsedTime_v2 | cuEventElapsedTime | cuEventElapsedTime_v2(
@@ -164,14 +176,16 @@ export! {
     also "_ptsz";
 
     fn cudaEventRecord | cuEventRecord(event: Handle, stream: Handle) {
-        record(event, resolve(stream, 0)?)
+        record(event, queue::resolve(stream)?)
     }
 
     fn cudaEventRecordWithFlags | cuEventRecordWithFlags(event: Handle, stream: Handle, flags: u32) {
-        record(event, resolve(stream, flags)?)
+        let stream = queue::resolve(stream)?;
+        if is_node(stream, flags) { queue::submit(stream, Action::Record(event)) } else { record(event, stream) }
     }
 
     fn cudaStreamWaitEvent | cuStreamWaitEvent(stream: Handle, event: Handle, flags: u32) {
-        wait(resolve(stream, flags)?, &get(event)?)
+        let stream = queue::resolve(stream)?;
+        if is_node(stream, flags) { queue::submit(stream, Action::Wait(event)) } else { wait(stream, &get(event)?) }
     }
 }

@@ -6,8 +6,9 @@ use std::{
 };
 
 use super::{
-    journal,
+    blas, journal,
     status::{Result, Status},
+    unread,
 };
 
 /// Exports each body under each of its names. With `also "SUFFIX";` first, every name is exported with that suffix
@@ -43,11 +44,12 @@ thread_local! {
 pub fn call(name: &'static str, body: impl FnOnce() -> Result) -> u32 {
     let outer = CURRENT_CALL.replace(name);
     let result = without_panic(body).unwrap_or(Err(Status::Unknown));
-    if is_runtime_call() && !matches!(result, Ok(()) | Err(Status::NotReady)) {
+    if name.trim_start_matches('_').starts_with("cuda") && !matches!(result, Ok(()) | Err(Status::NotReady)) {
         LAST_ERROR.set(result.err());
     }
+    without_panic(|| unread::note_result(plain_call_name(), result.err()));
     CURRENT_CALL.set(outer);
-    result.err().map_or(0, |status| status as u32)
+    result.err().map_or(0, |status| if name.starts_with("cublas") { blas::status_code(status) } else { status as u32 })
 }
 
 pub fn without_panic<T>(body: impl FnOnce() -> T) -> Option<T> {
@@ -62,8 +64,14 @@ pub fn current_call() -> &'static str {
     CURRENT_CALL.get()
 }
 
+/// As the program's source spells it.
+pub fn plain_call_name() -> &'static str {
+    current_call().trim_start_matches('_').split('_').next().unwrap_or_default()
+}
+
+/// cuBLAS uses the runtime, so it too makes a context current by itself.
 pub fn is_runtime_call() -> bool {
-    current_call().trim_start_matches('_').starts_with("cuda")
+    current_call().trim_start_matches('_').starts_with("cuda") || current_call().starts_with("cublas")
 }
 
 pub fn wants_per_thread_stream() -> bool {
@@ -77,10 +85,12 @@ pub fn by_interface(runtime: Status, driver: Status) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudaGetLastError() -> u32 {
+    unread::mark_read();
     LAST_ERROR.take().map_or(0, |status| status as u32)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cudaPeekAtLastError() -> u32 {
+    unread::mark_read();
     LAST_ERROR.get().map_or(0, |status| status as u32)
 }

@@ -1,8 +1,9 @@
 //! A kernel's attributes and occupancy.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use lltm_executor::Kernel;
+use lltm_protocol::Card;
 
 use super::{
     Handle,
@@ -10,15 +11,17 @@ use super::{
     context::Device,
     declared,
     export::is_runtime_call,
+    image::Code,
     launches::{Configuration, DriverConfiguration, RuntimeConfiguration},
     lock, modules,
     pointers::{In, Out},
-    registration,
+    registers, registration,
     status::{Result, Status},
 };
 
-/// PTX does not fix a kernel's registers. So many limit no launch.
-const REPORTED_REGISTERS: u32 = 32;
+/// For a kernel whose registers cannot be counted. So many limit no launch.
+const ASSUMED_REGISTERS: u32 = 32;
+const MOST_REGISTERS: u32 = 255;
 const PORTABLE_CLUSTER_BLOCKS: u32 = 8;
 const MOST_CLUSTER_BLOCKS: u32 = 16;
 
@@ -54,21 +57,24 @@ pub struct Function {
     pub device: Device,
     ptx_architecture: u32,
     consent: Mutex<Consent>,
+    code: Arc<Code>,
+    /// Counting them may take a compilation, so it waits until they matter.
+    registers: OnceLock<u32>,
 }
 
 impl Function {
-    pub fn new(kernel: Arc<Kernel>, device: Device, ptx_architecture: u32) -> Self {
+    pub fn new(kernel: Arc<Kernel>, device: Device, ptx_architecture: u32, code: Arc<Code>) -> Self {
         let consent = Consent {
             dynamic_shared_bytes: DEFAULT_SHARED_BYTES.saturating_sub(kernel.static_shared_bytes()),
             large_clusters: false,
             cluster: kernel.required_cluster().unwrap_or_default(),
             carveout: -1,
         };
-        Self { kernel, device, ptx_architecture, consent: Mutex::new(consent) }
+        Self { kernel, device, ptx_architecture, consent: Mutex::new(consent), code, registers: OnceLock::new() }
     }
 
     pub fn of(handle: Handle) -> Result<Arc<Self>> {
-        Device::current()?;
+        Device::current_or_first()?;
         if is_runtime_call() {
             registration::function(handle)
         } else {
@@ -76,7 +82,24 @@ impl Function {
         }
     }
 
+    fn registers(&self) -> u32 {
+        let count = || registers::count(&self.code, self.kernel.mangled_name(), declared::card().architecture);
+        *self.registers.get_or_init(|| count().unwrap_or(ASSUMED_REGISTERS))
+    }
+
+    /// Its registers, if a block of this size has no room for them. Launch bounds make ptxas leave room.
+    pub fn too_many_registers(&self, threads: u32) -> Option<u32> {
+        let is_bounded = self.kernel.most_threads().is_some() || self.kernel.required_block().is_some();
+        let may_not_fit = !is_bounded && threads > Card::resident_warps(MOST_REGISTERS) * 32;
+        (may_not_fit && threads > self.most_threads()).then(|| self.registers())
+    }
+
     pub fn most_threads(&self) -> u32 {
+        self.declared_threads().min(Card::resident_warps(self.registers()) * 32)
+    }
+
+    /// What its launch bounds allow.
+    pub fn declared_threads(&self) -> u32 {
         let required = self.kernel.required_block().map(|block| block.into_iter().fold(1, u32::saturating_mul));
         required.or(self.kernel.most_threads()).unwrap_or(MOST_THREADS).min(MOST_THREADS)
     }
@@ -102,7 +125,9 @@ impl Function {
         if threads > self.most_threads() || dynamic_shared_bytes > self.most_dynamic_shared_bytes().into() {
             return 0;
         }
-        declared::card().resident_blocks(threads, self.kernel.static_shared_bytes() + dynamic_shared_bytes as u32)
+        let by_registers = Card::resident_warps(self.registers()) / threads.div_ceil(32).max(1);
+        let shared_bytes = self.kernel.static_shared_bytes() + dynamic_shared_bytes as u32;
+        declared::card().resident_blocks(threads, shared_bytes).min(by_registers)
     }
 
     fn attribute(&self, number: u32) -> Result<u32> {
@@ -111,7 +136,7 @@ impl Function {
             attribute::MOST_THREADS => self.most_threads(),
             attribute::STATIC_SHARED_BYTES => self.kernel.static_shared_bytes(),
             attribute::LOCAL_BYTES => self.kernel.local_bytes(),
-            attribute::REGISTERS => REPORTED_REGISTERS,
+            attribute::REGISTERS => self.registers(),
             attribute::PTX_VERSION => self.ptx_architecture,
             attribute::BINARY_VERSION => declared::card().architecture,
             attribute::MOST_DYNAMIC_SHARED_BYTES => consent.dynamic_shared_bytes,
@@ -161,7 +186,7 @@ struct Attributes {
 }
 
 export! {
-    fn cuFuncGetAttribute(value: Out<u32>, number: u32, function: Handle) {
+    fn cuFuncGetAttribute | cuKernelGetAttribute(value: Out<u32>, number: u32, function: Handle) {
         value.set(Function::of(function)?.attribute(number)?)
     }
 
@@ -180,13 +205,26 @@ export! {
         Function::of(function)?.set_attribute(number, value)
     }
 
+    fn cuKernelSetAttribute(number: u32, value: i32, function: Handle) {
+        Function::of(function)?.set_attribute(number, value)
+    }
+
+    fn cuOccupancyAvailableDynamicSMemPerBlock | cudaOccupancyAvailableDynamicSMemPerBlock(
+        bytes: Out<u64>, function: Handle, blocks: u32, threads: u32,
+    ) {
+        const UNIT: usize = 128;
+        let function = Function::of(function)?;
+        let sizes = (0..=u64::from(function.most_dynamic_shared_bytes())).rev().step_by(UNIT);
+        bytes.set(sizes.into_iter().find(|&size| function.resident_blocks(threads, size) >= blocks).unwrap_or(0))
+    }
+
     // These tune a card, and change no result.
     fn cuFuncSetCacheConfig | cudaFuncSetCacheConfig | cuFuncSetSharedMemConfig | cudaFuncSetSharedMemConfig
-        | cuFuncLoad(function: Handle) {
+        | cuFuncLoad | cuKernelSetCacheConfig(function: Handle) {
         Function::of(function).map(drop)
     }
 
-    fn cuFuncGetParamInfo | cudaFuncGetParamInfo(
+    fn cuFuncGetParamInfo | cuKernelGetParamInfo | cudaFuncGetParamInfo(
         function: Handle, index: usize, offset: Out<usize>, bytes: Out<usize>,
     ) {
         let range = Function::of(function)?.kernel.parameters().get(index).cloned().ok_or(Status::InvalidValue)?;

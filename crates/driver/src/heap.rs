@@ -2,24 +2,30 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{LazyLock, Mutex, MutexGuard},
+    ops::Range,
+    sync::{Arc, LazyLock, Mutex, MutexGuard},
 };
 
-use lltm_executor::{Allocation, Contents, Memory};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
+use lltm_executor::{Allocation, Caller, Contents, Memory};
 
 use super::{
+    Handle,
     context::Device,
     lock,
+    mapping::{self, Sharing},
+    order,
     status::{Result, Status},
 };
-
-/// Left after each block, so that an overrun does not reach the next. It is a multiple of every page size.
-const GAP_BYTES: u64 = 64 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kind {
     Device,
+    /// Device memory of this pool.
+    Pooled(Handle),
+    /// Device memory that exists between a graph's node and its free, at the same address each time.
+    Graph,
+    /// Addresses on which the program maps device memory by itself.
+    Reserved,
     Managed,
     Pinned,
     /// The program's own memory, which it has pinned.
@@ -33,8 +39,17 @@ impl Kind {
         matches!(self, Self::Pinned | Self::Registered)
     }
 
-    fn is_ours(self) -> bool {
-        matches!(self, Self::Device | Self::Managed | Self::Pinned)
+    pub fn is_host_visible(self) -> bool {
+        self.is_host_memory() || self == Self::Managed
+    }
+
+    /// None unless the emulator maps it.
+    pub fn sharing(self) -> Option<Sharing> {
+        match self {
+            Self::Device | Self::Pooled(_) | Self::Graph | Self::Reserved => Some(Sharing::DeviceOnly),
+            Self::Managed | Self::Pinned => Some(Sharing::WithHost),
+            Self::Registered | Self::Variable => None,
+        }
     }
 }
 
@@ -47,34 +62,55 @@ pub struct Block {
 }
 
 impl Block {
-    /// The devices whose kernels may use it. The executor adds a module's variables by itself.
-    fn viewers(self) -> impl Iterator<Item = Device> {
-        Device::all().filter(move |&device| match self.kind {
-            Kind::Device => device == self.device,
-            Kind::Variable => false,
-            Kind::Managed | Kind::Pinned | Kind::Registered => true,
-        })
+    pub fn end(self) -> u64 {
+        self.start + self.bytes
     }
 
-    /// Gives the pages back but keeps the addresses, so that a graph that outlives the block cannot crash the host,
-    /// and a stale pointer never means a newer block.
+    /// Whether its pages can be closed to the host and stay open to the emulator.
+    pub fn can_be_guarded(self) -> bool {
+        self.kind.sharing() == Some(Sharing::WithHost) && mapping::twin_of(self.start) != self.start
+    }
+
+    /// Once no work needs it, this gives its pages back. A graph's block keeps its place.
     pub fn release(self) {
-        if self.kind.is_ours() {
-            // SAFETY: `allocate` mapped this range, and it holds nothing else.
-            let _ = unsafe { madvise(self.start as _, self.bytes as usize, Advice::LinuxDontNeed) };
+        if self.kind != Kind::Graph {
+            heap().remove(self);
+            order::forget(self);
+        }
+        if let Some(sharing) = self.kind.sharing() {
+            mapping::release(sharing, mapping::twin_of(self.start), self.bytes);
         }
     }
 }
 
+/// # Safety
+/// The addresses must be within a block, or else be as [`Allocation::new`] asks.
+pub unsafe fn allocation(addresses: Range<u64>, name: &str, contents: Contents, caller: Option<Caller>) -> Allocation {
+    // SAFETY: a twin is never unmapped, and the program must keep what it has registered.
+    let mut allocation = unsafe { Allocation::new(addresses.start, addresses.end - addresses.start, name, contents) };
+    allocation.host = mapping::twin_of(addresses.start);
+    allocation.allocated_at = caller;
+    allocation
+}
+
+struct Entry {
+    block: Block,
+    /// Whether it has been allocated and not freed, in the order of submission.
+    is_live: bool,
+    caller: Option<Caller>,
+}
+
 pub struct Heap {
-    blocks: BTreeMap<u64, Block>,
-    /// By device.
+    entries: BTreeMap<u64, Entry>,
+    /// By device, as is the next.
     views: Vec<Memory>,
+    used_bytes: Vec<u64>,
 }
 
 pub fn heap() -> MutexGuard<'static, Heap> {
     static HEAP: LazyLock<Mutex<Heap>> = LazyLock::new(|| {
-        Mutex::new(Heap { blocks: BTreeMap::new(), views: Device::all().map(|_| Memory::default()).collect() })
+        let views = Device::all().map(|_| Memory::default()).collect();
+        Mutex::new(Heap { entries: BTreeMap::new(), views, used_bytes: Device::all().map(|_| 0).collect() })
     });
     lock(&HEAP)
 }
@@ -86,12 +122,9 @@ pub fn capacity() -> u64 {
 }
 
 pub fn free_all(device: Device) {
-    let mut heap = heap();
-    let blocks: Vec<Block> = heap.blocks.values().filter(|block| block.device == device).copied().collect();
-    for block in blocks {
-        heap.remove(block);
-        block.release();
-    }
+    let own = |entry: &Entry| (entry.block.device == device).then_some(entry.block);
+    let blocks: Vec<Block> = heap().entries.values().filter_map(own).collect();
+    blocks.into_iter().for_each(Block::release);
 }
 
 impl Heap {
@@ -99,65 +132,111 @@ impl Heap {
         &mut self.views[device.index()]
     }
 
-    pub fn free_bytes(&self, device: Device) -> u64 {
-        let own = self.blocks.values().filter(|block| block.device == device && !block.kind.is_host_memory());
-        capacity().saturating_sub(own.map(|block| block.bytes).sum())
+    pub fn views(&self) -> Vec<Memory> {
+        self.views.clone()
     }
 
-    pub fn allocate(&mut self, device: Device, kind: Kind, bytes: u64) -> Result<u64> {
+    pub fn free_bytes(&self, device: Device) -> u64 {
+        capacity().saturating_sub(self.used_bytes[device.index()])
+    }
+
+    /// Gives addresses to a block that is not live yet.
+    pub fn reserve(&mut self, device: Device, kind: Kind, bytes: u64, caller: Option<Caller>) -> Result<Block> {
         if bytes > self.free_bytes(device) {
             return Err(Status::OutOfMemory);
         }
-        let length = (bytes.next_multiple_of(GAP_BYTES) + GAP_BYTES) as usize;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new anonymous mapping touches nothing that exists.
-        let start =
-            unsafe { mmap_anonymous(std::ptr::null_mut(), length, access, MapFlags::PRIVATE | MapFlags::NORESERVE) };
-        let start = start.map_err(|_| Status::OutOfMemory)?;
-        self.insert(Block { start: start as u64, bytes, kind, device });
-        Ok(start as u64)
+        let (start, _) = mapping::reserve(kind.sharing().ok_or(Status::InvalidValue)?, bytes, 0)?;
+        let block = Block { start, bytes, kind, device };
+        self.entries.insert(start, Entry { block, is_live: false, caller });
+        Ok(block)
     }
 
+    /// Adds a live block whose addresses exist already.
     pub fn insert(&mut self, block: Block) {
-        self.blocks.insert(block.start, block);
+        self.entries.insert(block.start, Entry { block, is_live: false, caller: None });
+        self.show(block);
+    }
+
+    fn counted_bytes(block: Block) -> u64 {
+        if block.kind.is_host_memory() || block.kind == Kind::Reserved { 0 } else { block.bytes }
+    }
+
+    /// Makes the block live, with nothing written, and returns whether it was not.
+    pub fn show(&mut self, block: Block) -> bool {
+        let Some(entry) = self.entries.get_mut(&block.start).filter(|entry| !entry.is_live) else { return false };
+        entry.is_live = true;
+        self.used_bytes[block.device.index()] += Self::counted_bytes(block);
         // The host's writes cannot be seen, so memory that it may write counts as written.
         let (name, contents) = match block.kind {
-            Kind::Device | Kind::Variable => ("an allocation", Contents::Uninitialised),
+            // The executor adds a module's variables by itself.
+            Kind::Variable | Kind::Reserved => return true,
+            Kind::Device | Kind::Pooled(_) | Kind::Graph => ("an allocation", Contents::Uninitialised),
             Kind::Managed => ("a managed allocation", Contents::Initialised),
             Kind::Pinned | Kind::Registered => ("pinned host memory", Contents::Initialised),
         };
-        for device in block.viewers() {
-            // SAFETY: our own blocks are never unmapped, and the program must keep what it has registered.
-            self.view(device).insert(unsafe { Allocation::new(block.start, block.bytes, name, contents) });
+        // SAFETY: it is a block.
+        let whole = Arc::new(unsafe { allocation(block.start..block.end(), name, contents, entry.caller.clone()) });
+        for device in Device::all().filter(|&device| device == block.device || block.kind.is_host_visible()) {
+            self.view(device).insert(whole.clone());
         }
+        true
     }
 
-    pub fn remove(&mut self, block: Block) {
-        self.blocks.remove(&block.start);
-        for device in block.viewers() {
-            // An allocator may have divided it.
-            let view = self.view(device);
-            let starts = view.live().iter().map(|part| part.start);
-            for start in
-                starts.filter(|start| (block.start..block.start + block.bytes).contains(start)).collect::<Vec<_>>()
-            {
+    /// Frees the block for all work that is submitted from now on, and returns whether it was live.
+    pub fn hide(&mut self, block: Block) -> bool {
+        let Some(entry) = self.entries.get_mut(&block.start).filter(|entry| entry.is_live) else { return false };
+        entry.is_live = false;
+        self.used_bytes[block.device.index()] -= Self::counted_bytes(block);
+        // An allocator may have divided it.
+        for view in &mut self.views {
+            while let Some(start) = view.overlapping(block.start..block.end()).last().map(|part| part.start) {
                 view.free(start);
             }
         }
+        true
     }
 
+    pub fn remove(&mut self, block: Block) {
+        self.hide(block);
+        self.entries.remove(&block.start);
+    }
+
+    fn entry_at(&self, address: u64) -> Option<&Entry> {
+        self.entries.range(..=address).next_back().map(|(_, entry)| entry).filter(|entry| address < entry.block.end())
+    }
+
+    /// The block that queued work may still be using, even if it has been freed.
     pub fn containing(&self, address: u64) -> Option<Block> {
-        let (_, block) = self.blocks.range(..=address).next_back()?;
-        (address - block.start < block.bytes).then_some(*block)
+        self.entry_at(address).map(|entry| entry.block)
+    }
+
+    /// The block that new work may name.
+    pub fn usable_at(&self, address: u64) -> Option<Block> {
+        self.entry_at(address).filter(|entry| entry.is_live || entry.block.kind == Kind::Graph).map(|entry| entry.block)
+    }
+
+    /// With where each was allocated.
+    pub fn live(&self) -> impl Iterator<Item = (Block, &Option<Caller>)> {
+        self.entries.values().filter(|entry| entry.is_live).map(|entry| (entry.block, &entry.caller))
     }
 
     pub fn overlaps(&self, start: u64, end: u64) -> bool {
-        self.blocks.range(..end).next_back().is_some_and(|(_, block)| block.start + block.bytes > start)
+        self.entries.range(..end).next_back().is_some_and(|(_, entry)| entry.block.end() > start)
+    }
+
+    pub fn allocation_at(&self, address: u64) -> Option<Arc<Allocation>> {
+        self.views.iter().find_map(|view| view.overlapping(address..address.saturating_add(1)).first().cloned())
+    }
+
+    /// The allocations that a graph's node with these pointers needs to outlive it.
+    pub fn held_by(&self, pointers: &[u64]) -> Vec<Arc<Allocation>> {
+        let is_lasting = |&&pointer: &&u64| self.containing(pointer).is_some_and(|block| block.kind != Kind::Graph);
+        pointers.iter().filter(is_lasting).filter_map(|&pointer| self.allocation_at(pointer)).collect()
     }
 
     /// The view that records writes at this address, if one does.
     pub fn view_of(&mut self, address: u64) -> Option<&mut Memory> {
-        let block = self.containing(address).filter(|block| block.kind == Kind::Device)?;
+        let block = self.containing(address).filter(|block| block.kind.sharing() == Some(Sharing::DeviceOnly))?;
         Some(self.view(block.device))
     }
 }

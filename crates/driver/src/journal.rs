@@ -13,7 +13,7 @@ use std::{
 use lltm_protocol::{
     Fault, FaultKind, KernelProfile, Profile,
     control::{SESSION_VARIABLE, Session},
-    journal::{Entry, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION, SETUP_FILE},
+    journal::{Entry, Finding, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION, SETUP_FILE},
 };
 
 use super::{
@@ -51,7 +51,7 @@ fn record(text: &str, entry: Entry) {
     // The entry comes first, since writing to stderr may block or kill the process.
     if is_new(text) {
         if let Some(Ok(entries)) = entries() {
-            entries.add(&entry);
+            entries.add(&entry, 1, false);
         }
         say(text);
     }
@@ -73,9 +73,60 @@ pub fn say_once(text: &str) {
     }
 }
 
-pub fn record_fault(fault: &Fault) {
-    let heading = if fault.is_limitation() { "not supported" } else { "kernel fault" };
-    record(&format!("{heading}: {fault}"), Entry::Fault(fault.clone()));
+/// Stands for a finding's entry.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Ticket {
+    number: usize,
+    is_fault: bool,
+}
+
+impl Ticket {
+    fn count(self, change: i64) {
+        if let Some(Ok(entries)) = entries() {
+            entries.count(self.number, change, self.is_fault);
+        }
+    }
+
+    /// Takes back so many of its occurrences.
+    pub fn withdraw(self, count: u64) {
+        self.count(-(count as i64));
+    }
+}
+
+/// Counts the fault, and gives its finding if this process has not had it before.
+fn count(fault: &Fault) -> Option<(Ticket, Option<Finding>)> {
+    static KNOWN: Mutex<Vec<(Fault, Ticket)>> = Mutex::new(Vec::new());
+    let entries = entries()?.as_ref().ok()?;
+    let mut known = lock(&KNOWN);
+    if let Some(&(_, ticket)) = known.iter().find(|(known, _)| known.is_same_defect(fault)) {
+        ticket.count(fault.count as i64);
+        return Some((ticket, None));
+    }
+    // pytest adds the test's phase, as in `test_add.py::test_sum (call)`.
+    let test = std::env::var("PYTEST_CURRENT_TEST").ok();
+    let test = test.map(|test| test.rsplit_once(" (").map_or(&*test, |(name, _)| name).into());
+    let is_ignored = session()?.ignored.iter().any(|rule| rule.matches(fault));
+    let finding = Finding { fault: fault.clone(), test, is_ignored };
+    let is_fault = finding.is_fault();
+    let ticket =
+        Ticket { number: entries.add(&Entry::Finding(finding.clone()), fault.count as i64, is_fault), is_fault };
+    known.push((fault.clone(), ticket));
+    Some((ticket, Some(finding)))
+}
+
+/// Counts the finding, and prints it the first time. The entry comes first, since writing to stderr may block or kill
+/// the process.
+pub fn report(fault: &Fault) {
+    if let Some((_, Some(finding))) = count(fault)
+        && !finding.is_ignored
+    {
+        say(&finding.to_string());
+    }
+}
+
+/// Counts a finding that may yet be withdrawn. `emulate` prints it at the end.
+pub fn enter(fault: &Fault) -> Option<Ticket> {
+    count(fault).map(|(ticket, _)| ticket)
 }
 
 pub fn note_launch(kernel: &str, refused: Option<String>) {
@@ -91,7 +142,7 @@ pub fn note_launch(kernel: &str, refused: Option<String>) {
 pub fn refuse(fault: Fault) -> Status {
     let status = fault.kind.into();
     if session().is_some() && !declared::has_host_tensors() {
-        record_fault(&fault);
+        report(&fault);
     }
     declared::add_fault(fault);
     status

@@ -6,7 +6,7 @@ use std::{
 };
 
 use lltm_executor::{Contents, Kernel, Memory};
-use lltm_protocol::{Launch, Outcome, control::Findings};
+use lltm_protocol::{Fault, Launch, Outcome, Severity, control::Findings};
 
 use super::{
     Handle,
@@ -16,10 +16,13 @@ use super::{
     export::by_interface,
     functions::Function,
     heap::heap,
-    journal, lock,
+    journal, lock, order,
     pointers::{In, Out},
-    queue::{self, Operation},
+    queue,
+    span::Span,
     status::{Result, Status},
+    unread::{self, because},
+    work::{Label, Turn, Work, WorkKind},
 };
 
 #[derive(Clone, Copy)]
@@ -56,6 +59,7 @@ pub struct Configuration {
     cluster: Option<[u32; 3]>,
     shared_bytes: u64,
     cooperative: bool,
+    may_start_early: bool,
     stream: Handle,
 }
 
@@ -65,13 +69,15 @@ impl<Bytes: Into<u64>> TryFrom<ExtendedConfiguration<Bytes>> for Configuration {
     fn try_from(given: ExtendedConfiguration<Bytes>) -> Result<Self> {
         const COOPERATIVE: u32 = 2;
         const CLUSTER: u32 = 4;
-        /// Caches, priorities, scheduling, and leave to overlap with the kernel before.
-        const HINTS: [u32; 10] = [0, 1, 3, 5, 6, 8, 9, 10, 11, 14];
+        const EARLY_START: u32 = 6;
+        /// Caches, priorities and scheduling.
+        const HINTS: [u32; 10] = [0, 1, 3, 5, 8, 9, 10, 11, 14, 16];
         let mut configuration = Self::new(given.grid, given.block, given.shared_bytes.into(), given.stream);
         for &Attribute { id, value: [x, y, z, ..], .. } in given.attributes.slice(given.attribute_count as usize)? {
             match id {
                 COOPERATIVE => configuration.cooperative = x != 0,
                 CLUSTER => configuration.cluster = Some([x, y, z]),
+                EARLY_START => configuration.may_start_early = x != 0,
                 _ if HINTS.contains(&id) => {}
                 _ => return Err(journal::unsupported(format!("launch attribute {id}"))),
             }
@@ -86,7 +92,15 @@ fn volume(sizes: [u32; 3]) -> u64 {
 
 impl Configuration {
     fn new(grid: Dim3, block: Dim3, shared_bytes: u64, stream: Handle) -> Self {
-        Self { grid: grid.0, block: block.0, cluster: None, shared_bytes, cooperative: false, stream }
+        Self {
+            grid: grid.0,
+            block: block.0,
+            cluster: None,
+            shared_bytes,
+            cooperative: false,
+            may_start_early: false,
+            stream,
+        }
     }
 
     fn cooperative(self) -> Self {
@@ -111,18 +125,37 @@ impl Configuration {
     fn check(&self, function: &Function) -> Result {
         let within =
             |sizes: [u32; 3], most: [u32; 3]| sizes.iter().zip(most).all(|(size, most)| (1..=most).contains(size));
-        if !within(self.grid, MOST_GRID) || !within(self.block, MOST_BLOCK) || volume(self.block) > MOST_THREADS.into()
-        {
-            return Err(by_interface(Status::InvalidConfiguration, Status::InvalidValue));
-        }
-        if volume(self.block) > function.most_threads().into()
+        let threads = volume(self.block);
+        let refuse =
+            |status, cause: String| Err(because(status, format!("kernel {} {cause}", function.kernel.short_name())));
+        let invalid = by_interface(Status::InvalidConfiguration, Status::InvalidValue);
+        if !within(self.grid, MOST_GRID) {
+            return refuse(
+                invalid,
+                format!("has a grid of {:?}; each size must be from 1 to {MOST_GRID:?}", self.grid),
+            );
+        } else if !within(self.block, MOST_BLOCK) || threads > MOST_THREADS.into() {
+            return refuse(
+                invalid,
+                format!("has blocks of {:?}, and may have 1 to {MOST_THREADS} threads", self.block),
+            );
+        } else if threads > function.declared_threads().into()
             || function.kernel.required_block().is_some_and(|required| required != self.block)
-            || self.shared_bytes > function.most_dynamic_shared_bytes().into()
         {
-            return Err(Status::InvalidValue);
-        }
-        if self.cooperative && volume(self.grid) > self.resident_blocks(function).into() {
-            return Err(Status::CooperativeLaunchTooLarge);
+            return refuse(Status::InvalidValue, format!("has blocks of {:?}, against its launch bounds", self.block));
+        } else if self.shared_bytes > function.most_dynamic_shared_bytes().into() {
+            let most = function.most_dynamic_shared_bytes();
+            let cause = format!("asks for {} bytes of dynamic shared memory, and may have {most}", self.shared_bytes);
+            return refuse(Status::InvalidValue, cause);
+        } else if let Some(registers) = function.too_many_registers(threads as u32) {
+            let most = function.most_threads();
+            let cause =
+                format!("has {registers} registers a thread, which allows {most} threads a block, not {threads}");
+            return refuse(Status::OutOfResources, cause);
+        } else if self.cooperative && volume(self.grid) > self.resident_blocks(function).into() {
+            let cause =
+                format!("has {} blocks, and {} can be resident", volume(self.grid), self.resident_blocks(function));
+            return refuse(Status::CooperativeLaunchTooLarge, cause);
         }
         Ok(())
     }
@@ -179,77 +212,131 @@ fn print(text: &[u8]) {
 
 struct Job {
     kernel: Arc<Kernel>,
+    device: Device,
     launch: Launch,
-    /// As it was at the submission.
-    memory: Memory,
+    /// The extents that were declared at the submission, in place of the device's memory.
+    declared: Option<Memory>,
     findings: Arc<Mutex<Findings>>,
 }
 
 impl Job {
-    fn run(&self, inspect: impl FnOnce(&Outcome)) {
-        let outcome = self.kernel.run(&self.launch, &self.memory);
+    fn new(function: Handle, configuration: Configuration, arguments: Arguments, extra: Option<Extra>) -> Result<Self> {
+        let device = Device::current()?;
+        let function = Function::of(function)?;
+        let checked = configuration.check(&function).and_then(|()| configuration.checked_cluster(&function));
+        let Configuration { grid, block, shared_bytes, cooperative, may_start_early, .. } = configuration;
+        let refused = checked.is_err().then(|| format!("grid {grid:?}, block {block:?}, {shared_bytes} shared bytes"));
+        journal::note_launch(function.kernel.name(), refused);
+        if function.device != device {
+            return Err(because(Status::InvalidHandle, "the kernel was loaded on another device"));
+        }
+        let launch = Launch {
+            card: declared::card(),
+            grid,
+            block,
+            cluster: checked.inspect_err(|_| unread::blame_kernel(function.kernel.name()))?,
+            dynamic_shared_bytes: shared_bytes as u32,
+            cooperative,
+            may_start_early,
+            parameters: parameters(&function.kernel, arguments, extra)?,
+            options: declared::options(),
+        };
+        let declared = declared::memory();
+        // The device's own record will not see this launch's writes.
+        for extent in declared.iter().flat_map(Memory::live) {
+            if matches!(extent.contents, Contents::Uninitialised | Contents::Initialised) {
+                heap().view(device).mark_written(extent.start, extent.bytes);
+            }
+        }
+        Ok(Self { kernel: function.kernel.clone(), device, launch, declared, findings: declared::findings() })
+    }
+
+    fn pointers(&self) -> Vec<u64> {
+        self.launch.parameters.as_chunks().0.iter().map(|&word| u64::from_le_bytes(word)).collect()
+    }
+
+    fn run(&self, memory: impl FnOnce() -> Memory) -> Outcome {
+        let outcome = self.kernel.run(&self.launch, &self.declared.clone().unwrap_or_else(memory));
         print(&outcome.printed);
         if let Some(profile) = &outcome.profile {
             journal::record_profile(profile.clone());
         }
-        inspect(&outcome);
-        declared::add_outcome(&mut lock(&self.findings), outcome);
+        outcome
     }
 
-    fn run_on(&self, device: Device) {
-        let _turn = device.take_turn();
-        self.run(|outcome| {
-            if let Some(fault) = &outcome.fault {
-                journal::record_fault(fault);
-                device.fail(fault.kind.into());
+    /// Any finding but a warning fails the launch, unless that was told to keep going.
+    fn run_on_host_tensors(&self) -> Result {
+        let mut outcome = self.run(|| heap().view(self.device).clone());
+        let first = outcome.survived.iter().position(|found| found.severity != Severity::Warning);
+        if let Some(first) = first.filter(|_| !self.launch.options.keeps_going) {
+            outcome.fault = Some(outcome.survived.remove(first));
+        }
+        let result = outcome.fault.as_ref().map_or(Ok(()), |fault| Err(fault.kind.into()));
+        declared::add_outcome(&mut lock(&self.findings), outcome);
+        result
+    }
+
+    fn run_in_turn(&self, turn: &Turn) -> Result {
+        let _running = self.device.take_turn();
+        let mut outcome = self.run(|| turn.scene.memory_of(self.device));
+        if self.launch.options.checked {
+            order::record(turn, std::mem::take(&mut outcome.footprint), outcome.has_released);
+        }
+        outcome.survived.iter().chain(&outcome.fault).for_each(journal::report);
+        let ending = outcome.fault.as_ref().map(|fault| (Fault::is_limitation(fault), Status::from(fault.kind)));
+        declared::add_outcome(&mut lock(&self.findings), outcome);
+        match ending {
+            Some((true, status)) => {
+                // Later work is not to blame for the results that are missing.
+                let given = self.pointers().into_iter().filter_map(|pointer| turn.scene.allocation_at(pointer));
+                given.for_each(|allocation| turn.scene.mark_written(&Span::line(allocation.start, allocation.bytes)));
+                return Err(status);
             }
-        });
+            Some((false, status)) => self.device.fail(status),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn into_work(self) -> Work {
+        let name = format!("kernel {}", self.kernel.short_name());
+        let label = Arc::new(Label { name, kernel: self.kernel.name().into(), caller: None });
+        let pointers = self.pointers();
+        Work { label, kind: WorkKind::Kernel, pointers, run: Box::new(move |turn| self.run_in_turn(turn)) }
     }
 }
 
-fn memory_for(device: Device) -> Memory {
-    let mut heap = heap();
-    let Some(declared) = declared::memory() else { return heap.view(device).clone() };
-    // The device's own record will not see this launch's writes.
-    for extent in declared.live() {
-        if matches!(extent.contents, Contents::Uninitialised | Contents::Initialised) {
-            heap.view(device).mark_written(extent.start, extent.bytes);
-        }
+/// `cudaKernelNodeParams`, with which the driver's form begins.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct KernelParameters {
+    function: Handle,
+    grid: Dim3,
+    block: Dim3,
+    shared_bytes: u32,
+    arguments: Arguments,
+    extra: Extra,
+}
+
+impl KernelParameters {
+    pub fn work(self) -> Result<Work> {
+        let configuration = Configuration::new(self.grid, self.block, self.shared_bytes.into(), Handle::NULL);
+        Job::new(self.function, configuration, self.arguments, Some(self.extra)).map(Job::into_work)
     }
-    declared
 }
 
 fn launch(function: Handle, configuration: Configuration, arguments: Arguments, extra: Option<Extra>) -> Result {
-    let (device, function) = (Device::current()?, Function::of(function)?);
+    let job = Job::new(function, configuration, arguments, extra)?;
     let stream = queue::resolve(configuration.stream)?;
-    if function.device != device || stream.device != device {
-        return Err(Status::InvalidHandle);
+    if stream.device != job.device {
+        return Err(because(Status::InvalidHandle, "the stream is another device's"));
     }
-    let checked = configuration.check(&function);
-    let Configuration { grid, block, shared_bytes, .. } = configuration;
-    let refused = checked.is_err().then(|| format!("grid {grid:?}, block {block:?}, {shared_bytes} shared bytes"));
-    journal::note_launch(function.kernel.name(), refused);
-    checked?;
-    let launch = Launch {
-        card: declared::card(),
-        grid: configuration.grid,
-        block: configuration.block,
-        cluster: configuration.checked_cluster(&function)?,
-        dynamic_shared_bytes: configuration.shared_bytes as u32,
-        cooperative: configuration.cooperative,
-        may_start_early: false,
-        parameters: parameters(&function.kernel, arguments, extra)?,
-        options: declared::options(),
-    };
-    let job =
-        Job { kernel: function.kernel.clone(), launch, memory: memory_for(device), findings: declared::findings() };
     declared::count(|totals| totals.launches += 1);
     if !declared::has_host_tensors() {
-        return queue::submit(stream, Operation::Work(Arc::new(move || job.run_on(device))));
+        return queue::submit_work(stream, job.into_work());
     }
     let result = Cell::new(Err(Status::Unknown));
-    let keep = |outcome: &Outcome| result.set(outcome.fault.as_ref().map_or(Ok(()), |fault| Err(fault.kind.into())));
-    queue::run_ahead(stream, &|| job.run(keep))?;
+    queue::run_ahead(stream, &|| result.set(job.run_on_host_tensors()))?;
     result.get()
 }
 
@@ -267,6 +354,7 @@ export! {
     fn __cudaPopCallConfiguration(grid: Out<Dim3>, block: Out<Dim3>, shared_bytes: Out<u64>, stream: Out<Handle>) {
         let popped = PENDING.try_with(|pending| pending.borrow_mut().pop());
         let configuration = popped.ok().flatten().ok_or(Status::MissingConfiguration)?;
+        unread::expect_chevron_launch();
         grid.set(Dim3(configuration.grid))?;
         block.set(Dim3(configuration.block))?;
         shared_bytes.set(configuration.shared_bytes)?;

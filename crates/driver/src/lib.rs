@@ -4,8 +4,12 @@
 
 #[macro_use]
 mod export;
+#[macro_use]
+mod lacking;
 
 mod attributes;
+mod blas;
+mod caller;
 mod capture;
 mod context;
 mod copies;
@@ -19,19 +23,31 @@ mod heap;
 mod hooks;
 mod image;
 mod journal;
-mod lacking;
 mod launches;
+mod leaks;
+mod linking;
+mod mapping;
 mod memory;
 mod modules;
 mod nvml;
+mod order;
 mod pointers;
+mod pools;
+mod python;
 mod queue;
+mod registers;
 mod registration;
+mod return_value;
+mod signals;
+mod span;
 mod status;
 mod streams;
 mod tensor_maps;
 #[cfg(test)]
 mod tests;
+mod unread;
+mod virtual_memory;
+mod work;
 
 use std::sync::{
     Mutex, MutexGuard, PoisonError,

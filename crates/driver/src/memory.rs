@@ -2,51 +2,120 @@
 
 use std::sync::Arc;
 
+use lltm_protocol::Access;
+
 use super::{
-    Handle, capture,
+    Handle, caller, capture,
     context::Device,
+    copies::{Extent, Pitched},
     export::is_runtime_call,
+    graphs::Action,
     heap::{self, Block, Kind, heap},
     hooks, journal,
+    mapping,
     pointers::{In, Out},
+    pools,
     queue::{self, Operation},
+    span::Span,
     status::{Result, Status},
+    unread::because,
+    work::{Label, Scene, Work, WorkKind},
 };
 
 const PITCH_ALIGNMENT: u64 = 512;
 
-fn allocate_on(device: Device, address: &Out<u64>, kind: Kind, bytes: u64) -> Result {
+/// A block that is not live yet.
+pub fn reserve(device: Device, kind: Kind, bytes: u64) -> Result<Block> {
+    let caller = caller::here();
+    heap().reserve(device, kind, bytes, caller)
+}
+
+/// Returns whether there is anything to allocate.
+fn begin_allocation(address: &Out<u64>, bytes: u64) -> Result<bool> {
     address.set(0)?;
-    match bytes {
-        0 if is_runtime_call() => Ok(()),
-        0 => Err(Status::InvalidValue),
-        _ => address.set(heap().allocate(device, kind, bytes)?),
-    }
+    if bytes == 0 && !is_runtime_call() { Err(Status::InvalidValue) } else { Ok(bytes > 0) }
 }
 
 fn allocate(address: &Out<u64>, kind: Kind, bytes: u64) -> Result {
     let device = Device::current()?;
     capture::check_unsafe_call()?;
     hooks::before_allocation();
-    allocate_on(device, address, kind, bytes)
+    if begin_allocation(address, bytes)? {
+        let block = reserve(device, kind, bytes)?;
+        heap().show(block);
+        address.set(block.start)?;
+    }
+    Ok(())
 }
 
-fn take(address: u64, kinds: &[Kind]) -> Option<Block> {
-    let mut heap = heap();
-    let block = heap.containing(address).filter(|block| block.start == address && kinds.contains(&block.kind))?;
-    heap.remove(block);
-    Some(block)
+fn block_to_free(address: u64, is_right_kind: fn(Kind) -> bool) -> Result<Block> {
+    let block = heap().usable_at(address);
+    let cause = match block {
+        Some(block) if block.start != address => "the pointer is inside an allocation",
+        Some(block) if is_right_kind(block.kind) => return Ok(block),
+        Some(_) => "that kind of memory is freed by another call",
+        None if mapping::sharing_at(address).is_some() => "the memory has been freed already",
+        None => "CUDA did not allocate that memory",
+    };
+    Err(because(Status::InvalidValue, cause))
 }
 
-fn free(address: u64, kinds: &[Kind]) -> Result {
-    Device::current()?;
+fn is_freed_as_device_memory(kind: Kind) -> bool {
+    matches!(kind, Kind::Device | Kind::Pooled(_) | Kind::Graph | Kind::Managed)
+}
+
+fn hide(block: Block) -> Result {
+    heap().hide(block).then_some(()).ok_or_else(|| because(Status::InvalidValue, "the memory has been freed already"))
+}
+
+fn free(address: u64, is_right_kind: fn(Kind) -> bool) -> Result {
+    let device = Device::current()?;
     if address == 0 {
         return Ok(());
     }
     capture::check_unsafe_call()?;
-    let block = take(address, kinds).ok_or(Status::InvalidValue)?;
+    let block = block_to_free(address, is_right_kind)?;
+    hide(block)?;
     queue::wait_for_device(block.device);
+    if block.kind.is_host_visible() {
+        queue::wait_for_device(device);
+    }
     block.release();
+    Ok(())
+}
+
+/// For the order of operations, allocating and freeing write the whole block.
+fn as_write(name: &str, block: Block, then: fn(Block)) -> Operation {
+    let spans = vec![(Span::line(block.start, block.bytes), Access::Write)];
+    let work = Work::declared(Label::of_call(name), WorkKind::Fill, spans, move |_| {
+        then(block);
+        Ok(())
+    });
+    Operation::Work(Arc::new(work), Scene::now(&[]))
+}
+
+pub fn ordered_allocation(block: Block) -> Result<Operation> {
+    if !heap().show(block) {
+        return Err(because(Status::InvalidValue, "what the graph allocated when it last ran has not been freed"));
+    }
+    Ok(as_write("cudaMallocAsync", block, |_| ()))
+}
+
+pub fn ordered_free(block: Block) -> Result<Operation> {
+    let operation = as_write("cudaFreeAsync", block, Block::release);
+    hide(block).map(|()| operation)
+}
+
+/// With no pool, it is the present one of the stream's device.
+fn allocate_in_order(address: &Out<u64>, bytes: u64, pool: Option<Handle>, stream: Handle) -> Result {
+    let stream = queue::resolve(stream)?;
+    let pool = pool.unwrap_or_else(|| pools::current(stream.device));
+    let kind = if queue::is_capturing(stream) { Kind::Graph } else { Kind::Pooled(pool) };
+    if begin_allocation(address, bytes)? {
+        let block = reserve(pools::device_of(pool)?, kind, bytes)?;
+        queue::submit(stream, Action::Allocate(block))?;
+        address.set(block.start)?;
+    }
     Ok(())
 }
 
@@ -69,7 +138,7 @@ struct PointerAttributes {
 }
 
 fn attributes_of(address: u64) -> PointerAttributes {
-    let Some(block) = heap().containing(address) else {
+    let Some(block) = heap().usable_at(address) else {
         return PointerAttributes {
             memory_type: MemoryType::Unregistered,
             device: -2,
@@ -78,15 +147,15 @@ fn attributes_of(address: u64) -> PointerAttributes {
         };
     };
     let (memory_type, host_pointer) = match block.kind {
-        Kind::Device | Kind::Variable => (MemoryType::Device, 0),
         Kind::Managed => (MemoryType::Managed, address),
         Kind::Pinned | Kind::Registered => (MemoryType::Host, address),
+        _ => (MemoryType::Device, 0),
     };
     PointerAttributes { memory_type, device: block.device.index() as i32, device_pointer: address, host_pointer }
 }
 
 fn pointer_attribute(value: &Out<u8>, number: u32, address: u64) -> Result {
-    let block = heap().containing(address).ok_or(Status::InvalidValue)?;
+    let block = heap().usable_at(address).ok_or(Status::InvalidValue)?;
     // SAFETY: each attribute has a documented type, of four bytes or eight.
     let (narrow, wide) = unsafe { (value.element::<u32>(0), value.element::<u64>(0)) };
     match number {
@@ -115,6 +184,14 @@ export! {
         allocate(&address, Kind::Device, row_bytes.saturating_mul(height))
     }
 
+    fn cudaMalloc3D(memory: Out<Pitched>, extent: Extent) {
+        let [width, height, depth] = extent.0;
+        let pitch = width.checked_next_multiple_of(PITCH_ALIGNMENT).ok_or(Status::OutOfMemory)?;
+        memory.set(Pitched { start: 0, pitch, width, height })?;
+        // SAFETY: the address is its first field.
+        allocate(&unsafe { memory.element(0) }, Kind::Device, pitch.saturating_mul(height).saturating_mul(depth))
+    }
+
     fn cudaMallocManaged | cuMemAllocManaged(address: Out<u64>, bytes: u64) {
         allocate(&address, Kind::Managed, bytes)
     }
@@ -124,11 +201,11 @@ export! {
     }
 
     fn cudaFree | cuMemFree_v2(address: u64) {
-        free(address, &[Kind::Device, Kind::Managed])
+        free(address, is_freed_as_device_memory)
     }
 
     fn cudaFreeHost | cuMemFreeHost(address: u64) {
-        free(address, &[Kind::Pinned])
+        free(address, |kind| kind == Kind::Pinned)
     }
 
     fn cudaHostRegister | cuMemHostRegister_v2(start: u64, bytes: u64) {
@@ -144,13 +221,22 @@ export! {
 
     fn cudaHostUnregister | cuMemHostUnregister(start: u64) {
         Device::current()?;
-        take(start, &[Kind::Registered]).map(|block| queue::wait_for_device(block.device)).ok_or(Status::NotRegistered)
+        let block = block_to_free(start, |kind| kind == Kind::Registered).map_err(|_| Status::NotRegistered)?;
+        queue::wait_for_device(block.device);
+        block.release();
+        Ok(())
     }
 
     fn cudaHostGetDevicePointer | cuMemHostGetDevicePointer_v2(found: Out<u64>, address: u64) {
         Device::current()?;
-        heap().containing(address).filter(|block| block.kind.is_host_memory()).ok_or(Status::InvalidValue)?;
+        heap().usable_at(address).filter(|block| block.kind.is_host_memory()).ok_or(Status::InvalidValue)?;
         found.set(address)
+    }
+
+    fn cudaHostGetFlags | cuMemHostGetFlags(flags: Out<u32>, address: u64) {
+        const MAPPED: u32 = 2;
+        heap().usable_at(address).filter(|block| block.kind.is_host_memory()).ok_or(Status::InvalidValue)?;
+        flags.set(MAPPED)
     }
 
     fn cudaMemGetInfo | cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) {
@@ -162,7 +248,7 @@ export! {
 
     fn cuMemGetAddressRange_v2(start: Out<u64>, bytes: Out<u64>, address: u64) {
         Device::current()?;
-        let block = heap().containing(address).ok_or(Status::NotFound)?;
+        let block = heap().usable_at(address).ok_or(Status::NotFound)?;
         start.set_if_wanted(block.start);
         bytes.set_if_wanted(block.bytes);
         Ok(())
@@ -192,7 +278,7 @@ export! {
     fn cudaMemAdvise | cudaMemAdvise_v2 | cudaMemPrefetchAsync | cudaMemPrefetchAsync_ptsz | cudaMemPrefetchAsync_v2
         | cudaMemPrefetchAsync_v2_ptsz | cuMemAdvise_v2 | cuMemPrefetchAsync_v2(address: u64) {
         Device::current()?;
-        heap().containing(address).filter(|block| block.kind == Kind::Managed).map(drop).ok_or(Status::InvalidValue)
+        heap().usable_at(address).filter(|block| block.kind == Kind::Managed).map(drop).ok_or(Status::InvalidValue)
     }
 }
 
@@ -200,7 +286,11 @@ export! {
     also "_ptsz";
 
     fn cudaMallocAsync | cuMemAllocAsync(address: Out<u64>, bytes: u64, stream: Handle) {
-        allocate_on(queue::resolve(stream)?.device, &address, Kind::Device, bytes)
+        allocate_in_order(&address, bytes, None, stream)
+    }
+
+    fn cudaMallocFromPoolAsync | cuMemAllocFromPoolAsync(address: Out<u64>, bytes: u64, pool: Handle, stream: Handle) {
+        allocate_in_order(&address, bytes, Some(pool), stream)
     }
 
     fn cudaFreeAsync | cuMemFreeAsync(address: u64, stream: Handle) {
@@ -208,7 +298,10 @@ export! {
         if address == 0 {
             return Ok(());
         }
-        let block = take(address, &[Kind::Device]).ok_or(Status::InvalidValue)?;
-        queue::submit(stream, Operation::Work(Arc::new(move || block.release())))
+        let block = block_to_free(address, |kind| matches!(kind, Kind::Device | Kind::Pooled(_) | Kind::Graph))?;
+        if queue::is_capturing(stream) && block.kind != Kind::Graph {
+            return Err(because(Status::InvalidValue, "a graph can free only what a graph has allocated"));
+        }
+        queue::submit(stream, Action::Free(block))
     }
 }

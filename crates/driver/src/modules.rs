@@ -15,17 +15,20 @@ use super::{
     Handle,
     context::Device,
     declared,
+    export::current_call,
     functions::Function,
     heap::{Block, Kind, heap},
-    image::{self, Unusable},
+    image::{self, Code, Unusable},
     journal, lock,
     pointers::{In, Out},
     queue,
     status::{Result, Status},
+    unread::because,
 };
 
 struct Loaded {
     module: Arc<Module>,
+    code: Arc<Code>,
     device: Device,
     functions: BTreeMap<String, Handle>,
     /// Those whose addresses the program has asked for.
@@ -35,16 +38,17 @@ struct Loaded {
 static MODULES: Mutex<BTreeMap<Handle, Loaded>> = Mutex::new(BTreeMap::new());
 static FUNCTIONS: Mutex<BTreeMap<Handle, Arc<Function>>> = Mutex::new(BTreeMap::new());
 
-/// `subject` is what a report calls the image.
-pub fn load(image: &[u8], device: Device, subject: &str) -> Result<Handle> {
+/// `parts` are those that the image was linked from, and `subject` is what a report calls it.
+pub fn code_of(image: &[u8], parts: &[Vec<u8>], subject: &str) -> Result<Code> {
     let architecture = declared::card().architecture;
-    let mut ptx = image::ptx_in(image, architecture).map_err(|cause| match cause {
+    image::linked_code_in(image, parts, architecture).map_err(|cause| match cause {
         Unusable::Damaged => Status::InvalidImage,
         Unusable::OtherArchitecture => {
+            let cause = format!("{subject} has no code for sm_{architecture}; see --arch");
             if !declared::has_host_tensors() {
-                journal::say_once(&format!("warning: {subject} has no code for sm_{architecture}; see --arch"));
+                journal::say_once(&format!("note: {cause}"));
             }
-            Status::NoBinary
+            because(Status::NoBinary, cause)
         }
         Unusable::NoPtx => {
             let remedy = format!(
@@ -55,13 +59,15 @@ pub fn load(image: &[u8], device: Device, subject: &str) -> Result<Handle> {
                 format!("{subject} has machine code and no PTX; {remedy}"),
             ))
         }
-    })?;
-    if image::is_cubin(image) {
-        ptx = image::ptx_from_triton(image, &ptx).unwrap_or(ptx);
-    }
-    let module = Arc::new(Module::parse(&ptx).map_err(journal::refuse)?);
+    })
+}
+
+pub fn load(code: Code, device: Device) -> Result<Handle> {
+    let module = if code.is_linked { Module::link(&code.texts) } else { Module::parse(&code.texts[0]) };
+    let module = Arc::new(module.map_err(journal::refuse)?);
+    let loaded = Loaded { module, code: Arc::new(code), device, functions: BTreeMap::new(), variables: Vec::new() };
     let handle = Handle::new();
-    lock(&MODULES).insert(handle, Loaded { module, device, functions: BTreeMap::new(), variables: Vec::new() });
+    lock(&MODULES).insert(handle, loaded);
     Ok(handle)
 }
 
@@ -98,7 +104,8 @@ pub fn function_named(module: Handle, name: &str) -> Result<Handle> {
     }
     let kernel = loaded.module.kernel(name).ok_or(Status::NotFound)?.map_err(journal::refuse)?;
     let handle = Handle::new();
-    lock(&FUNCTIONS).insert(handle, Arc::new(Function::new(kernel, loaded.device, loaded.module.architecture())));
+    let function = Function::new(kernel, loaded.device, loaded.module.architecture(), loaded.code.clone());
+    lock(&FUNCTIONS).insert(handle, Arc::new(function));
     loaded.functions.insert(name.into(), handle);
     Ok(handle)
 }
@@ -120,35 +127,62 @@ pub fn variable(module: Handle, name: &str) -> Result<Range<u64>> {
     Ok(range)
 }
 
-fn load_now(module: &Out<Handle>, image: &[u8], subject: &str) -> Result {
-    let device = Device::current()?;
+/// A library needs no context, but it is loaded here on one device only.
+fn device_for_call() -> Result<Device> {
+    if current_call().starts_with("cuLibrary") { Device::current_or_first() } else { Device::current() }
+}
+
+fn load_now(module: &Out<Handle>, image: &[u8], parts: &[Vec<u8>], subject: &str) -> Result {
+    let device = device_for_call()?;
     // As on a card, where loading may wait for the work that is queued.
-    queue::wait_for_device(device);
-    module.set(load(image, device, subject)?)
+    queue::drain_device(device);
+    module.set(load(code_of(image, parts, subject)?, device)?)
+}
+
+/// Gives the file's bytes and its name.
+pub fn read_file(path: In<u8>) -> Result<(Vec<u8>, String)> {
+    let path = OsStr::from_bytes(path.c_string()?.to_bytes());
+    Ok((std::fs::read(path).map_err(|_| Status::FileNotFound)?, path.to_string_lossy().into()))
 }
 
 export! {
-    fn cuModuleLoad(module: Out<Handle>, path: In<u8>) {
-        let path = OsStr::from_bytes(path.c_string()?.to_bytes());
-        load_now(&module, &std::fs::read(path).map_err(|_| Status::FileNotFound)?, &path.to_string_lossy())
+    fn cuModuleLoad | cuLibraryLoadFromFile | cudaLibraryLoadFromFile(module: Out<Handle>, path: In<u8>) {
+        let (image, name) = read_file(path)?;
+        load_now(&module, &image, &[], &name)
     }
 
-    fn cuModuleLoadData | cuModuleLoadDataEx | cuModuleLoadFatBinary(module: Out<Handle>, image: In<u8>) {
-        load_now(&module, &image::bytes_at(image)?, "a loaded module")
+    fn cuModuleLoadData | cuModuleLoadDataEx | cuModuleLoadFatBinary | cuLibraryLoadData | cudaLibraryLoadData(
+        module: Out<Handle>, image: In<u8>,
+    ) {
+        load_now(&module, &image::bytes_at(image)?, &image::linked_parts(image)?, "a loaded module")
     }
 
-    fn cuModuleUnload(module: Handle) {
-        Device::bound()?;
+    fn cuModuleUnload | cuLibraryUnload | cudaLibraryUnload(module: Handle) {
         unload(module)
     }
 
-    fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: In<u8>) {
-        Device::current()?;
+    fn cuLibraryGetModule(module: Out<Handle>, library: Handle) {
+        module.set(Some(library).filter(|&library| is_loaded(library)).ok_or(Status::InvalidHandle)?)
+    }
+
+    fn cuKernelGetFunction(found: Out<Handle>, kernel: Handle) {
+        if function(kernel).ok_or(Status::InvalidHandle)?.device != Device::current()? {
+            return Err(journal::unsupported("a library's kernel on a second device"));
+        }
+        found.set(kernel)
+    }
+
+    fn cuModuleGetFunction | cuLibraryGetKernel | cudaLibraryGetKernel(
+        function: Out<Handle>, module: Handle, name: In<u8>,
+    ) {
+        device_for_call()?;
         function.set(function_named(module, name.text()?)?)
     }
 
-    fn cuModuleGetGlobal_v2(address: Out<u64>, bytes: Out<u64>, module: Handle, name: In<u8>) {
-        Device::current()?;
+    fn cuModuleGetGlobal_v2 | cuLibraryGetGlobal | cudaLibraryGetGlobal | cuLibraryGetManaged | cudaLibraryGetManaged(
+        address: Out<u64>, bytes: Out<u64>, module: Handle, name: In<u8>,
+    ) {
+        device_for_call()?;
         let range = variable(module, name.text()?)?;
         address.set_if_wanted(range.start);
         bytes.set_if_wanted(range.end - range.start);

@@ -17,6 +17,7 @@ use super::{
 enum Refusal {
     Uninitialised = 1,
     InvalidArgument = 2,
+    NotSupported = 3,
     NotFound = 6,
 }
 
@@ -139,4 +140,20 @@ export_nvml! {
     fn nvmlDeviceGetCurrentClocksEventReasons(device: DeviceHandle, mask: Out<u64>) {
         reasons(&device, &mask)
     }
+}
+
+macro_rules! sensors {
+    ($($name:ident)*) => {
+        export_nvml! {$(
+            fn $name(device: DeviceHandle) {
+                device.index().and(Err(Refusal::NotSupported))
+            }
+        )*}
+    };
+}
+
+// A card may lack these sensors too, so programs expect the refusal.
+sensors! {
+    nvmlDeviceGetFanSpeed nvmlDeviceGetPowerManagementLimit nvmlDeviceGetPowerUsage nvmlDeviceGetSamples
+    nvmlDeviceGetTemperature nvmlDeviceGetTemperatureThreshold nvmlDeviceGetUtilizationRates
 }

@@ -82,6 +82,17 @@ impl<T: Copy> In<T> {
         In(self.0.cast())
     }
 
+    /// The pointer that is so many elements further on.
+    pub fn after(&self, count: usize) -> Self {
+        Self(self.0.wrapping_add(count))
+    }
+
+    /// # Safety
+    /// The call must be one that may write there.
+    pub unsafe fn writable(&self) -> Out<T> {
+        Out(self.0.cast_mut())
+    }
+
     pub fn address(&self) -> usize {
         self.0 as usize
     }

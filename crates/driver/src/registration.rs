@@ -57,7 +57,8 @@ fn module_of(symbol: Symbol, device: Device) -> Result<Handle> {
     let mut registry = lock(&REGISTRY);
     let binary = registry.binaries.get_mut(&symbol.binary).ok_or(Status::InvalidHandle)?;
     if binary.modules.get(&device).is_none_or(|&module| !modules::is_loaded(module)) {
-        binary.modules.insert(device, modules::load(&image::bytes_at(image)?, device, &subject)?);
+        let code = modules::code_of(&image::bytes_at(image)?, &image::linked_parts(image)?, &subject)?;
+        binary.modules.insert(device, modules::load(code, device)?);
     }
     Ok(binary.modules[&device])
 }

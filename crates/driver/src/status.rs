@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 
 use lltm_protocol::FaultKind;
 
-use super::pointers::Out;
+use super::{export::is_runtime_call, pointers::Out};
 
 pub type Result<T = ()> = std::result::Result<T, Status>;
 
@@ -33,7 +33,8 @@ macro_rules! statuses {
 statuses! {
     InvalidValue = 1, c"cudaErrorInvalidValue", c"CUDA_ERROR_INVALID_VALUE", c"invalid argument";
     OutOfMemory = 2, c"cudaErrorMemoryAllocation", c"CUDA_ERROR_OUT_OF_MEMORY", c"out of memory";
-    NotInitialised = 3, c"cudaErrorInitializationError", c"CUDA_ERROR_NOT_INITIALIZED", c"cuInit has not been called";
+    NotInitialised = 3, c"cudaErrorInitializationError", c"CUDA_ERROR_NOT_INITIALIZED",
+        c"initialization error: cuInit has not been called, or was called before a fork";
     InvalidConfiguration = 9, c"cudaErrorInvalidConfiguration", c"CUDA_ERROR_INVALID_VALUE",
         c"invalid configuration argument";
     InvalidPitch = 12, c"cudaErrorInvalidPitchValue", c"CUDA_ERROR_INVALID_VALUE", c"invalid pitch";
@@ -48,8 +49,6 @@ statuses! {
     InvalidContext = 201, c"cudaErrorDeviceUninitialized", c"CUDA_ERROR_INVALID_CONTEXT", c"invalid device context";
     NoBinary = 209, c"cudaErrorNoKernelImageForDevice", c"CUDA_ERROR_NO_BINARY_FOR_GPU",
         c"no kernel image suits this device";
-    NoPeerAccess = 217, c"cudaErrorPeerAccessUnsupported", c"CUDA_ERROR_PEER_ACCESS_UNSUPPORTED",
-        c"these devices have no peer access";
     InvalidPtx = 218, c"cudaErrorInvalidPtx", c"CUDA_ERROR_INVALID_PTX", c"the PTX cannot be read";
     FileNotFound = 301, c"cudaErrorFileNotFound", c"CUDA_ERROR_FILE_NOT_FOUND", c"file not found";
     InvalidHandle = 400, c"cudaErrorInvalidResourceHandle", c"CUDA_ERROR_INVALID_HANDLE", c"invalid resource handle";
@@ -58,7 +57,13 @@ statuses! {
     NotReady = 600, c"cudaErrorNotReady", c"CUDA_ERROR_NOT_READY", c"device not ready";
     IllegalAddress = 700, c"cudaErrorIllegalAddress", c"CUDA_ERROR_ILLEGAL_ADDRESS",
         c"a kernel made an illegal memory access";
+    OutOfResources = 701, c"cudaErrorLaunchOutOfResources", c"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES",
+        c"too many resources requested for launch";
     LaunchTimeout = 702, c"cudaErrorLaunchTimeout", c"CUDA_ERROR_LAUNCH_TIMEOUT", c"a kernel did not end";
+    PeerAccessEnabled = 704, c"cudaErrorPeerAccessAlreadyEnabled", c"CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED",
+        c"peer access is already enabled";
+    PeerAccessNotEnabled = 705, c"cudaErrorPeerAccessNotEnabled", c"CUDA_ERROR_PEER_ACCESS_NOT_ENABLED",
+        c"peer access has not been enabled";
     Assertion = 710, c"cudaErrorAssert", c"CUDA_ERROR_ASSERT", c"device-side assert triggered";
     AlreadyRegistered = 712, c"cudaErrorHostMemoryAlreadyRegistered", c"CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED",
         c"the memory is already registered";
@@ -88,15 +93,36 @@ statuses! {
         c"the event was last recorded in a capture";
     CaptureWrongThread = 908, c"cudaErrorStreamCaptureWrongThread", c"CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD",
         c"the capture began in another thread";
+    GraphUpdateFailed = 910, c"cudaErrorGraphExecUpdateFailure", c"CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE",
+        c"the instantiated graph cannot be updated in that way";
     InvalidClusterSize = 912, c"cudaErrorInvalidClusterSize", c"CUDA_ERROR_INVALID_CLUSTER_SIZE",
         c"invalid cluster size";
     Unknown = 999, c"cudaErrorUnknown", c"CUDA_ERROR_UNKNOWN", c"unknown error";
 }
 
+impl Status {
+    pub fn name(self) -> &'static str {
+        let name = |words: Words| if is_runtime_call() { words.runtime_name } else { words.driver_name };
+        words(self as u32).and_then(|words| name(words).to_str().ok()).unwrap_or_default()
+    }
+
+    pub fn description(self) -> &'static str {
+        words(self as u32).and_then(|words| words.description.to_str().ok()).unwrap_or_default()
+    }
+
+    /// Whether a card refuses the call too, whatever the state of its device.
+    pub fn is_programming_error(self) -> bool {
+        use Status::*;
+        matches!(self, InvalidValue | NotInitialised | InvalidConfiguration | InvalidPitch | InvalidSymbol)
+            || matches!(self, InvalidDirection | InvalidFunction | NoBinary | InvalidHandle | InvalidContext)
+            || matches!(self, OutOfResources | CooperativeLaunchTooLarge | InvalidClusterSize | CaptureImplicit)
+    }
+}
+
 impl From<FaultKind> for Status {
     fn from(kind: FaultKind) -> Self {
         match kind {
-            FaultKind::IllegalAddress => Self::IllegalAddress,
+            FaultKind::IllegalAddress | FaultKind::UseAfterFree => Self::IllegalAddress,
             FaultKind::Misaligned => Self::Misaligned,
             FaultKind::Assertion => Self::Assertion,
             FaultKind::Deadlock | FaultKind::TimeLimit => Self::LaunchTimeout,

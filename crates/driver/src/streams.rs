@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::{
     Handle,
     context::Device,
+    graphs::Action,
     pointers::Out,
-    queue::{self, Operation, Role, scheduler},
+    queue::{self, Role, scheduler},
     status::{Result, Status},
 };
 
@@ -77,13 +78,25 @@ export! {
         ordinal.set(queue::find(stream)?.device.index() as i32)
     }
 
+    // Windows of the L2 cache and policies for waiting change no result.
+    fn cudaStreamSetAttribute | cuStreamSetAttribute | cudaStreamCopyAttributes | cuStreamCopyAttributes(
+        stream: Handle,
+    ) {
+        queue::resolve(stream).map(drop)
+    }
+
+    // Managed memory is open to all streams and to the host at once.
+    fn cudaStreamAttachMemAsync | cuStreamAttachMemAsync(stream: Handle) {
+        queue::resolve(stream).map(drop)
+    }
+
     fn cuStreamGetCtx(stream: Handle, context: Out<usize>) {
         context.set(queue::find(stream)?.device.context())
     }
 
     fn cudaLaunchHostFunc | cuLaunchHostFunc(stream: Handle, function: Option<extern "C" fn(usize)>, data: usize) {
         let function = function.ok_or(Status::InvalidValue)?;
-        queue::submit(queue::resolve(stream)?, Operation::HostFunction(Arc::new(move || function(data))))
+        queue::submit(queue::resolve(stream)?, Action::HostFunction(Arc::new(move || function(data))))
     }
 
     fn cudaStreamAddCallback | cuStreamAddCallback(
@@ -93,6 +106,6 @@ export! {
         let callback = callback.ok_or(Status::InvalidValue)?;
         scheduler().forbid_capture(stream)?;
         let call = move || callback(handle, stream.device.healthy().err().map_or(0, |status| status as u32), data);
-        queue::submit(stream, Operation::HostFunction(Arc::new(call)))
+        queue::submit(stream, Action::HostFunction(Arc::new(call)))
     }
 }

@@ -8,7 +8,7 @@ use lltm_protocol::{
 };
 
 use super::{
-    image::{Unusable, ptx_in},
+    image::{Unusable, code_in},
     status::Status,
 };
 
@@ -114,15 +114,15 @@ fn a_damaged_fatbin_is_an_error() {
         fatbin[offset..offset + 4].copy_from_slice(&(value as u32).to_le_bytes());
     }
     fatbin.extend(INCREMENT.bytes());
-    assert_eq!(ptx_in(&fatbin, 90).as_deref(), Ok(INCREMENT));
-    assert_eq!(ptx_in(&fatbin, 75), Err(Unusable::OtherArchitecture));
+    assert_eq!(code_in(&fatbin, 90).unwrap().texts, [INCREMENT]);
+    assert_eq!(code_in(&fatbin, 75), Err(Unusable::OtherArchitecture));
     for length in 0..fatbin.len() {
-        assert_eq!(ptx_in(&fatbin[..length], 90), Err(Unusable::Damaged), "cut to {length} bytes");
+        assert_eq!(code_in(&fatbin[..length], 90), Err(Unusable::Damaged), "cut to {length} bytes");
     }
     // The entry's two sizes, and its flags of compression.
     for (offset, byte) in [(20, 0), (23, 0xff), (31, 0xff), (57, 0x80)] {
         let mut damaged = fatbin.clone();
         damaged[offset] = byte;
-        assert_eq!(ptx_in(&damaged, 90), Err(Unusable::Damaged), "byte {offset}");
+        assert_eq!(code_in(&damaged, 90), Err(Unusable::Damaged), "byte {offset}");
     }
 }

@@ -23,9 +23,8 @@ using c10::DispatchKey;
 
 // They launch no kernel. Views are left alone too.
 const std::set<std::string_view> LEFT_ALONE = {
-    "aten::empty", "aten::empty_strided", "aten::resize_", "aten::set_", "aten::record_stream", "aten::is_set_to",
-    "aten::_local_scalar_dense", "aten::_efficientzerotensor", "aten::_fused_sdp_choice", "aten::_use_cudnn_ctc_loss",
-    "aten::_use_miopen_ctc_loss",
+    "aten::resize_", "aten::set_", "aten::record_stream", "aten::is_set_to", "aten::_local_scalar_dense",
+    "aten::_efficientzerotensor", "aten::_fused_sdp_choice", "aten::_use_cudnn_ctc_loss", "aten::_use_miopen_ctc_loss",
 };
 
 bool is_view(const c10::FunctionSchema& schema) {

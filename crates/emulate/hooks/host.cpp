@@ -1,7 +1,8 @@
-// Runs an operation's CPU kernel on CUDA tensors. Device memory is host memory, so each is passed as a CPU tensor
-// over the same bytes, and only new results are copied.
+// Runs an operation's CPU kernel on CUDA tensors. Device memory has a twin that the host may touch, so each is
+// passed as a CPU tensor over that, and only new results are copied.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cuda/EmptyTensor.h>
@@ -9,6 +10,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/hash.h>
+
+#include <map>
 
 #include "virtual_gpu.h"
 
@@ -45,7 +48,7 @@ Tensor host_tensor(const Tensor& like, c10::Storage storage, int64_t offset) {
 
 // A kernel that resizes it moves it to memory of the CPU's.
 c10::Storage host_storage(const c10::Storage& device, bool is_written) {
-  void* data = is_written ? device.mutable_data() : const_cast<void*>(device.data());
+  void* data = emulator->twin_of(is_written ? device.mutable_data() : device.data());
   return {c10::Storage::use_byte_size_t(), device.nbytes(), c10::DataPtr(data, at::kCPU), c10::GetCPUAllocator(), true};
 }
 
@@ -53,23 +56,54 @@ Tensor host_alias(const Tensor& device) {
   return host_tensor(device, host_storage(device.storage(), true), device.storage_offset());
 }
 
+bool has_twin(const Tensor& host) { return emulator->twin_of(host.storage().data()) != host.storage().data(); }
+
+// The host's own view of pinned memory is closed while a copy may be using it. The alias keeps the memory.
+Tensor pinned_alias(const Tensor& pinned) {
+  const auto release = [](void* kept) { delete static_cast<c10::Storage*>(kept); };
+  c10::DataPtr data(emulator->twin_of(pinned.storage().data()), new c10::Storage(pinned.storage()), release, at::kCPU);
+  return host_tensor(pinned, {c10::Storage::use_byte_size_t(), pinned.storage().nbytes(), std::move(data)}, pinned.storage_offset());
+}
+
+// The tensors that some work touches. They must outlive it, and keep their shapes.
+class Uses {
+ public:
+  explicit Uses(const c10::OperatorHandle& op) : name(op.operator_name().name.c_str()) {}
+
+  void add(const Tensor& tensor, bool is_written, bool reaches_host = false) {
+    if (tensor.layout() != at::kStrided || tensor.numel() == 0 || !tensor.has_storage()) return;
+    const auto* start = static_cast<const char*>(tensor.storage().data()) + tensor.storage_offset() * tensor.itemsize();
+    tensors.push_back({start, tensor.itemsize(), size_t(tensor.dim()), tensor.sizes().data(), tensor.strides().data(),
+                       is_written, reaches_host});
+  }
+
+  const LltmOperation* described() { return &(operation = {name, tensors.data(), tensors.size()}); }
+
+ private:
+  const char* name;
+  c10::SmallVector<LltmTensorUse, 6> tensors;
+  LltmOperation operation;
+};
+
 // New device memory is free only in its stream's order: work that another thread has queued may still use it.
-void copy_span_in_order(const Tensor& device, const Tensor& host) {
+void copy_span_in_order(const c10::OperatorHandle& op, const Tensor& device, const Tensor& host) {
   struct Copy {
     Tensor to, from;
   };
   auto copy = std::make_unique<Copy>(Copy{host_alias(device), host});
   const auto run = [](void* data) { copy_span(static_cast<Copy*>(data)->to, static_cast<Copy*>(data)->from); };
   const cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
+  Uses uses(op);
+  uses.add(device, true);
   bool ran = false;
-  C10_CUDA_CHECK(cudaError_t(emulator->run_if_idle(stream, run, copy.get(), &ran)));
+  C10_CUDA_CHECK(cudaError_t(emulator->run_if_idle(stream, uses.described(), run, copy.get(), &ran)));
   if (ran) return;
   const auto run_later = [](void* data) -> const char* {
     copy_span(static_cast<Copy*>(data)->to, static_cast<Copy*>(data)->from);
     return nullptr;
   };
   const auto release = [](void* data) { delete static_cast<Copy*>(data); };
-  C10_CUDA_CHECK(cudaError_t(emulator->submit(stream, run_later, release, copy.release())));
+  C10_CUDA_CHECK(cudaError_t(emulator->submit(stream, uses.described(), run_later, release, copy.release())));
 }
 
 // Replaces each tensor in the value, which may be a list.
@@ -98,11 +132,55 @@ struct Randomness {
   at::PhiloxCudaState state;
 
   at::Generator generator() const {
-    const uint64_t seed = state.captured_ ? *state.seed_.ptr : state.seed_.val;
-    const uint64_t offset = state.captured_ ? *state.offset_.ptr + state.offset_intragraph_ : state.offset_.val;
+    const auto read = [](const void* on_device) { return *static_cast<uint64_t*>(emulator->twin_of(on_device)); };
+    const uint64_t seed = state.captured_ ? read(state.seed_.ptr) : state.seed_.val;
+    const uint64_t offset = state.captured_ ? read(state.offset_.ptr) + state.offset_intragraph_ : state.offset_.val;
     return at::detail::createCPUGenerator(c10::twang_mix64(c10::twang_mix64(seed) + offset));
   }
 };
+
+// The operations that a card sums in f32 and the CPU in 16 bits, with how many of their results have the inputs' type.
+const std::map<std::string_view, size_t> WIDENED = {
+    {"aten::_adaptive_avg_pool2d", 1},       {"aten::_embedding_bag_dense_backward", 1},
+    {"aten::embedding_dense_backward", 1},   {"aten::native_batch_norm_backward", 3},
+    {"aten::native_group_norm_backward", 3}, {"aten::native_layer_norm", 1},
+    {"aten::native_layer_norm_backward", 3}, {"aten::nll_loss2d_backward", 1},
+    {"aten::nll_loss2d_forward", 2},         {"aten::nll_loss_backward", 1},
+    {"aten::nll_loss_forward", 2},
+};
+
+// Runs the CPU kernel, in f32 where a card would.
+void run_kernel(const c10::OperatorHandle& op, Stack& stack) {
+  const c10::DispatchKeySet cpu(c10::DispatchKey::CPU);
+  const auto is_narrow = [](const IValue& value) {
+    return value.isTensor() && value.toTensor().defined() && at::isReducedFloatingType(value.toTensor().scalar_type());
+  };
+  const auto widened = is_narrow(stack.empty() ? IValue() : stack[0]) ? WIDENED.find(op.operator_name().name) : WIDENED.end();
+  if (widened == WIDENED.end() || op.schema().is_mutable()) return op.redispatchBoxed(cpu, &stack);
+  const at::ScalarType narrow = stack[0].toTensor().scalar_type();
+  size_t narrowed = widened->second;
+  // The gradients of a norm's f32 weights stay in f32.
+  const auto weight = op.schema().argumentIndexWithName("weight");
+  if (narrowed == 3 && weight && stack[*weight].isTensor() && stack[*weight].toTensor().defined() && !is_narrow(stack[*weight])) {
+    narrowed = 1;
+  }
+  for (IValue& argument : stack) {
+    if (is_narrow(argument)) argument = argument.toTensor().to(at::kFloat);
+  }
+  op.redispatchBoxed(cpu, &stack);
+  for (size_t index = 0; index < narrowed; ++index) {
+    stack[index] = map_tensors(stack[index], [&](const Tensor& result) { return result.to(narrow); });
+  }
+}
+
+// These touch only the part of their first tensor that their indices choose, so it is left out of the order's checks.
+bool is_indexed(std::string_view name) {
+  return name.starts_with("aten::index") || name.starts_with("aten::_index_put") || name.starts_with("aten::scatter") ||
+         name.starts_with("aten::_embedding_bag") || name == "aten::gather" || name == "aten::take" || name == "aten::put_";
+}
+
+// Who waits for an operation.
+enum class Waiter { NOBODY, EMULATOR, HOST };
 
 // The CPU kernel with its arguments. It owns no device memory, just as a launch does not.
 struct HostCall {
@@ -113,7 +191,7 @@ struct HostCall {
   void run(Stack& arguments) const {
     if (randomness) arguments[randomness->argument] = randomness->generator();
     const PlainDispatch plain;
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &arguments);
+    run_kernel(op, arguments);
   }
 };
 
@@ -188,16 +266,17 @@ class Call {
     return has_mask;
   }
 
-  void run(c10::Device device, bool must_wait) {
+  void run(c10::Device device, Waiter waiter) {
     const c10::cuda::CUDAGuard guard(device);
     const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     draw_randomness();
-    if (must_wait) stream.synchronize();
+    if (depends_on_data()) waiter = Waiter::HOST;
     HostCall call = prepare(std::nullopt);
     while (!run_if_idle(stream, call)) {
-      if (!must_wait && !depends_on_data()) return submit(stream);
-      stream.synchronize();
+      if (waiter == Waiter::NOBODY) return submit(stream);
+      C10_CUDA_CHECK(cudaError_t(emulator->drain(stream.stream())));
     }
+    if (waiter == Waiter::HOST) stream.synchronize();
     deliver(call.stack, nullptr);
   }
 
@@ -206,6 +285,19 @@ class Call {
     Tensor device, host;
     bool is_written;
   };
+
+  bool is_copy() const { return op.operator_name().name == "aten::copy_"; }
+
+  Uses uses_of_arguments() const {
+    Uses uses(op);
+    const bool is_download = is_copy() && !arguments[0].toTensor().is_cuda();
+    for (size_t index = is_indexed(op.operator_name().name); index < arguments.size(); ++index) {
+      visit_tensors(arguments[index], [&](const Tensor& tensor) {
+        if (tensor.is_cuda() || is_copy()) uses.add(tensor, is_written(parameters[index]), is_download && index == 1);
+      });
+    }
+    return uses;
+  }
 
   void draw_randomness() {
     for (size_t index = 0; index < parameters.size(); ++index) {
@@ -242,6 +334,7 @@ class Call {
     for (size_t index = 0; index < arguments.size(); ++index) {
       const bool written = is_written(parameters[index]);
       const auto on_host = [&](const Tensor& tensor) {
+        if (!tensor.is_cuda() && is_copy() && has_twin(tensor)) return value ? stand_in(tensor, *value) : pinned_alias(tensor);
         if (!tensor.is_cuda()) return value && written ? stand_in(tensor, *value) : tensor;
         const auto same = std::ranges::find_if(pairs, [&](const Pair& pair) { return pair.device.is_same(tensor); });
         if (same != pairs.end()) {
@@ -256,7 +349,7 @@ class Call {
     return call;
   }
 
-  static bool run_if_idle(c10::cuda::CUDAStream stream, HostCall& call) {
+  bool run_if_idle(c10::cuda::CUDAStream stream, HostCall& call) const {
     struct Attempt {
       HostCall& call;
       std::exception_ptr error;
@@ -270,7 +363,7 @@ class Call {
       }
     };
     bool ran = false;
-    C10_CUDA_CHECK(cudaError_t(emulator->run_if_idle(stream.stream(), work, &attempt, &ran)));
+    C10_CUDA_CHECK(cudaError_t(emulator->run_if_idle(stream.stream(), uses_of_arguments().described(), work, &attempt, &ran)));
     if (attempt.error) std::rethrow_exception(attempt.error);
     return ran;
   }
@@ -296,7 +389,7 @@ class Call {
     // A launch takes the values of scalars and indices with it. Pinned memory is read when the work runs.
     for (IValue& argument : arguments) {
       argument = map_tensors(argument, [&](const Tensor& tensor) {
-        if (tensor.is_cuda() || op.operator_name().name == "aten::copy_") return tensor;
+        if (tensor.is_cuda() || is_copy()) return tensor;
         const PlainDispatch plain;
         const Tensor kept = tensor.clone();
         if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) kept.unsafeGetTensorImpl()->set_wrapped_number(true);
@@ -305,7 +398,9 @@ class Call {
     }
     auto* later = new LaterCall{prepare(std::nullopt), std::move(destinations), {}};
     const auto release = [](void* data) { delete static_cast<LaterCall*>(data); };
-    C10_CUDA_CHECK(cudaError_t(emulator->submit(stream.stream(), LaterCall::run, release, later)));
+    Uses uses = uses_of_arguments();
+    for (const Tensor& result : new_results) uses.add(result, true);
+    C10_CUDA_CHECK(cudaError_t(emulator->submit(stream.stream(), uses.described(), LaterCall::run, release, later)));
   }
 
   static void take_shape(const Tensor& device, const Tensor& host) {
@@ -319,7 +414,7 @@ class Call {
     if (device.numel() > 0) emulator->mark_written(device.const_data_ptr(), span_bytes(device));
   }
 
-  Tensor result_on_device(const Tensor& host, std::vector<Tensor>* destinations) const {
+  Tensor result_on_device(const Tensor& host, std::vector<Tensor>* destinations) {
     const auto pair = std::ranges::find_if(pairs, [&](const Pair& pair) { return pair.host.is_same(host); });
     if (pair != pairs.end()) {
       if (destinations) destinations->emplace_back();
@@ -331,8 +426,9 @@ class Call {
     const Tensor device = at::detail::empty_strided_cuda(host.sizes(), host.strides(), host.scalar_type(), at::kCUDA);
     if (destinations) {
       destinations->push_back(host_alias(device));
+      new_results.push_back(device);
     } else {
-      copy_span_in_order(device, host.is_conj() || host.is_neg() ? host.resolve_conj().resolve_neg() : host);
+      copy_span_in_order(op, device, host.is_conj() || host.is_neg() ? host.resolve_conj().resolve_neg() : host);
     }
     mark_written(device);
     return device;
@@ -344,10 +440,10 @@ class Call {
       if (!pair.is_written) continue;
       const bool has_moved = pair.host.numel() > 0 && pair.host.storage().data() != pair.device.storage().data();
       take_shape(pair.device, pair.host);
-      if (has_moved && !destinations) copy_span_in_order(pair.device, pair.host);
+      if (has_moved && !destinations) copy_span_in_order(op, pair.device, pair.host);
       mark_written(pair.device);
     }
-    if (op.operator_name().name == "aten::copy_") {
+    if (is_copy()) {
       if (destinations) destinations->emplace_back();
       return stack.push_back(arguments[0]);
     }
@@ -361,14 +457,16 @@ class Call {
   Stack& stack;
   Stack arguments;
   c10::SmallVector<Pair, 6> pairs;
+  std::vector<Tensor> new_results;
   std::optional<Randomness> randomness;
+  const PythonLine line;
 };
 
 }  // namespace
 
 void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   Call call(op, *stack);
-  call.run(call.common_device(), false);
+  call.run(call.common_device(), Waiter::NOBODY);
 }
 
 void copy_on_host(const c10::OperatorHandle& op, Stack* stack) {
@@ -379,14 +477,21 @@ void copy_on_host(const c10::OperatorHandle& op, Stack* stack) {
     // The usual kernel fills with zeros, or explains what is wrong.
     return op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   }
-  bool must_wait = false;
-  if (to.is_cuda() != from.is_cuda()) {
-    must_wait = !non_blocking || !(to.is_cuda() ? from : to).is_pinned();
-  } else if (to.device() != from.device()) {
+  const c10::Device device = (to.is_cuda() ? to : from).device();
+  if (to.is_cuda() == from.is_cuda()) {
+    if (to.device() == from.device()) return Call(op, *stack).run(device, Waiter::NOBODY);
     c10::cuda::getCurrentCUDAStream(from.get_device()).synchronize();
-    must_wait = true;
+    return Call(op, *stack).run(device, Waiter::HOST);
   }
-  Call(op, *stack).run((to.is_cuda() ? to : from).device(), must_wait);
+  const Tensor& host = to.is_cuda() ? from : to;
+  if (!non_blocking || !host.is_pinned()) {
+    // A card takes a pageable source's bytes with it, and need not wait.
+    return Call(op, *stack).run(device, non_blocking && to.is_cuda() ? Waiter::EMULATOR : Waiter::HOST);
+  }
+  Call(op, *stack).run(device, Waiter::NOBODY);
+  // As libtorch's own copy does, so that the memory is not handed out again before the copy has ended.
+  const c10::DataPtr& memory = host.storage().data_ptr();
+  at::getHostAllocator(at::kCUDA)->record_event(memory.get(), memory.get_context(), c10::cuda::getCurrentCUDAStream(device.index()));
 }
 
 }  // namespace lltm

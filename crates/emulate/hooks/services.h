@@ -4,12 +4,38 @@
 
 extern "C" {
 
+// A tensor that an operation reads or writes. Its strides are in elements.
+struct LltmTensorUse {
+  const void* start;
+  unsigned long element_bytes;
+  unsigned long dimensions;
+  const long* sizes;
+  const long* strides;
+  bool is_written;
+  bool reaches_host;
+};
+
+// What reports call some work, and what it touches.
+struct LltmOperation {
+  const char* name;
+  const LltmTensorUse* tensors;
+  unsigned long tensor_count;
+};
+
 struct LltmEmulatorServices {
   // Runs the work now, and sets `ran`, unless the stream is busy or capturing.
-  unsigned (*run_if_idle)(void* stream, void (*work)(void*), void* data, bool* ran);
+  unsigned (*run_if_idle)(void* stream, const LltmOperation*, void (*work)(void*), void* data, bool* ran);
   // Queues or captures the work, which may run many times. `release` is called once, even on an error. Work that
   // fails returns a message, and that is a fault of the device.
-  unsigned (*submit)(void* stream, const char* (*work)(void*), void (*release)(void*), void* data);
+  unsigned (*submit)(void* stream, const LltmOperation*, const char* (*work)(void*), void (*release)(void*), void* data);
+  // Waits for the stream where a card would not, so it does not count as synchronising.
+  unsigned (*drain)(void* stream);
+  // Where the hooks may touch the bytes of device or pinned memory. Any other address is its own twin.
+  void* (*twin_of)(const void* address);
+  // Makes the present Python line that of the thread's next work and allocations. If it returns true, the line must
+  // be forgotten later. It takes the interpreter's lock.
+  bool (*note_python_line)();
+  void (*forget_python_line)();
   void (*mark_written)(const void* start, unsigned long bytes);
   // An allocator takes over a whole block. Kernels may then use only the parts that it has handed out.
   void (*take_over)(unsigned long start);

@@ -1,7 +1,11 @@
 // Operations that libtorch has for CUDA alone, or that behave differently there, written in its other operations.
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_native.h>
+#include <ATen/ops/empty_strided_native.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "virtual_gpu.h"
@@ -89,6 +93,77 @@ Tensor addmm_as(const Tensor& added, const Tensor& left, const Tensor& right, at
   return added.to(type).addmm(left.to(type), right.to(type), beta, alpha);
 }
 
+Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> type, std::optional<at::Layout> layout,
+             std::optional<at::Device> device, std::optional<bool> is_pinned, std::optional<at::MemoryFormat> format) {
+  const PythonLine line;
+  return at::native::empty_cuda(sizes, type, layout, device, is_pinned, format);
+}
+
+Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::optional<at::ScalarType> type,
+                     std::optional<at::Layout> layout, std::optional<at::Device> device, std::optional<bool> is_pinned) {
+  const PythonLine line;
+  return at::native::empty_strided_cuda(sizes, strides, type, layout, device, is_pinned);
+}
+
+// The arguments of flash or memory-efficient attention, or of their backward passes, which the CPU's flash attention does.
+class Attention {
+ public:
+  Attention(const c10::OperatorHandle& op, Stack& stack)
+      : schema(op.schema()), stack(stack), arguments(torch::jit::pop(stack, schema.arguments().size())) {
+    if (get("dropout_p").toDouble() != 0) refuse(schema.name() + " with dropout");
+  }
+
+  void forward() {
+    const Tensor query = tensor("query");
+    const auto [output, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
+        query, tensor("key"), tensor("value"), 0, get("is_causal").toBool(), bias(), get("scale").toOptional<double>());
+    torch::jit::push(stack, output, logsumexp.contiguous());
+    // The rest is for dropout and for sequences of different lengths.
+    for (const c10::Argument& result : c10::ArrayRef(schema.returns()).slice(2)) {
+      if (result.name().starts_with("max_")) {
+        stack.push_back(tensor(result.name() == "max_q" ? "query" : "key").size(2));
+      } else if (result.name().starts_with("cum_seq")) {
+        stack.push_back(Tensor());
+      } else if (result.name() == "debug_attn_mask") {
+        stack.push_back(query.new_empty({0}));
+      } else {
+        const at::ScalarType type = result.name().starts_with("philox") ? at::kLong : at::kUInt64;
+        stack.push_back(result.name() == "rng_state" ? query.new_empty({2}, type) : query.new_empty({}, type));
+      }
+    }
+  }
+
+  void backward() {
+    const bool has_bias_result = schema.returns().size() == 4;
+    if (has_bias_result && bias() && get("grad_input_mask").toBoolList()[3]) refuse(schema.name() + " for the gradient of a bias");
+    const auto [d_query, d_key, d_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
+        arguments[0].toTensor(), tensor("query"), tensor("key"), tensor("value"), tensor("out"), tensor("logsumexp"), 0,
+        get("is_causal").toBool(), bias(), get("scale").toOptional<double>());
+    torch::jit::push(stack, d_query, d_key, d_value);
+    if (has_bias_result) stack.push_back(Tensor());
+  }
+
+ private:
+  c10::IValue get(const char* name) const {
+    const auto index = schema.argumentIndexWithName(name);
+    return index ? arguments[*index] : c10::IValue();
+  }
+
+  Tensor tensor(const char* name) const { return get(name).toTensor(); }
+
+  Optional bias() const {
+    const Optional given = get("attn_bias").toOptional<Tensor>();
+    return is_given(given) ? given : std::nullopt;
+  }
+
+  const c10::FunctionSchema& schema;
+  Stack& stack;
+  const Stack arguments;
+};
+
+void attention(const c10::OperatorHandle& op, Stack* stack) { Attention(op, *stack).forward(); }
+void attention_backward(const c10::OperatorHandle& op, Stack* stack) { Attention(op, *stack).backward(); }
+
 // Only CUDA's softmax can widen half precision as it goes.
 void softmax(const c10::OperatorHandle& op, Stack* stack) {
   c10::IValue &input = torch::jit::peek(*stack, 0, 3), &half_to_float = stack->back();
@@ -128,6 +203,15 @@ std::vector<std::string> register_special_cases(torch::Library& library) {
   for (const char* name : {"_softmax", "_log_softmax"}) add(name, CppFunction::makeFromBoxedFunction<softmax>());
   for (const char* name : {"_softmax_backward_data", "_log_softmax_backward_data"}) {
     add(name, CppFunction::makeFromBoxedFunction<softmax_backward>());
+  }
+  add("empty.memory_format", &empty);
+  add("empty_strided", &empty_strided);
+  for (const char* name : {"_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention"}) {
+    add(name, CppFunction::makeFromBoxedFunction<attention>());
+    add((std::string(name) + "_backward").c_str(), CppFunction::makeFromBoxedFunction<attention_backward>());
+  }
+  for (const char* name : {"_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention_for_cpu_backward"}) {
+    add(name, CppFunction::makeFromBoxedFunction<run_on_host>());
   }
   add("_thnn_fused_lstm_cell", &lstm_cell);
   add("_thnn_fused_lstm_cell_backward_impl", &lstm_cell_backward);

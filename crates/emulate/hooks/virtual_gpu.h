@@ -10,6 +10,19 @@ namespace lltm {
 
 extern const LltmEmulatorServices* emulator;
 
+// While one lives, reports give the Python line at which it was made.
+class PythonLine {
+ public:
+  PythonLine() : is_outermost(emulator->note_python_line()) {}
+  PythonLine(const PythonLine&) = delete;
+  ~PythonLine() {
+    if (is_outermost) emulator->forget_python_line();
+  }
+
+ private:
+  const bool is_outermost;
+};
+
 // Runs the CPU kernel on the device's memory, in the order of the current stream.
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 void copy_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);

@@ -5,7 +5,7 @@ use std::{
     ffi::{OsStr, OsString},
     io::{self, ErrorKind, Write},
     os::unix::{ffi::OsStrExt, process::ExitStatusExt},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Command, ExitCode, ExitStatus},
     time::Duration,
 };
@@ -19,7 +19,10 @@ use signal_hook::{
     iterator::{SignalsInfo, exfiltrator::WithRawSiginfo},
 };
 
-use crate::{Card, Error, Journal, KnownTools, Options, Result, Settings, card, journal, prepare};
+use crate::{
+    Card, Error, Journal, KnownTools, Options, Result, Settings, card, control::IgnoreRule,
+    environment::prepare_ignoring, journal, summary::Summary,
+};
 
 /// How long a signal may wait to be passed on, if another thread has handled it.
 const SIGNAL_DELAY: Duration = Duration::from_millis(100);
@@ -29,7 +32,7 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// The flags and the command.
 #[derive(clap::Args)]
-#[command(after_help = "The exit code is the command's; but 1 if a kernel had a fault, 2 if a kernel or call is not \
+#[command(after_help = "The exit code is the command's; but 1 if there was a fault, 2 if a kernel or call is not \
                   supported, and 3 if this machine lacks something that is needed.")]
 pub struct Args {
     /// The card whose limits apply: sm_75, sm_80, sm_86, sm_87, sm_89 or sm_90
@@ -44,6 +47,18 @@ pub struct Args {
     /// Write exact counts of what each kernel and source line did
     #[arg(long, value_name = "FILE.json")]
     profile: Option<PathBuf>,
+    /// Write the findings as data
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Count warnings as faults
+    #[arg(long)]
+    strict: bool,
+    /// Leave out a kind of finding, in all kernels or in those that match a glob; may be repeated
+    #[arg(long, value_name = "KIND[@KERNEL]")]
+    ignore: Vec<IgnoreRule>,
+    /// Cores for the executor; results and findings do not depend on it [default: all]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
     /// CPU seconds after which one launch counts as hung
     #[arg(long, value_name = "SECONDS", default_value_t = Options::default().time_limit, value_parser = positive)]
     time_limit: f64,
@@ -70,18 +85,26 @@ fn possible_inputs(command: &[OsString]) -> Vec<PathBuf> {
     inputs
 }
 
+fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    Ok(files::write_atomically(path, |file| {
+        serde_json::to_writer_pretty(&mut *file, value).map_err(Into::into).and(writeln!(file))
+    })?)
+}
+
 /// Runs the command, and gives its exit code unless the virtual GPU found something.
 pub fn run(args: Args, tools: KnownTools) -> Result<ExitCode> {
     let inputs = possible_inputs(&args.command);
-    files::check_outputs(args.profile.as_deref().as_slice(), &Vec::from_iter(inputs.iter().map(PathBuf::as_path)))?;
+    let outputs: Vec<&Path> = args.profile.iter().chain(&args.json).map(PathBuf::as_path).collect();
+    files::check_outputs(&outputs, &Vec::from_iter(inputs.iter().map(PathBuf::as_path)))?;
     let checked = !args.unchecked;
     let profiled = args.profile.is_some();
-    let options = Options { checked, profiled, time_limit: args.time_limit, ..Options::default() };
+    let threads = args.threads.map_or(0, usize::from);
+    let options = Options { checked, profiled, threads, time_limit: args.time_limit, ..Options::default() };
     let settings = Settings { card: args.arch, devices: args.devices.into(), options, tools };
     let folder = lltm_system::scratch::ScratchFolder::new("emulate");
     let folder = folder.map_err(|cause| journal::no_room(&env::temp_dir(), cause))?;
     let mut command = Command::new(&args.command[0]);
-    prepare(command.args(&args.command[1..]), &settings, folder.path())?;
+    prepare_ignoring(command.args(&args.command[1..]), &settings, folder.path(), &args.ignore)?;
 
     let Card { model, architecture, .. } = args.arch;
     note(&format!("the GPU is an emulated {model} (sm_{architecture}); times measured on it are not a GPU's"));
@@ -90,19 +113,12 @@ pub fn run(args: Args, tools: KnownTools) -> Result<ExitCode> {
         if cause.kind() == ErrorKind::NotFound { Error::Unavailable(text) } else { Error::Invalid(text) }
     })?;
 
-    let Journal { faults, profile, .. } = Journal::read(folder.path())?;
-    if let Some(path) = &args.profile {
-        files::write_atomically(path, |file| {
-            serde_json::to_writer_pretty(&mut *file, &profile).map_err(Into::into).and(writeln!(file))
-        })?;
-    }
-    // The command may have hidden its stderr, so the cause is named again.
-    let headline = |message: &str| message.lines().next().unwrap_or_default().to_owned();
-    if let Some(fault) = faults.iter().find(|fault| !fault.is_limitation()) {
-        return Err(Error::Failed(format!("a kernel had a fault: {}", headline(&fault.message))));
-    } else if let Some(limitation) = faults.first() {
-        return Err(Error::Invalid(format!("not supported by the emulator: {}", headline(&limitation.message))));
-    }
+    let journal = Journal::read(folder.path())?;
+    let summary = Summary::new(&journal, args.strict);
+    let _ = io::stderr().write_all(summary.text().as_bytes());
+    args.profile.iter().try_for_each(|path| write_json(path, &journal.profile))?;
+    args.json.iter().try_for_each(|path| write_json(path, &summary.stored()))?;
+    summary.verdict()?;
     // A shell gives a signal the same code.
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
 }

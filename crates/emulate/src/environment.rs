@@ -12,7 +12,7 @@ use std::{
 
 use lltm_protocol::{
     Card, Options,
-    control::{Hooks, SESSION_VARIABLE, Session},
+    control::{Hooks, IgnoreRule, SESSION_VARIABLE, Session},
 };
 use lltm_system::files;
 use rustix::fs::{StatVfsMountFlags, statvfs};
@@ -34,7 +34,7 @@ const HOOK_SOURCES: [(&str, &str); 6] = [
     ("virtual_gpu.h", include_str!("../hooks/virtual_gpu.h")),
 ];
 /// The other names by which programs look for the library.
-const ALIASES: [&str; 2] = ["libcuda.so", "libnvidia-ml.so.1"];
+const ALIASES: [&str; 3] = ["libcuda.so", "libnvidia-ml.so", "libnvidia-ml.so.1"];
 const CACHE: &str = "virtual-gpu";
 
 /// The virtual GPU that a command gets.
@@ -117,6 +117,16 @@ fn preload(command: &mut Command, library: &Path) {
 
 /// Makes the command, and its children, run on a virtual GPU that reports to the folder `journal`.
 pub fn prepare(command: &mut Command, settings: &Settings, journal: &Path) -> Result<()> {
+    prepare_ignoring(command, settings, journal, &[])
+}
+
+/// As [`prepare`], but the findings that a rule matches are counted without being printed.
+pub(crate) fn prepare_ignoring(
+    command: &mut Command,
+    settings: &Settings,
+    journal: &Path,
+    ignored: &[IgnoreRule],
+) -> Result<()> {
     let folder = folder_for("driver", &[LIBRARY])?;
     let library = folder.join(DRIVER_NAME);
     unpack(&library, LIBRARY)?;
@@ -124,13 +134,16 @@ pub fn prepare(command: &mut Command, settings: &Settings, journal: &Path) -> Re
     check_loadable(&library)?;
 
     journal::create(journal)?;
-    let toolkit = toolkit::prepare(command, settings.card, &settings.tools)?;
+    let toolkit = toolkit::prepare(command, settings.card, &settings.tools, &library)?;
     let cuda_headers = toolkit.as_ref().map(|toolkit| toolkit.headers.clone());
     let session = Session {
         architecture: settings.card.architecture,
         devices: settings.devices,
         options: settings.options,
         journal: std::path::absolute(journal).map_err(|cause| Error::file(journal, cause))?,
+        assembler: toolkit.as_ref().map(|toolkit| toolkit.assembler.clone()),
+        registers: folder_for("registers", &[])?,
+        ignored: ignored.into(),
         hooks: Hooks { sources: unpack_hook_sources()?, cuda_headers },
     };
     command.env(SESSION_VARIABLE, serde_json::to_string(&session).map_err(|cause| Error::file(&folder, cause))?);

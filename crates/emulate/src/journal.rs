@@ -3,12 +3,14 @@
 use std::{
     fs::{self, File},
     path::Path,
+    sync::atomic::Ordering::Relaxed,
 };
 
 use lltm_protocol::{
-    Fault, Profile,
+    Fault, Profile, Severity,
     journal::{
-        ENTRIES_FILE, ENTRIES_FILE_BYTES, Entry, Header, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION, SETUP_FILE,
+        ENTRIES_FILE, ENTRIES_FILE_BYTES, Entry, Finding, Header, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION,
+        SETUP_FILE,
     },
 };
 
@@ -17,8 +19,12 @@ use crate::{Error, Result};
 /// What the processes of one session have left in its journal.
 #[derive(Debug, Default)]
 pub struct Journal {
-    /// In the order in which they were found.
+    /// In the order in which they were found. Each is there once, with its count in all processes.
+    pub findings: Vec<Finding>,
+    /// Those of them that are neither warnings nor ignored.
     pub faults: Vec<Fault>,
+    /// How many more there were, for which the journal had no room.
+    pub lost: u64,
     /// Summed over the processes.
     pub profile: Profile,
     /// Each different one, once for each process.
@@ -36,7 +42,7 @@ pub(crate) fn no_room(folder: &Path, cause: std::io::Error) -> Error {
 }
 
 impl Journal {
-    /// Unless it holds a kernel's fault, a journal that is incomplete or that names a missing tool is an error.
+    /// Unless it holds a fault, a journal that is incomplete or that names a missing tool is an error.
     pub fn read(folder: &Path) -> Result<Self> {
         let unreadable = |cause: &dyn std::fmt::Display| {
             Error::Invalid(format!("not judged: the findings in {} cannot be read: {cause}", folder.display()))
@@ -44,16 +50,19 @@ impl Journal {
         let file = fs::read(folder.join(ENTRIES_FILE)).map_err(|cause| unreadable(&cause))?;
         let whole = Header::split(&file).filter(|_| file.len() == ENTRIES_FILE_BYTES);
         let (header, lines) = whole.ok_or_else(|| unreadable(&"their file has been changed"))?;
-        let entries: Vec<Entry> =
-            lines.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect();
-        if !entries.iter().any(Entry::is_kernel_fault) {
-            check_complete(header, &entries)?;
+        let numbered = lines.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok());
+        let counted = |(number, entry): (usize, Entry)| Some((entry, header.counts.get(number)?.load(Relaxed)));
+        let entries: Vec<(Entry, u64)> = numbered.filter_map(counted).collect();
+        let findings = merged(&entries);
+        let lost = header.entries.load(Relaxed).saturating_sub(entries.len() as u64);
+        if !findings.iter().any(Finding::is_fault) {
+            check_complete(&header, &entries, lost)?;
         }
-        let faults =
-            entries.into_iter().filter_map(|entry| if let Entry::Fault(fault) = entry { Some(fault) } else { None });
+        let is_counted = |finding: &&Finding| !finding.is_ignored && finding.fault.severity != Severity::Warning;
+        let faults = findings.iter().filter(is_counted).map(|finding| finding.fault.clone()).collect();
         let launches = fs::read_to_string(folder.join(LAUNCHES_FILE)).unwrap_or_default();
         let launches = launches.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-        Ok(Self { faults: faults.collect(), profile: read_profile(folder)?, launches })
+        Ok(Self { findings, faults, lost, profile: read_profile(folder)?, launches })
     }
 
     /// Whether a process is waiting for PyTorch's hooks to be compiled. That time must not count towards a hang.
@@ -62,18 +71,33 @@ impl Journal {
     }
 }
 
-fn check_complete(header: Header, entries: &[Entry]) -> Result<()> {
-    if header.kernel_faults.into_inner() > 0 {
-        return Err(Error::Failed("a kernel had a fault, which is described only on its program's stderr".into()));
+fn merged(entries: &[(Entry, u64)]) -> Vec<Finding> {
+    let mut findings: Vec<Finding> = Vec::new();
+    // A forked child may withdraw what its parent withdraws too.
+    for (entry, count) in entries.iter().filter(|(_, count)| count.cast_signed() > 0) {
+        let Entry::Finding(finding) = entry else { continue };
+        match findings.iter_mut().find(|known| known.fault.is_same_defect(&finding.fault)) {
+            Some(known) => known.fault.count = known.fault.count.saturating_add(*count),
+            None => {
+                findings.push(Finding { fault: Fault { count: *count, ..finding.fault.clone() }, ..finding.clone() })
+            }
+        }
     }
-    for entry in entries {
+    findings
+}
+
+fn check_complete(header: &Header, entries: &[(Entry, u64)], lost: u64) -> Result<()> {
+    if lost > 0 && header.faults.load(Relaxed) > 0 {
+        return Err(Error::Failed("there was a fault, which is described only on its program's stderr".into()));
+    }
+    for (entry, _) in entries {
         match entry {
-            Entry::Fault(_) => {}
+            Entry::Finding(_) => {}
             Entry::Unavailable(message) => return Err(Error::Unavailable(message.clone())),
             Entry::ProfileLost(cause) => return Err(Error::Invalid(format!("the profile is incomplete: {cause}"))),
         }
     }
-    if entries.is_empty() && header.entries.into_inner() > 0 {
+    if lost > 0 {
         return Err(Error::Invalid("not judged: a finding is described only on its program's stderr".into()));
     }
     Ok(())

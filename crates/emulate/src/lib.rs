@@ -5,6 +5,8 @@ mod cli;
 mod environment;
 mod error;
 mod journal;
+#[cfg(feature = "cli")]
+mod summary;
 mod toolkit;
 
 #[cfg(feature = "cli")]
@@ -14,7 +16,7 @@ pub use error::{Error, Result};
 pub use journal::Journal;
 pub use lltm_protocol::{
     Approximation, Card, Counters, Fault, FaultKind, KernelProfile, Launch, LineProfile, Options, Outcome, Profile,
-    Sample, control,
+    Sample, Severity, control, journal::Finding,
 };
 pub use toolkit::KnownTools;
 

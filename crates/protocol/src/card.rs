@@ -18,6 +18,9 @@ pub struct Card {
 }
 
 impl Card {
+    /// Those of one multiprocessor, all of which one block may use.
+    pub const REGISTERS: u32 = 64 << 10;
+
     /// Turing.
     pub const T4: Self = Self::new(75, "T4", 40, 1024, 16, 64);
     /// Ampere.
@@ -67,10 +70,19 @@ impl Card {
         self.shared_bytes_per_multiprocessor - self.reserved_shared_bytes()
     }
 
-    /// Blocks that fit on one multiprocessor together. Registers are not counted, since PTX does not fix their number.
+    /// Warps that fit in one multiprocessor's registers. Each has whole units of one of its four register files.
+    pub fn resident_warps(registers_per_thread: u32) -> u32 {
+        const UNIT: u32 = 256;
+        const FILES: u32 = 4;
+        Self::REGISTERS / FILES / registers_per_thread.max(1).saturating_mul(32).next_multiple_of(UNIT) * FILES
+    }
+
+    /// Blocks that fit on one multiprocessor together, if their registers do.
     pub fn resident_blocks(self, threads: u32, shared_bytes: u32) -> u32 {
         let by_threads = self.threads_per_multiprocessor / threads.max(1).next_multiple_of(32);
-        let footprint = shared_bytes.saturating_add(self.reserved_shared_bytes()).max(1);
+        let unit = if self.architecture >= 80 { 128 } else { 256 };
+        let footprint =
+            shared_bytes.saturating_add(self.reserved_shared_bytes()).clamp(1, 1 << 30).next_multiple_of(unit);
         by_threads.min(self.shared_bytes_per_multiprocessor / footprint).min(self.blocks_per_multiprocessor)
     }
 }

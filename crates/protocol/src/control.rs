@@ -1,11 +1,12 @@
 //! What the virtual GPU and the program that uses it say to each other.
 
-use std::{ffi::c_char, path::PathBuf};
+use std::{ffi::c_char, path::PathBuf, str::FromStr};
 
+use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    fault::Fault,
+    fault::{Fault, FaultKind},
     launch::{Approximation, Options},
     profile::Profile,
 };
@@ -29,8 +30,43 @@ pub struct Session {
     pub options: Options,
     /// The folder in which each process leaves its faults and counts.
     pub journal: PathBuf,
+    /// The toolkit's ptxas, which counts a kernel's registers.
+    pub assembler: Option<PathBuf>,
+    /// The folder in which those counts are kept.
+    pub registers: PathBuf,
+    /// The findings that are to be left out.
+    pub ignored: Vec<IgnoreRule>,
     /// For a process that loads libtorch.
     pub hooks: Hooks,
+}
+
+/// One `--ignore KIND[@KERNEL]`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct IgnoreRule {
+    /// The kind of finding.
+    pub kind: FaultKind,
+    /// A glob for the kernel's name.
+    pub kernel: Option<String>,
+}
+
+impl IgnoreRule {
+    /// The glob may match the kernel's whole name, or the part before its template arguments.
+    pub fn matches(&self, fault: &Fault) -> bool {
+        let whole = fault.kernel.as_str();
+        let plain = whole.split(['<', '(']).next().unwrap_or(whole);
+        let fits = |glob: &String| Pattern::new(glob).is_ok_and(|glob| glob.matches(whole) || glob.matches(plain));
+        self.kind == fault.kind && self.kernel.as_ref().is_none_or(fits)
+    }
+}
+
+impl FromStr for IgnoreRule {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, kernel) = text.split_once('@').map_or((text, None), |(kind, kernel)| (kind, Some(kernel)));
+        kernel.map(Pattern::new).transpose().map_err(|cause| cause.to_string())?;
+        Ok(Self { kind: kind.parse()?, kernel: kernel.map(Into::into) })
+    }
 }
 
 /// What is needed to compile the library that does libtorch's device work, whose kernels have no PTX.

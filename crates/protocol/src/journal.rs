@@ -2,18 +2,20 @@
 //!
 //! [`ENTRIES_FILE`] has its full size from the start, and each process maps it before it runs a kernel. Reporting
 //! then needs no disk space, descriptor or permission. The file is a [`Header`], and then a line of JSON for each
-//! [`Entry`]. An entry is counted before it is written, so the reader knows of one that did not fit or was cut short.
+//! [`Entry`] with its number. An entry is counted before it is written, so the reader knows of one that did not fit or was cut short.
 
-use std::sync::atomic::AtomicU64;
+use std::{fmt, sync::atomic::AtomicU64};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
+use crate::{Fault, FaultKind, Severity};
 
 /// The file of entries.
 pub const ENTRIES_FILE: &str = "entries";
 /// Its size.
-pub const ENTRIES_FILE_BYTES: usize = 256 << 10;
+pub const ENTRIES_FILE_BYTES: usize = 1 << 20;
+/// The most entries that it holds.
+pub const MOST_ENTRIES: usize = 1024;
 /// The file on which a process holds a shared lock while it waits for the hooks.
 pub const SETUP_FILE: &str = "setup";
 /// The extension of the files that each hold a `KernelProfile`. Their names sort by age.
@@ -39,36 +41,67 @@ pub struct Header {
     pub claimed_bytes: AtomicU64,
     /// All entries, written or not.
     pub entries: AtomicU64,
-    /// Those of them that are a kernel's fault.
-    pub kernel_faults: AtomicU64,
+    /// How often a fault has happened, that has been neither withdrawn nor ignored.
+    pub faults: AtomicU64,
+    /// How often each entry has happened, by its number. One that has been withdrawn is back at zero.
+    pub counts: [AtomicU64; MOST_ENTRIES],
 }
 
 impl Header {
     /// Splits the file's bytes into its header and its lines.
     pub fn split(file: &[u8]) -> Option<(Self, &[u8])> {
         let (header, lines) = file.split_at_checked(size_of::<Self>())?;
-        let (&[claimed_bytes, entries, kernel_faults], _) = header.as_chunks() else { return None };
+        let (&[claimed_bytes, entries, faults], counts) = header.as_chunks().0.split_first_chunk()?;
         let word = |bytes| AtomicU64::new(u64::from_ne_bytes(bytes));
-        let header =
-            Self { claimed_bytes: word(claimed_bytes), entries: word(entries), kernel_faults: word(kernel_faults) };
-        Some((header, lines))
+        let counts = std::array::from_fn(|index| word(counts[index]));
+        Some((Self { claimed_bytes: word(claimed_bytes), entries: word(entries), faults: word(faults), counts }, lines))
+    }
+}
+
+/// What one process has found.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Finding {
+    /// As it first happened.
+    pub fault: Fault,
+    /// pytest's current test at that time.
+    pub test: Option<String>,
+    /// Whether an `--ignore` matches it.
+    pub is_ignored: bool,
+}
+
+impl Finding {
+    /// Whether it counts in [`Header::faults`].
+    pub fn is_fault(&self) -> bool {
+        self.fault.severity == Severity::Fault && !self.is_ignored
+    }
+
+    /// What it is, as a report's first words say.
+    pub fn heading(&self) -> &'static str {
+        let is_kernels = !self.fault.kernel.is_empty() && self.fault.kind != FaultKind::UnreadError;
+        match self.fault.severity {
+            Severity::Warning => "warning",
+            Severity::NotJudged if self.fault.kind == FaultKind::Limit => "not judged",
+            Severity::NotJudged => "not supported",
+            Severity::Fault if is_kernels => "kernel fault",
+            Severity::Fault => "fault",
+        }
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "{}: {}", self.heading(), self.fault)?;
+        self.test.as_ref().map_or(Ok(()), |test| write!(out, "\n  during {test}"))
     }
 }
 
 /// One report.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Entry {
-    /// A kernel's fault, or something that the emulator lacks.
-    Fault(Fault),
+    /// A defect of the program, or something that the emulator lacks.
+    Finding(Finding),
     /// What a process needed and did not find on this machine, with the remedy.
     Unavailable(String),
     /// Why a kernel's counts could not be saved.
     ProfileLost(String),
-}
-
-impl Entry {
-    /// Whether it counts in [`Header::kernel_faults`].
-    pub fn is_kernel_fault(&self) -> bool {
-        matches!(self, Self::Fault(fault) if !fault.is_limitation())
-    }
 }

@@ -14,7 +14,22 @@ fn run(flags: &str, modules: &str, arguments: &str, code: i32, phrases: &[&str])
 
 #[test]
 fn libtorchs_operations_streams_and_graphs_behave_as_on_a_card() {
-    run("--devices 2", "torch", "tests/python/emulate_torch.py", 0, &["\nOK"]);
+    run("--strict --devices 2", "torch", "tests/python/emulate_torch.py", 0, &["\nOK"]);
+}
+
+#[test]
+fn missing_waits_and_stale_graphs_are_found_with_their_python_lines() {
+    let phrases = [
+        "summary: 4 faults, 1 warning",
+        "call record_stream",
+        "in aten::cos on the default stream, at emulate_order.py:18",
+        "the memory was allocated at emulate_order.py:15",
+        "read by the host after the write by aten::copy_",
+        "freed after the graph was made\n  in aten::exp",
+        "128 of the 256 bytes that are copied to the host were never written",
+    ];
+    run("", "torch", "tests/python/emulate_order.py", 1, &phrases);
+    run("--strict", "torch", "tests/python/emulate_order.py fixed", 0, &[]);
 }
 
 #[test]

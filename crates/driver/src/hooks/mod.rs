@@ -1,43 +1,25 @@
-//! Loads the hooks into a process that has libtorch's CUDA half. Their `services.h` is the other side.
+//! Loads the hooks into a process that has libtorch's CUDA half.
 
 mod compile;
+mod services;
 
 use std::{
     ffi::{CStr, CString, OsStr, c_char, c_void},
     os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
     sync::{
-        Arc, OnceLock,
+        OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
-use lltm_executor::{Allocation, Contents};
-use lltm_protocol::{Fault, FaultKind, control::Hooks};
+use lltm_protocol::control::Hooks;
 
+use self::services::{SERVICES, Services};
 use super::{
-    Handle,
-    export::call,
-    heap::heap,
     journal::{self, session},
-    pointers::{In, Out},
-    queue::{self, Operation},
-    status::{Result, Status},
+    status::Result,
 };
-
-#[repr(C)]
-struct Services {
-    run_if_idle: extern "C" fn(Handle, extern "C" fn(usize), usize, Out<bool>) -> u32,
-    submit: extern "C" fn(Handle, extern "C" fn(usize) -> In<u8>, extern "C" fn(usize), usize) -> u32,
-    mark_written: extern "C" fn(u64, u64),
-    take_over: extern "C" fn(u64),
-    hand_out: extern "C" fn(u64, u64, In<u8>),
-    take_back: extern "C" fn(u64),
-    report_unsupported: extern "C" fn(In<u8>),
-}
-
-static SERVICES: Services =
-    Services { run_if_idle, submit, mark_written, take_over, hand_out, take_back, report_unsupported };
 
 /// A library with kernels has been loaded since the last look.
 static IS_WORTH_LOOKING: AtomicBool = AtomicBool::new(false);
@@ -102,68 +84,6 @@ pub fn before_allocation() {
     }
 }
 
-/// The hooks' work counts as the runtime's launches do.
-const AS_LAUNCH: &str = "cudaLaunchKernel";
-
-extern "C" fn run_if_idle(stream: Handle, work: extern "C" fn(usize), data: usize, ran: Out<bool>) -> u32 {
-    call(AS_LAUNCH, || ran.set(queue::run_if_idle(queue::resolve(stream)?, &|| work(data))?))
-}
-
-struct Owned {
-    data: usize,
-    release: extern "C" fn(usize),
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        (self.release)(self.data);
-    }
-}
-
-extern "C" fn submit(
-    stream: Handle,
-    work: extern "C" fn(usize) -> In<u8>,
-    release: extern "C" fn(usize),
-    data: usize,
-) -> u32 {
-    let owned = Arc::new(Owned { data, release });
-    call(AS_LAUNCH, || {
-        let stream = queue::resolve(stream)?;
-        let run = move || {
-            if let Ok(message) = work(owned.data).c_string() {
-                journal::record_fault(&Fault::new(FaultKind::Assertion, message.to_string_lossy()));
-                stream.device.fail(Status::Assertion);
-            }
-        };
-        queue::submit(stream, Operation::Work(Arc::new(run)))
-    })
-}
-
-extern "C" fn mark_written(start: u64, bytes: u64) {
-    if let Some(view) = heap().view_of(start) {
-        view.mark_written(start, bytes);
-    }
-}
-
-extern "C" fn take_over(start: u64) {
-    if let Some(view) = heap().view_of(start) {
-        view.remove(start);
-    }
-}
-
-extern "C" fn hand_out(start: u64, bytes: u64, name: In<u8>) {
-    if let Some(view) = heap().view_of(start) {
-        // SAFETY: it is part of a block, and those stay mapped.
-        view.insert(unsafe { Allocation::new(start, bytes, name.text().unwrap_or_default(), Contents::Uninitialised) });
-    }
-}
-
-extern "C" fn take_back(start: u64) {
-    if let Some(view) = heap().view_of(start) {
-        view.free(start);
-    }
-}
-
-extern "C" fn report_unsupported(what: In<u8>) {
-    journal::unsupported(what.text().unwrap_or_default());
+pub fn are_attached() -> bool {
+    ATTACHED.get().is_some()
 }

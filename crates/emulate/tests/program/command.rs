@@ -30,6 +30,10 @@ fn bad_flags_are_refused_before_the_command_runs() {
         ("--arch sm_70", "sm_75, sm_80"),
         ("--devices 0", "--devices"),
         ("--time-limit 0", "--time-limit"),
+        ("--threads 0", "--threads"),
+        ("--ignore races", "choose one of illegal-address"),
+        ("--ignore race@[", "--ignore"),
+        ("--json no-such-folder/findings.json", "its folder does not exist"),
         ("--profile no-such-folder/counts.json", "its folder does not exist"),
     ] {
         assert_eq!(expect(emulate(flags).args(["echo", "ran"]), 2, &[phrase]).stdout, "");

@@ -32,7 +32,9 @@ fn a_build_that_cannot_be_emulated_is_explained() {
     ];
     for (flags, phrases) in cases {
         let mut build = emulate("");
-        build.args(["env", "-u", "NVCC_APPEND_FLAGS", "nvcc", "tests/fixtures/small.cu"]).args(flags.split(' '));
+        // The toolkit's own static runtime, and not the script that stands in for it.
+        let script = r#"unset NVCC_APPEND_FLAGS; "$NVCC" -L"${NVCC%/*}/../lib" "$@""#;
+        build.args(["sh", "-c", script, "sh", "tests/fixtures/small.cu"]).args(flags.split(' '));
         expect(build.arg("-o").arg(&program), 0, &[]);
         expect(emulate("").arg(&program), 2, &phrases);
     }

@@ -1,10 +1,14 @@
-//! The `lltm-emulate` program, and the virtual GPU under it. These tests need nvcc and a C compiler, and no libtorch.
+//! The `lltm-emulate` program, and the virtual GPU under it. These tests need nvcc, a C compiler, and the wheels
+//! of cuBLAS and NVRTC, but no libtorch.
 
 mod api;
 mod command;
+mod features;
 mod findings;
 mod hooks;
 mod images;
+mod order;
+mod summary;
 
 use std::{
     io::{BufRead, BufReader},
