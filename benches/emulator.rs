@@ -1,9 +1,14 @@
-//! How many warp instructions the emulator runs in a second, on one core, in the built-in kernels.
+//! The virtual GPU's speed: warp instructions a second in the built-in kernels, and seconds for whole products.
 //!
-//!     scripts/cargo bench --bench emulator
+//!     scripts/cargo bench --bench emulator -- [--against ANOTHER_LLTM_BENCH]
 
-use std::time::{Duration, Instant};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+    time::{Duration, Instant},
+};
 
+use clap::Parser;
 use lltm::unstable::{
     cell::{
         Cell, Dtype, PerInput, Shape,
@@ -23,6 +28,18 @@ use lltm::unstable::{
 
 const SHAPES: [Shape; 3] = [Shape::new(16, 32, 128), Shape::new(7, 131, 127), Shape::new(64, 64, 256)];
 const BUDGET: Duration = Duration::from_secs(3);
+const PROGRAM: &str = env!("CARGO_BIN_EXE_lltm-bench");
+const ROUNDS: usize = 5;
+
+#[derive(Parser)]
+struct Args {
+    /// Another build, which takes turns with this one on the products.
+    #[arg(long)]
+    against: Option<PathBuf>,
+    /// Cargo passes it.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
 
 /// Of one forward and one backward.
 fn instructions_per_second(cell: &Cell, verified: &Verified) -> lltm::Result<f64> {
@@ -36,7 +53,7 @@ fn instructions_per_second(cell: &Cell, verified: &Verified) -> lltm::Result<f64
     gradients.map(|_| findings.instructions as f64 / began.elapsed().as_secs_f64())
 }
 
-fn main() -> lltm::Result<()> {
+fn built_in_kernels() -> lltm::Result<Table> {
     tch::set_num_threads(1);
     let settings = "FORWARD_PLAN=fused,BACKWARD_PLAN=fused".parse()?;
     let cell = |checked| Cell::cuda(Target::emulator(checked), &Source::built_in(), &settings);
@@ -55,6 +72,42 @@ fn main() -> lltm::Result<()> {
         let medians = rates.map(|rates| format!("{:.0}", median(&rates) / 1e6));
         table.row([shape.to_string(), dtype.to_string()].into_iter().chain(medians));
     }
-    println!("{}", table.render(Style::Markdown));
+    Ok(table)
+}
+
+fn emulate(program: &Path, folder: &Path, arguments: &[&str]) -> String {
+    let output = Command::new(program).current_dir(folder).arg("emulate").args(arguments).output().expect("it starts");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into()
+}
+
+fn products(against: Option<PathBuf>) -> Table {
+    let folder = tempfile::tempdir().expect("a temporary folder");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/emulator.cu");
+    emulate(PROGRAM.as_ref(), folder.path(), &["--", "nvcc", "-O2", "-arch=sm_90", source, "-o", "product"]);
+    let mut table = Table::new(["512³ product", "seconds", "the other build's", "ratio"]);
+    for (name, arguments) in [
+        ("tiled, checked", &["--", "./product", "tiled"][..]),
+        ("tiled, profiled", &["--profile=counts.json", "--", "./product", "tiled"]),
+        ("tensor cores, checked", &["--", "./product", "tensor-cores"]),
+    ] {
+        let seconds = |program: &Path| {
+            let printed = emulate(program, folder.path(), arguments);
+            printed.lines().next().and_then(|line| line.parse::<f64>().ok()).expect("it prints its time first")
+        };
+        let rounds = (0..ROUNDS).map(|_| (seconds(PROGRAM.as_ref()), against.as_deref().map(seconds)));
+        let (ours, theirs): (Vec<_>, Vec<_>) = rounds.unzip();
+        let theirs: Vec<f64> = theirs.into_iter().flatten().collect();
+        let ratios = theirs.iter().zip(&ours).map(|(theirs, ours)| theirs / ours).collect();
+        let shown = |values: Vec<f64>| if values.is_empty() { String::new() } else { format!("{:.2}", median(&values)) };
+        table.row([name.into(), shown(ours), shown(theirs), shown(ratios)]);
+    }
+    table
+}
+
+fn main() -> lltm::Result<()> {
+    let against = Args::parse().against.map(|path| std::path::absolute(path).expect("a path"));
+    println!("{}\n", built_in_kernels()?.render(Style::Markdown));
+    println!("{}", products(against).render(Style::Markdown));
     Ok(())
 }

@@ -19,9 +19,8 @@ from functools import partial
 from pathlib import Path
 
 SURVIVORS = Path(__file__).with_name("mutate-survivors.txt")
-# It is frozen, so that the survivors' explanations stay true.
-STARTER = Path(__file__).parent.parent / "tests/fixtures/kernels/starter-v1.cu"
-END_OF_CONTRACT = "// The contract ends here."
+# The contract's barrier, and all that follows the contract.
+MUTATED = re.compile(r"void lltm_grid_sync.*?\n}|// The contract ends here.*", re.DOTALL)
 # Any value of a parameter is meant to be right, and pragmas do not change what is computed.
 LEFT_ALONE = ("#", "LLTM_CONTRACT", "LLTM_PARAM", "LLTM_REQUIRE")
 # Spaces tell an operator from a pointer's star or a template's bracket.
@@ -44,6 +43,10 @@ REPLACEMENTS = {
     "tanh": "tanhf",
     "__syncthreads": "__syncwarp",
     "0xffffffff": "0x0000ffff",
+    "lltm_grid_sync": "(void)",
+    "acquire": "relaxed",
+    "release": "relaxed",
+    "gpu": "cta",
 } | {old: new for a, b in map(str.split, PAIRS.split("|")) for old, new in ((a, b), (b, a))}
 
 
@@ -56,10 +59,10 @@ class Mutant:
 
 def mutants(source: str) -> Iterator[Mutant]:
     lines = source.split("\n")
-    start = next(index for index, line in enumerate(lines) if line.startswith(END_OF_CONTRACT))
+    spans = [[source.count("\n", 0, end) for end in part.span()] for part in MUTATED.finditer(source)]
     seen: Counter[str] = Counter()
-    for index, line in enumerate(lines[start:], start):
-        code = line.split("//")[0].rstrip()
+    for index in (index for first, last in spans for index in range(first + 1, last + 1)):
+        code = lines[index].split("//")[0].rstrip()
         if code.lstrip().startswith(LEFT_ALONE):
             continue
         for token in TOKEN.finditer(code):
@@ -79,13 +82,20 @@ def explained() -> set[str]:
     return set(re.findall(r"^([^#\s].*)\n +\S", text, re.MULTILINE))
 
 
-def passes(program: str, mutant: Mutant) -> bool | None:
+def starter(program: str, rung: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "starter.cu")
+        subprocess.run([program, "new-kernel", f"--from={rung}", path], capture_output=True, check=True)
+        return path.read_text(encoding="utf-8")
+
+
+def passes(program: str, flags: list[str], mutant: Mutant) -> bool | None:
     """None if it does not compile."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "mutant.cu")
         path.write_text(mutant.text, encoding="utf-8")
         environment = os.environ | {"LLTM_CACHE_DIR": folder}
-        command = [program, "check", "--emulate", "--threads=1", "--one-failure", f"--kernel={path}"]
+        command = [program, "check", "--emulate", "--threads=1", "--one-failure", f"--kernel={path}", *flags]
         run = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if run.returncode == 0:
         return True
@@ -99,21 +109,22 @@ def passes(program: str, mutant: Mutant) -> bool | None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--program", default="target/release/lltm-bench")
-    parser.add_argument("--kernel", type=Path, default=STARTER, help="a file that new-kernel wrote")
+    parser.add_argument("--from", dest="rung", default="tiled", help="the kernels, as new-kernel names them")
     parser.add_argument("--count", type=int, help="how many mutants to try [default: all]")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--only", default="", help="a regular expression for mutants' names")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("flags", nargs="*", help="for check, after --")
     arguments = parser.parse_args()
 
-    original = Mutant("the original", arguments.kernel.read_text(encoding="utf-8"))
+    original = Mutant("the original", starter(arguments.program, arguments.rung))
     possible = [one for one in mutants(original.text) if re.search(arguments.only, one.name)]
     # A shuffle would choose other mutants after any edit.
     possible.sort(key=lambda one: hashlib.sha256(f"{arguments.seed} {one.name}".encode()).digest())
     chosen, known = possible[: arguments.count], explained()
     tally: Counter[str] = Counter()
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = pool.map(partial(passes, arguments.program), [original, *chosen])
+        results = pool.map(partial(passes, arguments.program, arguments.flags), [original, *chosen])
         if not next(results):
             pool.shutdown(cancel_futures=True)
             sys.exit("the kernels fail the check before any change")

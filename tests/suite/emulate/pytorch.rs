@@ -38,6 +38,11 @@ fn tritons_kernels_give_pytorchs_answers() {
 }
 
 #[test(slow)]
+fn tritons_products_for_hopper_give_pytorchs_answers() {
+    run("", "torch,triton", "tests/python/emulate_hopper.py", 0, &["Ran 5 tests"]);
+}
+
+#[test(slow)]
 fn compiled_and_fused_models_run() {
     run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Compilers", 0, &["Ran 3 tests"]);
 }

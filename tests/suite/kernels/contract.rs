@@ -43,6 +43,16 @@ fn faults_in_a_sequence_kernel_are_found() {
 }
 
 #[test]
+fn a_grid_barrier_that_does_not_acquire_is_found() {
+    let with = |load: &str| {
+        let contract = std::fs::read_to_string("kernels/lltm.h").unwrap().replace("ld.acquire.gpu", load);
+        edited("#include \"lltm.h\"", &contract)
+    };
+    with("ld.acquire.gpu").passes(SEQUENCE, &[]);
+    with("ld.relaxed.gpu").is_rejected(SEQUENCE, &["no acquire separates"]);
+}
+
+#[test]
 fn a_cell_state_that_is_carried_in_16_bits_is_found() {
     let kernel = edited("a.new_cell[at] = carried[at] = cell;", "carried[at] = a.new_cell[at] = cell;");
     kernel.is_rejected("--dtype bf16 -b 4 -f 3 -s 20 --steps 128", &["is wrong"]);

@@ -67,7 +67,7 @@ impl Fault {
 }
 
 impl From<virtual_gpu::Fault> for Fault {
-    fn from(virtual_gpu::Fault { kind, message, origin }: virtual_gpu::Fault) -> Self {
+    fn from(virtual_gpu::Fault { kind, message, origin, .. }: virtual_gpu::Fault) -> Self {
         Self { defect: Defect::Kernel { kind, origin }, message }
     }
 }

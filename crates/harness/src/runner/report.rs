@@ -83,7 +83,7 @@ fn findings(verdict: &Verdict) -> Vec<Value> {
 
 fn kind_of(defect: &Defect) -> String {
     match defect {
-        Defect::Kernel { kind, .. } => return format!("{kind:?}").to_lowercase(),
+        Defect::Kernel { kind, .. } => kind.name(),
         Defect::Answer(_) => "wrong-answer",
         Defect::Guard => "stray-write",
         Defect::Launch => "launch",
