@@ -99,7 +99,8 @@ fn products(against: Option<PathBuf>) -> Table {
         let (ours, theirs): (Vec<_>, Vec<_>) = rounds.unzip();
         let theirs: Vec<f64> = theirs.into_iter().flatten().collect();
         let ratios = theirs.iter().zip(&ours).map(|(theirs, ours)| theirs / ours).collect();
-        let shown = |values: Vec<f64>| if values.is_empty() { String::new() } else { format!("{:.2}", median(&values)) };
+        let shown =
+            |values: Vec<f64>| if values.is_empty() { String::new() } else { format!("{:.2}", median(&values)) };
         table.row([name.into(), shown(ours), shown(theirs), shown(ratios)]);
     }
     table

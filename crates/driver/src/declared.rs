@@ -14,9 +14,6 @@ use lltm_protocol::{
 
 use super::{export::without_panic, heap, journal::session, lock, pointers::In};
 
-/// A program under `emulate` never takes its findings, and one warning may come in many words.
-const MOST_WARNINGS: usize = 64;
-
 #[derive(Default)]
 struct Thread {
     card: Option<Card>,
@@ -68,25 +65,19 @@ pub fn add_fault(fault: Fault) {
 }
 
 pub fn add_outcome(findings: &mut Findings, outcome: Outcome) {
-    fn add_new<T: PartialEq>(known: &mut Vec<T>, found: Vec<T>) {
-        for item in found {
-            if !known.contains(&item) {
-                known.push(item);
-            }
-        }
-    }
     findings.fault = findings.fault.take().or(outcome.fault);
     findings.instructions += outcome.instructions;
     for found in outcome.survived {
-        if found.severity == Severity::Warning {
-            if findings.warnings.len() < MOST_WARNINGS {
-                add_new(&mut findings.warnings, vec![found.message]);
-            }
-        } else if !findings.survived.iter().any(|known| known.is_same_defect(&found)) {
-            findings.survived.push(found);
+        let known = if found.severity == Severity::Warning { &mut findings.warnings } else { &mut findings.survived };
+        if !known.iter().any(|known| known.is_same_defect(&found)) {
+            known.push(found);
         }
     }
-    add_new(&mut findings.approximations, outcome.approximations);
+    for approximation in outcome.approximations {
+        if !findings.approximations.contains(&approximation) {
+            findings.approximations.push(approximation);
+        }
+    }
     findings.approximations.sort_by(|first, second| second.bound.total_cmp(&first.bound));
     if let Some(profile) = outcome.profile {
         findings.profile.add(profile);
@@ -146,6 +137,10 @@ fn answer(request: &In<u8>) -> Result<Reply, String> {
         Request::Forget => declare(Declaration::default()),
         Request::TakeFindings => Ok(Reply::Findings(std::mem::take(&mut lock(&findings())))),
         Request::TakeFault => Ok(Reply::Fault(lock(&findings()).fault.take())),
+        Request::TakeWarnings => {
+            let warnings = std::mem::take(&mut lock(&findings()).warnings);
+            Ok(Reply::Findings(Findings { warnings, ..Findings::default() }))
+        }
         Request::Totals => Ok(Reply::Totals(with_thread(|thread| thread.totals))),
         Request::Abandon => {
             lltm_executor::abandon_launches();

@@ -114,6 +114,12 @@ export! {
         if OPTIONAL_USERS.iter().any(|name| caller.starts_with(name)) {
             return Err(Status::NotSupported);
         }
+        if caller.starts_with("libcudart.so") {
+            return Err(journal::unsupported(format!(
+                "a call was looked up in {caller} itself, which cannot be replaced. Look among the global symbols, \
+                 as `ctypes.CDLL(None)` does"
+            )));
+        }
         Err(journal::unsupported(format!(
             "{caller} has a statically linked CUDA runtime, which cannot be replaced. If it is yours, link it with \
              `-cudart shared`, as nvcc does under `emulate`"

@@ -126,7 +126,9 @@ fn join_capture(id: StreamId, capture: Handle, frontier: &Frontier) -> Result {
 fn wait(stream: StreamId, event: &Event) -> Result {
     let own_capture = scheduler().stream(stream.handle)?.capture;
     match (&event.recording, own_capture) {
-        (Recording::Never, _) => Ok(()),
+        // Even this orders the blocking streams, on the default one.
+        (Recording::Never, None) => queue::schedule(stream, Operation::Elapsed(0.0)),
+        (Recording::Never, Some(_)) => Ok(()),
         (Recording::Queued(mark), None) => queue::schedule(stream, Operation::Wait(mark.clone())),
         (Recording::Queued(_), Some(capture)) => Err(scheduler().spoil(capture, Status::CaptureIsolation)),
         (Recording::Captured { capture, frontier }, _) => join_capture(stream, *capture, frontier),

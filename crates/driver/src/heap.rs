@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     ops::Range,
-    sync::{Arc, LazyLock, Mutex, MutexGuard},
+    sync::{Arc, LazyLock, Mutex, MutexGuard, Weak},
 };
 
 use lltm_executor::{Allocation, Caller, Contents, Memory};
@@ -105,12 +105,15 @@ pub struct Heap {
     /// By device, as is the next.
     views: Vec<Memory>,
     used_bytes: Vec<u64>,
+    /// The tensors that libtorch handed out during a capture, for as long as anything refers to them.
+    made_in_capture: Vec<Weak<Allocation>>,
 }
 
 pub fn heap() -> MutexGuard<'static, Heap> {
     static HEAP: LazyLock<Mutex<Heap>> = LazyLock::new(|| {
         let views = Device::all().map(|_| Memory::default()).collect();
-        Mutex::new(Heap { entries: BTreeMap::new(), views, used_bytes: Device::all().map(|_| 0).collect() })
+        let used_bytes = Device::all().map(|_| 0).collect();
+        Mutex::new(Heap { entries: BTreeMap::new(), views, used_bytes, made_in_capture: Vec::new() })
     });
     lock(&HEAP)
 }
@@ -232,6 +235,20 @@ impl Heap {
     pub fn held_by(&self, pointers: &[u64]) -> Vec<Arc<Allocation>> {
         let is_lasting = |&&pointer: &&u64| self.containing(pointer).is_some_and(|block| block.kind != Kind::Graph);
         pointers.iter().filter(is_lasting).filter_map(|&pointer| self.allocation_at(pointer)).collect()
+    }
+
+    pub fn note_made_in_capture(&mut self, tensor: &Arc<Allocation>) {
+        self.made_in_capture.retain(|known| known.strong_count() > 0);
+        self.made_in_capture.push(Arc::downgrade(tensor));
+    }
+
+    /// Whether a graph may use this tensor though it has been freed: the capture made it, and its memory is still
+    /// mapped and has gone to nothing else. A capture with no pool of its own relies on that.
+    pub fn is_left_to_its_graph(&self, tensor: &Arc<Allocation>) -> bool {
+        let is_captured =
+            |it: &Arc<Allocation>| self.made_in_capture.iter().any(|known| known.as_ptr() == &raw const **it);
+        let heirs = |block: Block| self.views[block.device.index()].overlapping(tensor.start..tensor.end());
+        is_captured(tensor) && self.containing(tensor.start).is_some_and(|block| heirs(block).iter().all(is_captured))
     }
 
     /// The view that records writes at this address, if one does.

@@ -72,9 +72,17 @@ impl Scene {
     /// `held` is what [`Heap::held_by`](super::heap::Heap::held_by) gave for a graph's node.
     pub fn now(held: &[Arc<Allocation>]) -> Self {
         let is_checked = session().is_some() && declared::options().checked;
-        let mut scene = Self { views: heap().views(), freed: Vec::new(), is_checked };
-        let is_live = |old: &Arc<Allocation>| scene.allocation_at(old.start).is_some_and(|new| Arc::ptr_eq(old, new));
-        scene.freed = held.iter().filter(|old| !is_live(old)).cloned().collect();
+        let heap = heap();
+        let mut scene = Self { views: heap.views(), freed: Vec::new(), is_checked };
+        for old in held {
+            if scene.allocation_at(old.start).is_some_and(|new| Arc::ptr_eq(old, new)) {
+                continue;
+            }
+            match heap.containing(old.start).filter(|_| heap.is_left_to_its_graph(old)) {
+                Some(block) => scene.views[block.device.index()].revive(old.clone()),
+                None => scene.freed.push(old.clone()),
+            }
+        }
         scene
     }
 

@@ -165,11 +165,21 @@ impl Memory {
         self.remove(start).map(|allocation| self.count_as_freed(allocation)).is_some()
     }
 
-    /// Makes its addresses freed ones, even if newer allocations have them now, as for a graph that outlives it.
-    pub fn count_as_freed(&mut self, allocation: Arc<Allocation>) {
+    fn remove_overlapping(&mut self, allocation: &Allocation) {
         while let Some(start) = self.overlapping(allocation.start..allocation.end()).first().map(|newer| newer.start) {
             self.remove(start);
         }
+    }
+
+    /// Makes a freed allocation live again, in place of any newer ones at its addresses.
+    pub fn revive(&mut self, allocation: Arc<Allocation>) {
+        self.remove_overlapping(&allocation);
+        self.insert(allocation);
+    }
+
+    /// Makes its addresses freed ones, even if newer allocations have them now, as for a graph that outlives it.
+    pub fn count_as_freed(&mut self, allocation: Arc<Allocation>) {
+        self.remove_overlapping(&allocation);
         let freed = Arc::make_mut(&mut self.freed);
         freed.drain(..freed.len().saturating_sub(MOST_FREED - 1));
         freed.push(allocation);

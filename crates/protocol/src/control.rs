@@ -89,6 +89,8 @@ pub enum Request {
     TakeFindings,
     /// Answered by [`Reply::Fault`]. The other findings stay.
     TakeFault,
+    /// Takes the findings' warnings, and leaves the rest.
+    TakeWarnings,
     /// Answered by [`Reply::Totals`].
     Totals,
     /// Every launch of any thread fails from now on, as at its time limit.
@@ -162,7 +164,7 @@ pub struct Findings {
     /// Each one once, coarsest first.
     pub approximations: Vec<Approximation>,
     /// Each one once.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Fault>,
     /// Counted once a warp.
     pub instructions: u64,
     /// With [`Options::profiled`].

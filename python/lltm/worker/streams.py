@@ -30,8 +30,8 @@ def call_driver(function: str, *arguments: Any) -> None:
 
 @functools.cache
 def runtime() -> ctypes.CDLL:
-    """The one that PyTorch has loaded, which its extensions share."""
-    library = ctypes.CDLL(f"libcudart.so.{str(torch.version.cuda).partition('.')[0]}")
+    """The one that extensions call. PyTorch loads it among the global symbols, where the virtual GPU's come first."""
+    library = ctypes.CDLL(None)
     library.cudaGetErrorString.restype = ctypes.c_char_p
     return library
 

@@ -36,7 +36,7 @@ fn rows() -> Vec<Row> {
         row("profile", &[&["--kernel IN", "--versus IN"], &PYTHON], &["--json"]),
         row("tune", &[&["cuda --kernel IN"]], &["--log"]),
         row("report", &[&["IN", "other.json IN"]], &["--output"]),
-        row("emulate", &[&["-- ./IN", "-- cat IN"]], &["--profile"]),
+        row("emulate", &[&["-- ./IN", "-- cat IN"]], &["--profile", "--json"]),
     ]);
     rows
 }

@@ -21,6 +21,13 @@ fn is_blamed(kernel: &Kernel, arguments: &str, phrases: &[&str]) {
     kernel.is_rejected(&format!("{SMALL} {arguments}"), &[phrases, &[&place]].concat());
 }
 
+#[track_caller]
+fn is_warned_of(kernel: &Kernel, arguments: &str, kind: &str) {
+    let warning = format!("Warning: a {kind} at {}, which a card survives.", kernel.place("// FAULT"));
+    let found = expect(&mut kernel.command(&format!("check --emulate {SMALL} {arguments}")), 0, &[&warning]);
+    assert_eq!(found.stdout.matches("Warning").count(), 1, "{}", found.stdout);
+}
+
 #[test]
 fn a_write_past_the_end() {
     let kernel = with_statement("if (element == 5) a.d_gates[3 * a.batch * state] = 0;");
@@ -46,7 +53,7 @@ fn an_input_modified() {
         NEW_H,
         &format!("{NEW_H}\nconst_cast<T*>(a.old_cell)[row * state + column] = cell; // FAULT"),
     )]);
-    is_blamed(&kernel, "", &["write to an input: byte 0 of `old_cell`", "in kernel forward_fused_f32"]);
+    is_blamed(&kernel, "", &["write to an input: byte ", " of `old_cell`", "in kernel forward_fused_f32"]);
     kernel.is_rejected_on_a_gpu(&["write to an input: element 0 of `old_cell` has changed"]);
 }
 
@@ -61,7 +68,7 @@ fn one_pointer_whose_alignment_is_not_tested() {
 #[test]
 fn a_missing_barrier() {
     let place = "in kernel backward_products_f32";
-    let phrases = ["race in shared memory", "uninitialised shared memory", "`partial`", place];
+    let phrases = ["race in shared memory", "no barrier separates", "`partial`", place];
     expect(&mut Kernel::starter(&[(BARRIER, "")]).command(&format!("check --emulate {SMALL}")), 1, &phrases);
 }
 
@@ -85,6 +92,15 @@ fn a_race_between_blocks_that_changes_no_answer() {
     let kernel = Kernel::starter(&[(
         "if (a.d_bias && place.weight_column == 0) a.d_bias[gate] = bias_sum[r];",
         "if (a.d_bias) a.d_bias[gate] = bias_sum[r]; // FAULT",
+    )]);
+    is_warned_of(&kernel, "", "race");
+}
+
+#[test]
+fn a_race_between_blocks_that_write_different_values() {
+    let kernel = Kernel::starter(&[(
+        "if (a.d_bias && place.weight_column == 0) a.d_bias[gate] = bias_sum[r];",
+        "if (a.d_bias) a.d_bias[gate] = bias_sum[r] * T(1 + 2e-7 * place.weight_column); // FAULT",
     )]);
     is_blamed(&kernel, "", &["race in global memory", "`d_bias`", "this write from the write by block"]);
 }
@@ -119,7 +135,10 @@ fn too_little_dynamic_shared_memory() {
 #[test]
 fn a_divergent_barrier() {
     let kernel = Kernel::starter(&[(BARRIER, "  if (wanted) __syncthreads(); // FAULT")]);
-    is_blamed(&kernel, "-f 1", &["divergent barrier", "returned without reaching it"]);
+    is_warned_of(&kernel, "-f 1", "divergence");
+    let kernel =
+        Kernel::starter(&[(BARRIER, "if (lane) __syncthreads(); // FAULT\nelse asm volatile(\"bar.sync 0;\");")]);
+    is_blamed(&kernel, "", &["divergent barrier"]);
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn right_until_it_is_timed() {
         (NEW_H, "a.new_h[row * state + column] = atomicAdd(&finished, 1) < 20 ? squashed * output_gate : T(0);"),
     ]);
     let mut command = kernel.command("cuda --emulate --threads 1 -b 1 -f 1 -s 1 -r 30");
-    assert_eq!(crate::support::expect(&mut command, 1, &["after timing", "`new_h` is wrong"]).stdout, "");
+    assert_eq!(crate::support::expect(&mut command, 1, &["during timing", "`new_h` is wrong"]).stdout, "");
 }
 
 #[test]

@@ -188,8 +188,14 @@ extern "C" fn hand_out(start: u64, bytes: u64, name: In<u8>) {
     let name = name.text().unwrap_or_default();
     // SAFETY: it is used only if it is part of a block.
     let tensor = unsafe { heap::allocation(start..start + bytes, name, Contents::Uninitialised, caller::here()) };
+    let tensor = Arc::new(tensor);
+    let is_captured = !queue::scheduler().captures.is_empty();
+    let mut heap = heap();
+    if is_captured {
+        heap.note_made_in_capture(&tensor);
+    }
     // Memory that the allocator maps by itself stays whole.
-    if let Some(view) = heap().view_of(start).filter(|view| view.overlapping(start..start + bytes).is_empty()) {
+    if let Some(view) = heap.view_of(start).filter(|view| view.overlapping(start..start + bytes).is_empty()) {
         view.insert(tensor);
     }
 }

@@ -12,8 +12,8 @@ use super::{
 use crate::{
     Error, Result,
     gpu::{
-        emulator::{Observation, observe},
-        virtual_gpu::Approximation,
+        emulator::{Observation, observe, take_warnings},
+        virtual_gpu::{self, Approximation},
     },
     op::{Attempt, Case, Coverage, Defect, Fault, Implementation, Mode, Op, Role, Stop, StreamTest},
 };
@@ -292,7 +292,10 @@ impl Findings {
             verdicts.extend(found.survived.into_iter().map(|fault| Err(Fault::from(fault).into())));
             called
         } else {
-            call()
+            take_warnings()?;
+            let called = call();
+            self.passed.caveats.extend(take_warnings()?.iter().map(warning));
+            called
         };
         self.is_over = called.is_err();
         verdicts.extend(called.unwrap_or_else(|stop| vec![Err(stop)]));
@@ -337,6 +340,11 @@ impl Findings {
         self.passed.caveats.extend(refusal);
         Ok(is_taken)
     }
+}
+
+/// It names no thread or byte, so that every case gives the same words.
+fn warning(found: &virtual_gpu::Fault) -> String {
+    format!("Warning: a {} at {}:{}, which a card survives.", found.kind.name(), found.file, found.line)
 }
 
 /// Adds the circumstances to a failure.

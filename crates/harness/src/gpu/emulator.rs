@@ -67,12 +67,8 @@ impl Emulator {
         Ok(if let Reply::Totals(totals) = self.ask(&Request::Totals)? { totals } else { Totals::default() })
     }
 
-    fn take_findings(&self) -> Result<Findings> {
-        Ok(if let Reply::Findings(findings) = self.ask(&Request::TakeFindings)? {
-            findings
-        } else {
-            Findings::default()
-        })
+    fn take_findings(&self, request: &Request) -> Result<Findings> {
+        Ok(if let Reply::Findings(findings) = self.ask(request)? { findings } else { Findings::default() })
     }
 }
 
@@ -118,10 +114,18 @@ pub fn last_fault() -> Option<Fault> {
 
 /// Gives what the emulator found in this thread's launches during `work`; nothing if they went elsewhere.
 pub fn observe<T>(observation: Observation, work: impl FnOnce() -> T) -> Result<(T, Findings)> {
-    let take = || driver::loaded_emulator().map_or_else(|| Ok(Findings::default()), Emulator::take_findings);
-    take()?;
+    take(&Request::TakeFindings)?;
     let outer = OBSERVATION.replace(observation);
     let value = work();
     OBSERVATION.set(outer);
-    Ok((value, take()?))
+    Ok((value, take(&Request::TakeFindings)?))
+}
+
+/// What a card survives, of this thread's launches since the last call. It may be called within [`observe`].
+pub fn take_warnings() -> Result<Vec<Fault>> {
+    Ok(take(&Request::TakeWarnings)?.warnings)
+}
+
+fn take(request: &Request) -> Result<Findings> {
+    driver::loaded_emulator().map_or_else(|| Ok(Findings::default()), |emulator| emulator.take_findings(request))
 }
