@@ -1,6 +1,6 @@
 //! Copies and fills.
 
-use lltm_protocol::Access;
+use lltm_protocol::{Access, FaultKind};
 
 use super::{
     Handle,
@@ -93,6 +93,11 @@ impl CheckedCopy {
         if is_on_device(self.from_kind) && !is_on_device(self.to_kind) {
             turn.check_written(from, "are copied to the host");
         }
+        let distance = to.start.abs_diff(from.start);
+        if self.to_kind.is_some() && (1..to.width).contains(&distance) {
+            let cause = format!("race within a copy: its source and destination share {} bytes", to.width - distance);
+            journal::report(&turn.label.finding(FaultKind::Race, &cause, ""));
+        }
         let to_twin = twin_of(to.start).wrapping_sub(to.start);
         let from_twin = twin_of(from.start).wrapping_sub(from.start);
         let mut unwritten = Vec::new();
@@ -128,8 +133,13 @@ impl CheckedCopy {
             return Ok(());
         }
         let Self { to_kind, from_kind, .. } = self;
+        // A blocking copy of pageable memory waits for its stream, and returns before its bytes have reached the device.
+        let is_staged = from_kind.is_none() && is_on_device(to_kind);
+        if asynchronous.is_none() && is_staged {
+            queue::synchronise(stream)?;
+        }
         queue::submit_work(stream, self.into_work())?;
-        if asynchronous.is_none() && !(is_on_device(to_kind) && is_on_device(from_kind)) {
+        if asynchronous.is_none() && !is_staged && !(is_on_device(to_kind) && is_on_device(from_kind)) {
             queue::synchronise(stream)
         } else if queue::is_capturing(stream) {
             Ok(())

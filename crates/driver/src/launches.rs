@@ -15,7 +15,7 @@ use super::{
     declared,
     export::by_interface,
     functions::Function,
-    heap::heap,
+    heap::{Kind, heap},
     journal, lock, order,
     pointers::{In, Out},
     queue,
@@ -302,7 +302,15 @@ impl Job {
         let name = format!("kernel {}", self.kernel.short_name());
         let label = Arc::new(Label { name, kernel: self.kernel.name().into(), caller: None });
         let pointers = self.pointers();
-        Work { label, kind: WorkKind::Kernel, pointers, run: Box::new(move |turn| self.run_in_turn(turn)) }
+        let is_pinned = |&pointer: &u64| heap().containing(pointer).is_some_and(|block| block.kind == Kind::Pinned);
+        let may_wait_for_host = self.kernel.may_poll() && pointers.iter().any(is_pinned);
+        Work {
+            label,
+            kind: WorkKind::Kernel,
+            pointers,
+            may_wait_for_host,
+            run: Box::new(move |turn| self.run_in_turn(turn)),
+        }
     }
 }
 

@@ -75,7 +75,8 @@ impl Operation {
         match self {
             Self::HostFunction(_) => true,
             Self::Wait(mark) => mark.time.get().is_none(),
-            Self::Work(..) | Self::Elapsed(_) | Self::Record(_) => false,
+            Self::Work(work, _) => work.may_wait_for_host,
+            Self::Elapsed(_) | Self::Record(_) => false,
         }
     }
 

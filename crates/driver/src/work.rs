@@ -214,6 +214,8 @@ pub struct Work {
     pub kind: WorkKind,
     /// The words of its arguments that may be addresses.
     pub pointers: Vec<u64>,
+    /// It may poll a flag that the host sets after the launch, so it must not run on the thread that submits it.
+    pub may_wait_for_host: bool,
     /// An error fails one call. A fault of the device is not one.
     pub run: Box<Body>,
 }
@@ -231,6 +233,6 @@ impl Work {
             turn.touch(&spans);
             body(turn)
         };
-        Self { label, kind, pointers, run: Box::new(run) }
+        Self { label, kind, pointers, may_wait_for_host: false, run: Box::new(run) }
     }
 }

@@ -4,6 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use crate::{
     Fault, Launch, Memory, Outcome,
+    checks::Access,
     execute::{self, Program},
     module::{Image, demangled},
     ptx::Function,
@@ -65,6 +66,14 @@ impl Kernel {
     /// The size of its `__shared__` arrays.
     pub fn static_shared_bytes(&self) -> u32 {
         self.program.static_shared_bytes
+    }
+
+    /// Whether it has a volatile or atomic load of global memory, with which it could wait for a flag.
+    pub fn may_poll(&self) -> bool {
+        self.program
+            .sites
+            .iter()
+            .any(|site| site.scope.is_some() && site.access == Access::Read && site.may_be_global())
     }
 
     /// For one thread, without recursion.

@@ -99,7 +99,13 @@ impl Context {
         let label = Label::of_call(plain_call_name());
         queue::submit_work(
             stream,
-            Work { label, kind: WorkKind::Kernel, pointers: pointers.into(), run: Box::new(run) },
+            Work {
+                label,
+                kind: WorkKind::Kernel,
+                pointers: pointers.into(),
+                may_wait_for_host: false,
+                run: Box::new(run),
+            },
         )
     }
 }

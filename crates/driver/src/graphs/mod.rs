@@ -16,7 +16,7 @@ use super::{
     heap::{Block, heap},
     lock, memory,
     pointers::Out,
-    queue::{self, Operation, Step, StreamId, scheduler},
+    queue::{self, Mark, Operation, Step, StreamId, scheduler},
     status::{Result, Status},
     unread::because,
     work::{Scene, Work},
@@ -116,6 +116,8 @@ pub struct Executable {
     /// Each comes after those that it depends on.
     nodes: Vec<ExecutableNode>,
     flags: u64,
+    /// The end of its latest launch, which the next one waits for on any stream.
+    last_launch: Option<Arc<Mark>>,
 }
 
 static GRAPHS: Mutex<BTreeMap<Handle, Graph>> = Mutex::new(BTreeMap::new());
@@ -140,7 +142,7 @@ impl Executable {
                 return Err(Status::InvalidValue);
             }
         }
-        Ok(Self { device: graph.device, nodes, flags })
+        Ok(Self { device: graph.device, nodes, flags, last_launch: None })
     }
 
     fn add_steps(&self, before: Vec<usize>, steps: &mut Vec<Step>) -> Result {
@@ -318,6 +320,12 @@ export! {
 
     fn cudaGraphLaunch | cuGraphLaunch(executable: Handle, stream: Handle) {
         let (graph, stream) = prepare(executable, stream)?;
-        queue::submit(stream, Action::Graph(graph))
+        if let Some(earlier) = &graph.last_launch {
+            queue::schedule(stream, Operation::Wait(earlier.clone()))?;
+        }
+        queue::submit(stream, Action::Graph(graph))?;
+        let end = Arc::<Mark>::default();
+        queue::schedule(stream, Operation::Record(end.clone()))?;
+        with_executable(executable, |graph| Ok(graph.last_launch.replace(end))).map(drop)
     }
 }

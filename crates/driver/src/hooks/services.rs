@@ -152,7 +152,10 @@ extern "C" fn submit(
             }
             Ok(())
         };
-        queue::submit_work(stream, Work { label, kind: WorkKind::Kernel, pointers, run: Box::new(run) })
+        queue::submit_work(
+            stream,
+            Work { label, kind: WorkKind::Kernel, pointers, may_wait_for_host: false, run: Box::new(run) },
+        )
     })
 }
 

@@ -37,7 +37,7 @@ impl Clock {
         entry.map_or(0, |&(_, sequence)| sequence).max(timeline.known())
     }
 
-    fn raise(&mut self, timeline: &Arc<Timeline>, sequence: u64) {
+    pub(super) fn raise(&mut self, timeline: &Arc<Timeline>, sequence: u64) {
         match self.0.iter_mut().find(|(own, _)| Arc::ptr_eq(own, timeline)) {
             Some((_, own)) => *own = sequence.max(*own),
             None => self.0.push((timeline.clone(), sequence)),

@@ -11,7 +11,7 @@ use lltm_executor::Allocation;
 use lltm_protocol::{Access, ByteSet, Fault, Touched};
 
 use super::{
-    Timeline,
+    Clock, Timeline,
     pages::{self, Pages},
     report,
 };
@@ -63,6 +63,10 @@ fn conflict(first: &Touched, second: &Touched) -> Option<u64> {
     (one_writes && !(first.is_strong && second.is_strong)).then(|| first.bytes.first_common(&second.bytes)).flatten()
 }
 
+fn is_flag(touched: &Touched) -> bool {
+    touched.is_strong && touched.access != Access::Read
+}
+
 /// Whether everything that conflicts with the older access conflicts with the newer too.
 fn replaces(newer: &Touched, older: &Touched) -> bool {
     let is_plain_write = newer.access == Access::Write && !newer.is_strong;
@@ -79,18 +83,29 @@ impl BlockHistory {
         });
     }
 
-    /// The latest race with each timeline. With `polls`, the operation may have waited for a flag by itself.
-    fn races(&self, turn: &Turn, touched: &Touched, polls: bool) -> Vec<Fault> {
+    /// Adds the kernels that released a flag in these bytes, which the reader may have waited for by itself.
+    fn add_releasers(&self, polled: &Touched, clock: &mut Clock) {
+        for lane in &self.lanes {
+            let raised = |record: &&Record| {
+                record.has_released
+                    && is_flag(&record.touched)
+                    && record.touched.bytes.first_common(&polled.bytes).is_some()
+            };
+            lane.records.iter().rfind(raised).inspect(|record| clock.raise(&lane.timeline, record.sequence));
+        }
+    }
+
+    /// The latest race with each timeline.
+    fn races(&self, turn: &Turn, touched: &Touched, clock: &Clock) -> Vec<Fault> {
         let stamp = turn.stamp;
         let race_with = |lane: &Lane| {
             let is_own = Arc::ptr_eq(&lane.timeline, &stamp.timeline);
             let reached = match is_own && touched.is_early && stamp.may_overlap {
                 true => stamp.sequence.saturating_sub(2),
-                false => stamp.clock.reached(&lane.timeline),
+                false => clock.reached(&lane.timeline),
             };
             let unordered = lane.records.iter().rev().take_while(|record| record.sequence > reached);
-            let mut suspects =
-                unordered.filter(|record| !(record.has_released && polls) && (!is_own || record.label.is_kernel()));
+            let mut suspects = unordered.filter(|record| !is_own || record.label.is_kernel());
             let (record, address) = suspects.find_map(|record| Some((record, conflict(touched, &record.touched)?)))?;
             Some(report::race(turn, touched, record, &lane.timeline, address))
         };
@@ -104,7 +119,8 @@ impl BlockHistory {
         });
         let records = &mut self.lanes[index].records;
         for older in (records.len().saturating_sub(SEARCHED_FOR_COVERED)..records.len()).rev() {
-            if !record.has_released && replaces(&record.touched, &records[older].touched) {
+            if replaces(&record.touched, &records[older].touched) && record.has_released >= records[older].has_released
+            {
                 records.remove(older);
             }
         }
@@ -123,22 +139,25 @@ pub fn record(turn: &Turn, mut footprint: Vec<Touched>, has_released: bool) {
         let heap = heap();
         footprint.iter().map(|touched| heap.containing(touched.bytes.hull().start)).collect()
     };
-    let polls = footprint.iter().any(|touched| touched.is_strong && touched.access != Access::Write);
-    let mut has_told_host = false;
+    let places = || footprint.iter().zip(blocks.iter().copied());
+    let has_told_host = has_released
+        && places().any(|(touched, block)| is_flag(touched) && block.is_some_and(|block| block.kind.is_host_visible()));
+    let mut clock = turn.stamp.clock.clone();
     let mut races = Vec::new();
     let mut locked = lock(&HISTORY);
     let History { blocks: histories, guarded } = &mut *locked;
-    for (touched, &block) in footprint.iter().zip(&blocks) {
+    for (polled, block) in places().filter(|(touched, _)| touched.is_strong && touched.access != Access::Write) {
+        histories.entry(key_of(block)).or_default().add_releasers(polled, &mut clock);
+    }
+    for (touched, block) in places() {
         let history = histories.entry(key_of(block)).or_default();
         history.drop_known();
-        races.extend(history.races(turn, touched, polls));
+        races.extend(history.races(turn, touched, &clock));
     }
     for (touched, block) in footprint.into_iter().zip(blocks) {
         let history = histories.entry(key_of(block)).or_default();
-        let is_flag = touched.is_strong && touched.access != Access::Read;
-        has_told_host |= has_released && is_flag && block.is_some_and(|block| block.kind.is_host_visible());
         let mut closed = Vec::new();
-        if let Some(block) = block.filter(|block| block.can_be_guarded() && !touched.is_strong && !has_released) {
+        if let Some(block) = block.filter(|block| block.can_be_guarded() && !touched.is_strong && !has_told_host) {
             closed = pages::chosen_for(&touched.bytes, block);
             history.pages.get_or_insert_with(|| Pages::new(block)).close(&closed, touched.access);
             guarded.insert(block.start);

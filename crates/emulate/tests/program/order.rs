@@ -36,7 +36,10 @@ fn a_missing_wait_between_streams_is_a_race() {
     finds("copy_overtakes_kernel", 1, &["in cudaMemcpy on the default stream", "kernel produce on stream 1"]);
     finds("fill_does_not_block", 1, &["write by cudaMemset on the default stream", &line_of("(values, 1, BYTES")]);
     finds("free_on_another_stream", 1, &["in cudaFreeAsync on stream 1", "kernel produce on stream 2"]);
+    finds("pageable_copy_does_not_block", 1, &["write by cudaMemcpy on the default stream", "in kernel consume"]);
+    finds("copy_overlaps_itself", 1, &["its source and destination share 60 bytes"]);
     passes("", &["streams_share_harmlessly"]);
+    passes("", &["one_graph_on_two_streams"]);
     passes("--unchecked", &["no_event_wait"]);
 }
 
@@ -46,6 +49,13 @@ fn the_host_must_wait_for_memory_that_it_shares() {
     finds("pinned_read_too_soon", 1, &["byte 4 of pinned host memory", "read by the host", "cudaMemcpyAsync", &place]);
     finds("pinned_refilled_too_soon", 1, &["write by the host after the read by cudaMemcpyAsync", "passed"]);
     finds("managed_read_too_soon", 1, &["a managed allocation", "kernel produce", "passed"]);
+}
+
+#[test]
+fn a_flag_orders_only_those_who_can_read_it() {
+    finds("polls_another_flag", 1, &["after the write by kernel hand_over", "in kernel take_over"]);
+    finds("host_reads_beside_a_counter", 1, &["read by the host", "kernel hand_over"]);
+    passes("--time-limit 5", &["kernel_waits_for_the_host"]);
 }
 
 #[test]

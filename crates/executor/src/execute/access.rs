@@ -99,6 +99,9 @@ impl Context<'_, '_> {
                 };
                 index = entered;
             }
+            if self.owner_of(index) != self.warp.rank {
+                self.check_block_is_there(site_index, index, first);
+            }
             let region = &self.grid.space.regions[index];
             let limit = region.bytes - u64::from(site.bytes);
             let low_bits = u64::from(site.bytes) - 1;
@@ -125,12 +128,7 @@ impl Context<'_, '_> {
                 Class::Global | Class::Arguments => (region.host, 0),
                 Class::Shared { rank, .. } => {
                     shared_lanes |= inside;
-                    let block = &mut self.cluster.blocks[rank.unwrap_or(self.warp.rank)];
-                    if block.barriers.live_warps == 0 {
-                        let cause = format!("{} of {} of a block that has ended", site.access.name(), region.name);
-                        return Err(self.fault(first, FaultKind::IllegalAddress, &cause));
-                    }
-                    (block.shared.as_mut_ptr() as u64 + region.host, 0)
+                    (self.cluster.blocks[rank.unwrap_or(self.warp.rank)].shared.as_mut_ptr() as u64 + region.host, 0)
                 }
                 Class::Local => (self.warp.stacks.as_mut_ptr() as u64, self.grid.space.stack_bytes),
             };

@@ -5,6 +5,7 @@ use lltm_protocol::Severity;
 use super::{
     context::{Context, Step},
     findings::Key,
+    instructions::WarpgroupFence,
     registers::{ALL_LANES, Slot},
 };
 use crate::{
@@ -24,6 +25,7 @@ pub struct BlockBarriers {
     first_ended_thread: Option<u16>,
     /// For each warp, the times at which it has committed groups of `wgmma`.
     pub product_commits: [Vec<u32>; 32],
+    pub warpgroup_fences: [WarpgroupFence; 8],
 }
 
 #[derive(Default)]
@@ -82,6 +84,8 @@ pub enum Awaited {
     Cluster,
     /// So many groups of `wgmma`, from each warp of the warpgroup.
     Products(usize),
+    /// So many arrivals at the warpgroup's `wgmma.fence`.
+    Warpgroup(usize),
 }
 
 impl Wait {
@@ -98,6 +102,13 @@ pub struct ClusterBarrier {
     released: Clock,
 }
 
+impl ClusterBarrier {
+    /// Until then, no block knows that the others have started.
+    pub fn has_been_passed(&self) -> bool {
+        self.phase > 0
+    }
+}
+
 impl BlockBarriers {
     pub fn restart(&mut self, warps: u32) {
         if self.live_warps != 0 || self.named.iter().any(|barrier| barrier.first.is_some()) {
@@ -106,6 +117,7 @@ impl BlockBarriers {
         self.live_warps = warps;
         self.first_ended_thread = None;
         self.product_commits.iter_mut().for_each(Vec::clear);
+        self.warpgroup_fences = Default::default();
     }
 
     /// Why a warp that waits at this barrier is never let go.
@@ -211,6 +223,8 @@ impl Context<'_, '_> {
         let Some(wait) = &warp.wait else { return true };
         if let Awaited::Products(groups) = wait.on {
             return self.try_to_end_products(groups);
+        } else if let Awaited::Warpgroup(arrivals) = wait.on {
+            return self.try_to_pass_warpgroup_fence(arrivals);
         } else if let Awaited::Cluster = wait.on {
             if cluster.barrier.phase == warp.cluster_phase {
                 return false;

@@ -53,6 +53,10 @@ impl Suspects {
         Taint { bytes: if self.lanes >> lane & 1 != 0 { (bytes >> first) as u8 } else { 0 }, ..taint }.part(0, count)
     }
 
+    pub fn excuse_clashes_with_strong_accesses(&mut self) {
+        self.clashes.retain(|(conflict, _)| !conflict.earlier.is_strong());
+    }
+
     pub fn has_clashes(&self) -> bool {
         !self.clashes.is_empty()
     }
@@ -72,6 +76,20 @@ impl Context<'_, '_> {
             return self.warp.rank;
         };
         rank
+    }
+
+    /// A card fails only if that block happens to be absent, so the access is made all the same.
+    pub fn check_block_is_there(&mut self, site: usize, region: usize, lane: usize) {
+        let absence = match self.cluster.blocks[self.owner_of(region)].barriers.live_warps {
+            0 => "has ended",
+            _ if !self.cluster.barrier.has_been_passed() => "may not have started; synchronise the cluster first",
+            _ => return,
+        };
+        self.note(Key::new(FaultKind::IllegalAddress, self.pc), |context| {
+            let access = context.grid.kernel.program.sites[site].access.name();
+            let cause = format!("{access} of {} of a block that {absence}", context.grid.space.regions[region].name);
+            context.finding(lane, FaultKind::IllegalAddress, &cause)
+        });
     }
 
     /// Where the region's first byte lies among the lines that its histories count.

@@ -117,7 +117,7 @@ impl Resident {
         let cause = match wait.on {
             Awaited::Barrier(barrier) => block.barriers.shortfall(barrier),
             Awaited::Cluster => "not every thread of the cluster arrives at its barrier".into(),
-            Awaited::Products(_) => "not all four warps of the warpgroup run this wgmma".into(),
+            Awaited::Products(_) | Awaited::Warpgroup(_) => "not all four warps of the warpgroup run this wgmma".into(),
         };
         let thread = warp.order.thread(warp.alive.trailing_zeros() as usize);
         Stop::Fault(grid.fault(block.index, thread, wait.pc, FaultKind::Deadlock, &format!("deadlock: {cause}")))

@@ -77,7 +77,7 @@ fn tensor_cores_multiply_matrices() {
 #[test]
 fn every_way_to_synchronise_raises_no_alarm() {
     let module = compiled(FIXTURE);
-    for way in ["last_block", "locked", "chained", "grid", "cluster", "named_barrier", "mbarrier"] {
+    for way in ["last_block", "locked", "chained", "grid", "cluster", "named_barrier", "mbarrier", "pipeline"] {
         let mut bench = Bench::new(16, 64).with(&[0i32; 1024]).with(&[0i32]);
         bench.launch.cooperative = way == "grid";
         bench.launch.cluster[0] = if way == "cluster" { 4 } else { 1 };

@@ -218,6 +218,10 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
 fn initialise(context: &mut Context, lanes: u32, operand: Operand, count: Option<Slot>) -> Step {
     let addresses = context.addresses(operand.address, operand.space);
     let places = operand.places(context, &addresses, lanes)?;
+    // libcu++'s pipeline lets one lane speak for its warp before `inval`. A use that really comes later is a crash.
+    if count.is_none() {
+        context.grid.suspects.excuse_clashes_with_strong_accesses();
+    }
     context.settle_opaque_clashes();
     for (lane, Place { rank, offset }) in places {
         let expected = count.map(|count| context.warp.registers.get(count, lane) as i64);

@@ -24,7 +24,7 @@ mod wmma;
 pub use async_copy::AsyncCopies;
 pub use bulk_copy::BulkGroups;
 pub use mbarrier::Mbarrier;
-pub use wgmma::Products;
+pub use wgmma::{Products, WarpgroupFence};
 
 use super::{
     decoder::{Decoded, Decoder},

@@ -1,6 +1,9 @@
 //! `wgmma`: a warpgroup's asynchronous product, whose factors lie in shared memory.
 //!
 //! Each warp computes its 16 rows at once. Its registers and its reads count as in flight until their wait.
+//!
+//! A card starts a product only when all four warps have passed their `wgmma.fence`, and CUTLASS's tutorial has no other
+//! barrier after its copies. So what any of them did before that fence comes before the product, and before its wait.
 
 use super::{
     bulk_copy::swizzled,
@@ -38,8 +41,18 @@ pub struct Products {
     /// By row of registers.
     holds: Vec<Hold>,
     is_fenced: bool,
+    /// All that the warpgroup did before its last fence.
+    before_fence: Clock,
     /// A digest of the last result, once there is one.
     last_result: Option<u32>,
+}
+
+/// Where the warps of a warpgroup meet.
+#[derive(Default)]
+pub struct WarpgroupFence {
+    arrivals: usize,
+    gathered: Clock,
+    released: Clock,
 }
 
 /// The last product that used a register.
@@ -105,7 +118,7 @@ impl Context<'_, '_> {
             return false;
         }
         if self.grid.is_checked && groups > warp.products.ended {
-            let mut ended = Clock::default();
+            let mut ended = warp.products.before_fence.clone();
             for (other, times) in commits.iter().enumerate().skip(first).take(WARPS) {
                 ended.join(&Clock::of_queue(warp.order.block, Queue::products(other as u16), times[groups - 1]));
             }
@@ -120,6 +133,33 @@ impl Context<'_, '_> {
         true
     }
 
+    fn warpgroup_fence(&mut self) -> &mut WarpgroupFence {
+        &mut self.cluster.blocks[self.warp.rank].barriers.warpgroup_fences[usize::from(self.warp.order.warp) / WARPS]
+    }
+
+    fn arrive_at_warpgroup_fence(&mut self) {
+        let done = self.tick().map(|now| self.warp.order.snapshot(ALL_LANES, ALL_LANES, now)).unwrap_or_default();
+        let fence = self.warpgroup_fence();
+        fence.gathered.join(&done);
+        fence.arrivals += 1;
+        if fence.arrivals.is_multiple_of(WARPS) {
+            fence.released = std::mem::take(&mut fence.gathered);
+        }
+        let arrivals = fence.arrivals.next_multiple_of(WARPS);
+        self.warp.wait = Some(Wait::new(self.pc, Awaited::Warpgroup(arrivals)));
+    }
+
+    pub fn try_to_pass_warpgroup_fence(&mut self, arrivals: usize) -> bool {
+        let fence = self.warpgroup_fence();
+        if fence.arrivals < arrivals {
+            return false;
+        }
+        self.warp.products.before_fence = fence.released.clone();
+        self.warp.products.is_fenced = true;
+        self.warp.wait = None;
+        true
+    }
+
     fn product_commits(&mut self) -> &mut Vec<u32> {
         &mut self.cluster.blocks[self.warp.rank].barriers.product_commits[usize::from(self.warp.order.warp)]
     }
@@ -128,7 +168,7 @@ impl Context<'_, '_> {
 pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
     Ok(match decoder.one_of(&["fence", "commit_group", "wait_group", "mma_async"]) {
         Some("fence") => whole_warp(decoder, |context| {
-            context.warp.products.is_fenced = true;
+            context.arrive_at_warpgroup_fence();
             Ok(())
         }),
         Some("commit_group") => whole_warp(decoder, |context| {
@@ -244,7 +284,12 @@ impl Described {
         let ranges: Vec<_> =
             chunks.iter().map(|&(offset, _)| start_of(offset)..start_of(offset + CHUNK_BYTES)).collect();
         let queue = (context.warp.order.block, Queue::products(context.warp.order.warp));
-        let undefined = context.judge_ranges(site, region, 0, queue, &ranges)?;
+        let warp = &mut *context.warp;
+        let own_knowledge = warp.order.knowledge.acquired.clone();
+        warp.order.knowledge.acquired.add(ALL_LANES, ALL_LANES, &warp.products.before_fence);
+        let undefined = context.judge_ranges(site, region, 0, queue, &ranges);
+        context.warp.order.knowledge.acquired = own_knowledge;
+        let undefined = undefined?;
         let mut taints = vec![Taint::default(); if undefined.is_empty() { 0 } else { matrix.len() }];
         for undefined in undefined {
             for (range, &(_, place)) in ranges.iter().zip(&chunks) {
