@@ -172,6 +172,9 @@ impl User {
     }
 
     pub fn timing_trial(&self, shape: Shape, dtype: Dtype) -> Result<Trial> {
-        Trial::new(self.op(), self.case(shape, dtype)?, Rigour::Timing, self.passes)
+        match &self.own_op {
+            Some(op) => op.timing_trial(self.passes),
+            None => Trial::new(self.op(), self.case(shape, dtype)?, Rigour::Timing, self.passes),
+        }
     }
 }

@@ -15,6 +15,8 @@ from .errors import Fault
 from .streams import cuda, inputs_late, run_with_others_held
 from .subject import Bound, Subject, Tensors, forget_stream
 
+# As in the harness's check/audit.rs.
+LEAST_FACTOR = 0.9
 M_PERTURB = -6
 # glibc fills new blocks with the complement of the low byte, and 0xff bytes are a NaN.
 FILL_WITH_NAN = 0x100
@@ -89,6 +91,7 @@ class Call:
     bound: Bound
     incoming: Tensors
     wanted: list[str]
+    is_interleaved: bool = False
 
     def once(self, around_each_pass: Context = contextlib.nullcontext) -> Results:
         results = Results()
@@ -102,10 +105,25 @@ class Call:
                 results.add(outputs)
             results.no_backward = why_no_backward(outputs) if self.wanted else None
             if self.wanted and not results.no_backward:
+                if self.is_interleaved:
+                    self.forward_on_other_values()
                 with around_each_pass():
                     results.add(self.gradients(outputs))
         results.buffers = copies(self.bound.buffers())
         return results
+
+    def forward_on_other_values(self) -> None:
+        """What a forward has left for its backward must outlast this. The buffers are put back."""
+        leaves = [leaf for leaf in self.bound.leaves.values() if not isinstance(leaf, torch.nn.Parameter)]
+        own_values = [(leaf, leaf.data) for leaf in leaves if leaf.is_floating_point() and leaf.data.frac().any()]
+        buffers = copies(self.bound.buffers())
+        for leaf, values in own_values:
+            leaf.data = values * LEAST_FACTOR
+        self.bound.forward()
+        for leaf, values in own_values:
+            leaf.data = values
+        for name, buffer in self.bound.buffers().items():
+            buffer.data.copy_(buffers[name])
 
     def gradients(self, outputs: Tensors) -> Tensors:
         pairs = [(output, self.incoming.get(self.subject.incoming_name(name))) for name, output in outputs.items()]

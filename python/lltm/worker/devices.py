@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # Of each product that cuBLAS may do in TF32, the place of its first operand.
 PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1, "aten::addbmm": 1}
 # TF32 keeps 10 of f32's 23 bits of mantissa.
+SOFTMAXES = ("aten::_softmax", "aten::_safe_softmax")
 TF32_STEP = 1 << 13
 
 
@@ -48,7 +49,9 @@ class Arithmetic(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 class NarrowResults(Arithmetic):
-    """Computes in f32 and stores in 16 bits, as CUDA kernels do. Some CPU kernels also sum in 16 bits."""
+    """Computes in f32 and stores in 16 bits, as CUDA kernels do. Some CPU kernels also sum in 16 bits.
+
+    A softmax errs as in fused attention's backward, which computes it again from scores that it has rounded."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -61,6 +64,9 @@ class NarrowResults(Arithmetic):
         for result in results if "backward" in function.name() else results[:1]:
             if isinstance(result, Tensor) and result.dtype == torch.float32 and not function.is_view:
                 result.data.copy_(result.to(self.dtype))
+        if function.name() in SOFTMAXES:
+            scores = args[0].nan_to_num(neginf=0).abs()
+            returned.data.mul_(torch.exp(-torch.finfo(torch.float32).eps * (1 + scores)))
         return returned
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from typing import Any
 
@@ -21,15 +22,24 @@ def shapes(tensors: Tensors) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in tensors.items()}
 
 
+def have_one_ending(name: str, other: str) -> bool:
+    return name.split(".")[-1] == other.split(".")[-1]
+
+
+def are_alike(name: str, other: str) -> bool:
+    """As `gate.weight` and `mlp.gate_proj.weight` are."""
+    words, other_words = (set(re.split("[._]", one)) for one in (name, other))
+    return have_one_ending(name, other) and len(words & other_words) == min(len(words), len(other_words)) > 1
+
+
 def match(wanted: dict[str, torch.Size], own: dict[str, torch.Size]) -> dict[str, str]:
-    """For each of the reference's names, the module's: the same, or else one of that shape, by last part or order."""
+    """For each of the reference's names, the module's: the first of that shape whose name is nearest."""
     pairs = {name: name for name in wanted if own.get(name) == wanted[name]}
-    for by_last_part in (True, False):
+    for fits in (are_alike, have_one_ending, lambda name, other: True):
         for name in [name for name in wanted if name not in pairs]:
             free = [other for other in own if other not in pairs.values() and own[other] == wanted[name]]
-            free = [other for other in free if not by_last_part or other.split(".")[-1] == name.split(".")[-1]]
-            if free:
-                pairs[name] = free[0]
+            if fitting := [other for other in free if fits(name, other)]:
+                pairs[name] = fitting[0]
     return pairs
 
 

@@ -176,8 +176,11 @@ class Session:
                 modes.enter_context(Tf32Products())  # type: ignore[no-untyped-call]
             yield
 
-    def call(self, tensors: dict[str, Any], streams: str | None, rounding: str | None, hands_back: bool) -> Any:
+    def call(
+        self, tensors: dict[str, Any], streams: str | None, is_interleaved: bool, rounding: str | None, hands_back: bool
+    ) -> Any:
         call, places = self.bind(tensors), tensors["inputs"] + tensors["incoming"]
+        call.is_interleaved = is_interleaved
         seed_everything(self.order["seed"])
         # Only now, since a result may be a view of an input, which has just been given new values.
         earlier = copies(self.last_results)

@@ -9,12 +9,18 @@ from typing import Any
 import torch
 
 from . import clocks
-from .call import copies, first_difference, require_plain
+from .call import LEAST_FACTOR, copies, first_difference, require_plain
 from .subject import Tensors
 
 # As in check/audit.rs.
 SHORT_RUN_SECONDS = 0.005
-LEAST_FACTOR = 0.9
+
+
+def is_in_no_order(values: torch.Tensor) -> bool:
+    """Sorted numbers may be offsets, which must stay sorted."""
+    if values.numel() < 2 or values.is_complex():
+        return False
+    return bool((values.double().diff(dim=values.shape.index(max(values.shape))) < 0).any())
 
 
 class TimedRuns:
@@ -23,6 +29,11 @@ class TimedRuns:
     ) -> None:
         self.passes, self.inputs, self.sets, self.scaled, self.device = passes, inputs, sets, scaled, device
         self.readers: dict[tuple[str, int], Callable[[], clocks.Run]] = {}
+        # With nothing to scale, a remembered answer would fit every run.
+        own_buffers = passes.bound.buffers()
+        arguments = {} if scaled else {name: values for name, values in sets[0].items() if name not in own_buffers}
+        self.shuffled = [name for name, values in arguments.items() if is_in_no_order(values)]
+        self.generator = torch.Generator().manual_seed(SystemRandom().getrandbits(63))
         # The set that the inputs hold, untouched.
         self.loaded: int | None = None
         # For each set, the last results that went back.
@@ -44,6 +55,11 @@ class TimedRuns:
         with torch.no_grad():
             for name in self.scaled:
                 torch.mul(self.sets[0][name], factor, out=self.inputs[name])
+            for name in self.shuffled:
+                values = self.sets[0][name]
+                axis = values.shape.index(max(values.shape))
+                order = torch.randperm(values.shape[axis], generator=self.generator)
+                self.inputs[name].copy_(values.index_select(axis, order.to(values.device)))
         self.loaded = None
 
     def run(self, clock: str, count: int, feed: dict[str, Any], keep: Callable[[int, Tensors], None]) -> clocks.Run:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as hooks
 
-# As SCATTER in the harness's worker/python/sample.rs.
+# As in the harness's worker/python/sample.rs.
 SCATTER = 0.25
-STATISTICS = ("running_mean", "running_var")
+BUFFERS_OF_NORMS = ("running_mean", "running_var", "weight", "bias")
 
 
 def scatter(tensor: Tensor | None, kind: str) -> None:
@@ -36,8 +36,8 @@ def constants_scattered() -> Iterator[None]:
         scatter(parameter, "parameter")
 
     def on_buffer(_owner: nn.Module, name: str, buffer: Tensor | None) -> None:
-        if name in STATISTICS:
-            scatter(buffer, name)
+        if name in BUFFERS_OF_NORMS:
+            scatter(buffer, name if name.startswith("running") else "parameter")
 
     def on_module(_owner: nn.Module, _name: str, child: nn.Module | None) -> None:
         for part in child.modules() if child is not None else []:

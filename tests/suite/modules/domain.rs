@@ -29,3 +29,18 @@ fn a_reference_with_dropout_is_judged_in_eval_mode() {
     project.case("batch_norm").run("check", "Model --set dropout=0.5", 0, &["Ok", "only eval mode is judged"]);
     project.run("py", "IgnoresStatistics --set dropout=0.5", 1, &["`output` is wrong"]);
 }
+
+#[test(slow)]
+fn shortcuts_that_the_references_own_values_hide_are_found() {
+    let Some(project) = Project::new() else { return };
+    project.case("shortcuts").run("check", "IgnoresItsBuffer --one-failure", 1, &["f32: `output` is wrong"]);
+    project.run("check", "TakesTheLogOfZero --one-failure", 1, &["half zeros: `output` is wrong"]);
+    project.run("py", "SharesAWorkspace", 1, &["another forward between its forward and its backward: `d_x`"]);
+    assert_eq!(project.run("py", "TrustsTheSign", 1, &["mixed signs: `output` is wrong"]).stdout, "");
+}
+
+#[test(slow)]
+fn fused_attention_passes_where_its_softmax_saturates() {
+    let Some(project) = Project::new() else { return };
+    project.case("attention").run("check", "Fused", 0, &["Ok"]);
+}

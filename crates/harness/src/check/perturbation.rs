@@ -28,8 +28,8 @@ const LARGE: f64 = 16.0;
 /// This share of an answer's elements, the least sensitive, are held no tighter than the next one.
 const SMALLEST_SHARE: f64 = 0.25;
 
-/// `reference` gives every output, buffer and gradient of a case, in that case's dtype. Given a 16-bit type too, it
-/// rounds each operation's results to that.
+/// `reference` gives every output, buffer and gradient of a case, in that case's dtype. Given another type too, it
+/// stores each operation's results as a card's kernels do in that.
 pub fn solve_by_perturbation(
     signature: &Signature,
     case: &Case,
@@ -63,17 +63,20 @@ pub fn solve_by_perturbation(
         }
     }
     let unsaturated = shrunk(signature, &in_f64)?.and_then(|case| reference(&case, None).ok()).unwrap_or_default();
-    let in_f32 = (precision != sums).then(|| case.to_kind(Kind::Float)).transpose()?;
+    let is_saturated = !unsaturated.is_empty();
+    let in_f32 = (precision != sums || is_saturated).then(|| case.to_kind(Kind::Float)).transpose()?;
+    let in_f32 = in_f32.filter(|_| precision != Precision::F64);
     let only_stored = in_f32.and_then(|wide| reference(&wide, Some(case.kind())).ok()).unwrap_or_default();
 
     let longest_axis = case.inputs.iter().flat_map(|(_, tensor)| tensor.size()).max().unwrap_or(1) as f64;
     let most_elements = case.inputs.iter().map(|(_, tensor)| tensor.numel()).max().unwrap_or(1) as f64;
     let mut answers = Vec::new();
     for mut answer in evidence {
-        answer.settle_own_errors(answer.among(&only_stored)?);
         let terms = longest_axis.max(most_elements / answer.truth.len().max(1) as f64);
         let gradient_of = signature.inputs.iter().find(|input| gradient_name(&input.name) == answer.name);
         let part = gradient_of.map_or(Part::Forward, |input| Part::Gradient(input.name.clone()));
+        let may_cancel = is_saturated && part != Part::Forward;
+        answer.settle_own_errors(answer.among(&only_stored)?, precision != sums, may_cancel);
         let unsaturated = answer.among(&unsaturated)?.unwrap_or_default();
         let kind = own[answer.name].kind();
         answers.push(answer.expected(part, kind, precision, terms, &unsaturated));
@@ -116,15 +119,19 @@ impl<'a> Evidence<'a> {
         }
     }
 
-    /// Leaves out what steps explain, and what comes from sums in 16 bits.
-    fn settle_own_errors(&mut self, only_stored: Option<Vec<f64>>) {
+    /// Leaves out what steps explain, and what comes from sums in 16 bits. In a saturated op's gradient, the
+    /// reference's own terms may cancel by luck, so the other run counts too.
+    fn settle_own_errors(&mut self, only_stored: Option<Vec<f64>>, is_narrow: bool, may_cancel: bool) {
         let beyond_steps = |errors: &[f64]| -> Vec<f64> {
             errors.iter().zip(&self.steps).map(|(error, step)| (error - step).max(0.0)).collect()
         };
         let own = beyond_steps(&self.own_errors);
         let of_storing = only_stored.map(|found| beyond_steps(&errors(&found, &self.truth, 1.0)));
-        let of_storing = of_storing.filter(|errors| MOST_BEYOND_STORING * largest_of(errors) < largest_of(&own));
-        self.own_errors = of_storing.unwrap_or(own);
+        self.own_errors = match of_storing {
+            Some(errors) if is_narrow && MOST_BEYOND_STORING * largest_of(&errors) < largest_of(&own) => errors,
+            Some(errors) if may_cancel => errors.iter().zip(own).map(|(error, own)| error.max(own)).collect(),
+            _ => own,
+        };
     }
 
     /// `terms` is the length of the sums behind it. `unsaturated` is empty unless the case has large arguments.

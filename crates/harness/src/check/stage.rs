@@ -24,6 +24,7 @@ pub struct Layout<'a> {
 pub enum Way {
     Direct,
     Autograd,
+    Interleaved,
     Streams(StreamTest),
 }
 
@@ -75,6 +76,7 @@ impl<'a> Stage<'a> {
         let route = match way {
             Way::Direct => Route::Direct(&results),
             Way::Autograd => Route::Autograd,
+            Way::Interleaved => Route::Interleaved,
             Way::Streams(test) => Route::Streams(test),
         };
         let call = Call { case: &self.case, allocations: Some(&allocations), wanted, route };

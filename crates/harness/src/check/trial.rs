@@ -49,6 +49,8 @@ pub struct Trial {
     pub(super) second: Option<Reference>,
     /// Each with its name: the op's opening, and cases that judge an answer for which zeros would pass in the first.
     supplements: Vec<(String, Reference)>,
+    /// Other parts of the op's domain, each with its name. They get one call, after the rest.
+    variations: Vec<(String, Reference)>,
     /// For timed runs that differentiate a sum, and for the rest.
     known_sets: [OnceCell<Vec<KnownSet>>; 2],
     pub rigour: Rigour,
@@ -87,12 +89,20 @@ impl Trial {
         let first = solved(case)?;
         let has_second = rigour > Rigour::Once && first.why_not_judged().is_none();
         let second = has_second.then(|| solved(op.other_values(&first.case)?)).transpose()?;
-        let mut trial = Self { op, first, second, supplements, known_sets: Default::default(), rigour, passes };
+        let (variations, known_sets) = Default::default();
+        let mut trial = Self { op, first, second, supplements, variations, known_sets, rigour, passes };
         // These have no other trial beside them.
         if matches!(rigour, Rigour::Timing | Rigour::Exhaustive) {
             trial.supplement()?;
         }
         Ok(trial)
+    }
+
+    /// A case for which the op has no true answers is left out.
+    pub fn add_variation(&mut self, name: String, case: Case) -> Result<()> {
+        let reference = Reference::of(&*self.op, case)?;
+        self.variations.extend(reference.why_not_judged().is_none().then_some((name, reference)));
+        Ok(())
     }
 
     fn supplement(&mut self) -> Result<()> {
@@ -234,6 +244,14 @@ impl Trial {
         } else if !all.is_empty() {
             // The gradient of a sum, which is what gets timed, is strided.
             found.call("with strided gradients: ", || in_layout(strided_gradients))?;
+        }
+        if abilities.has_own_process && !all.is_empty() {
+            let context = "with another forward between its forward and its backward: ";
+            found.call(context, || usual.call(first, all, Way::Interleaved))?;
+        }
+        for (name, other) in &self.variations {
+            let call = || stage(&other.case, Layout::default())?.call(other, all, Way::Direct);
+            found.call(&format!("in {name}: "), call)?;
         }
         if self.rigour < Rigour::Full {
             return Ok(found);

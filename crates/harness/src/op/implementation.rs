@@ -96,6 +96,8 @@ pub enum Route<'a> {
     /// The two passes themselves, with results from this allocator, where the implementation has such calls.
     Direct(&'a dyn Allocator),
     Autograd,
+    /// Through autograd, with a forward on other values before the backward, as when a model uses one layer twice.
+    Interleaved,
     /// Through autograd, with streams held back.
     Streams(StreamTest),
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::{Examination, Exception, Observer, Outcome, activity::announce};
 use crate::{
     Result,
-    check::{Passes, Rigour, Trial},
+    check::{Passes, Trial},
     op::Op,
     worker::python::{UserOp, Variation},
 };
@@ -83,7 +83,7 @@ impl AnyOpSuite<'_> {
         }
         let case = self.op.case(variation, self.seed)?;
         let label = format!("{}{variation}", self.op.label(&case));
-        let rigour = if *variation == Variation::None { Rigour::Full } else { Rigour::Once };
+        let rigour = self.op.rigour_for(variation);
         let passes = self.op.passes_for(variation, self.passes);
         announce(self.observer, &format!("checking {label}"), || {
             examination.offer(&Trial::new(self.op.clone(), case, rigour, passes)?, &label, exception)

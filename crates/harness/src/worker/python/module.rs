@@ -81,13 +81,14 @@ impl Module {
         self.differentiable.iter().map(String::as_str).filter(|_| self.has_backward()).collect()
     }
 
-    /// With `rounding`, each operation's f32 results are rounded to that type.
+    /// With `rounding`, results are stored as a card's kernels store them in that type.
     pub(super) fn call_rounding(&self, call: &Call, rounding: Option<Kind>) -> Attempt<NamedTensors> {
         let exchange = &self.session.exchange;
         let (inputs, incoming) = self.send(call)?;
         let order = Order::Call {
             tensors: self.tensors(call, &inputs, &incoming),
             streams: if let Route::Streams(test) = call.route { Some(test) } else { None },
+            is_interleaved: matches!(call.route, Route::Interleaved),
             rounding: rounding.and_then(dtype_name),
             hands_back: call.allocations.is_some(),
         };

@@ -91,7 +91,13 @@ pub enum Order<'a> {
     /// Answered by a [`Sample`] of the reference's inputs.
     Draw { seed: u64, conditions: &'a Conditions },
     /// Answered by [`Called`]. With `rounding`, each operation's f32 results are rounded to that dtype.
-    Call { tensors: Tensors<'a>, streams: Option<StreamTest>, rounding: Option<&'a str>, hands_back: bool },
+    Call {
+        tensors: Tensors<'a>,
+        streams: Option<StreamTest>,
+        is_interleaved: bool,
+        rounding: Option<&'a str>,
+        hands_back: bool,
+    },
     /// Sets the tensors that `Run` times.
     Prepare { tensors: Tensors<'a>, sets: &'a [Vec<Place>], scaled: &'a [&'a str], is_direct: bool },
     /// Answered by [`Ran`].

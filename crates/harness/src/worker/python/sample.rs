@@ -23,6 +23,7 @@ pub fn draw(session: &Session, signature: &Signature, seed: u64, conditions: Con
     let may_scatter = !session.setup.is_inference;
     let inputs = session.exchange.receive_all(&sample.inputs)?.map(|name, tensor| match signature.role(name) {
         Some(Role::Parameter | Role::State) if may_scatter => scattered(tensor.shallow_clone(), &mut random),
+        Some(Role::Buffer) if may_scatter && is_of_a_norm(name) => scattered(tensor.shallow_clone(), &mut random),
         _ => Ok(tensor.shallow_clone()),
     })?;
     let outputs = session.exchange.receive_all(&sample.outputs)?;
@@ -33,6 +34,11 @@ pub fn draw(session: &Session, signature: &Signature, seed: u64, conditions: Con
         }
     }
     Ok(Case { dimensions: dimensions(&sample.sizes, &inputs), inputs, incoming, conditions })
+}
+
+/// A frozen norm keeps these as buffers. Any other buffer may be a constant that a module has built in.
+fn is_of_a_norm(buffer: &str) -> bool {
+    matches!(buffer.rsplit('.').next(), Some("running_mean" | "running_var" | "weight" | "bias"))
 }
 
 /// A norm's weight starts as ones and its bias as zeros, and a kernel that ignored both would pass.

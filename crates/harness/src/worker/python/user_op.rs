@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    check::{Passes, solve_by_perturbation},
+    check::{Passes, Rigour, Trial, solve_by_perturbation},
     gpu::Target,
     memory,
     op::{
@@ -25,6 +25,8 @@ use crate::{
 
 /// Several cases and their answers are kept, and the reference is run on several f64 copies in two processes.
 const BYTES_PER_ELEMENT: f64 = 200.0;
+/// Beyond this, each further case would add seconds to a timing, and its answers would not fit beside the others.
+const MOST_ELEMENTS_FOR_ALL_VALUES: f64 = 4e6;
 
 pub struct UserOp {
     title: String,
@@ -93,15 +95,15 @@ impl UserOp {
 
     /// Each that changes something, at the usual sizes.
     pub fn variations(&self) -> Result<Vec<Variation>> {
-        use Variation::{AllNegative, AllPositive, Large, MixedSigns, NearOne, Ties, Tiny};
+        use Variation::{AllNegative, AllPositive, Large, MixedSigns, NearOne, Ties, Tiny, Zeros};
         let usual = self.case(&Variation::None, self.setup().seed)?;
         let mut variations = vec![Variation::None];
-        for variation in [MixedSigns, AllNegative, AllPositive, NearOne, Ties, Tiny, Large] {
+        for variation in [MixedSigns, AllNegative, AllPositive, NearOne, Ties, Zeros, Tiny, Large] {
             let mut changes = variation == Tiny;
             for (name, tensor) in usual.inputs.iter() {
                 changes |= self.is_data(name, tensor)? && !variation.is_met_by(tensor)?;
             }
-            variations.extend((changes && (variation != Ties || self.can_judge_ties())).then_some(variation));
+            variations.extend((changes && (!variation.has_ties() || self.can_judge_ties())).then_some(variation));
         }
         variations.extend((!self.is_always_eval()).then_some(Variation::Eval));
         let used: Vec<&Output> = self.signature.outputs.iter().filter(|output| output.incoming.is_some()).collect();
@@ -115,9 +117,36 @@ impl UserOp {
         !self.breaks_ties_freely || self.signature.outputs.len() == 1
     }
 
-    /// What can be judged of `passes`. Nothing says which of the equal values gets a sort's gradient.
+    /// What can be judged of `passes`. Nothing says which of the equal values gets a sort's gradient, or what a
+    /// ReLU's is at zero.
     pub fn passes_for(&self, variation: &Variation, passes: Passes) -> Passes {
-        if *variation == Variation::Ties && self.breaks_ties_freely { Passes::Forward } else { passes }
+        let is_open = *variation == Variation::Zeros || (*variation == Variation::Ties && self.breaks_ties_freely);
+        if is_open { Passes::Forward } else { passes }
+    }
+
+    /// Statistics that training updates must be read anew in eval mode too.
+    pub fn rigour_for(&self, variation: &Variation) -> Rigour {
+        match variation {
+            Variation::None => Rigour::Full,
+            Variation::Eval if self.signature.inputs.iter().any(|input| input.role == Role::State) => Rigour::Timing,
+            _ => Rigour::Once,
+        }
+    }
+
+    /// The usual case, with the other values that a shortcut for speed would get wrong.
+    pub fn timing_trial(self: &Rc<Self>, passes: Passes) -> Result<Trial> {
+        use Variation::{AllNegative, AllPositive, Large, MixedSigns, NearOne, Tiny};
+        let seed = self.setup().seed;
+        let mut trial = Trial::new(self.clone(), self.case(&Variation::None, seed)?, Rigour::Timing, passes)?;
+        let is_small = self.reference.session.loaded.elements <= MOST_ELEMENTS_FOR_ALL_VALUES;
+        for variation in self.variations()? {
+            if variation == MixedSigns
+                || (is_small && matches!(variation, AllNegative | AllPositive | NearOne | Tiny | Large))
+            {
+                trial.add_variation(format!("the reference's own case{variation}"), self.case(&variation, seed)?)?;
+            }
+        }
+        Ok(trial)
     }
 
     /// Other sizes that the reference accepts: first all of them changed, and then each alone.

@@ -29,6 +29,8 @@ pub enum Variation {
     /// A long product neither vanishes nor overflows.
     NearOne,
     Ties,
+    /// As after a ReLU, or in a one-hot target.
+    Zeros,
     Tiny,
     Large,
     /// After `.eval()`.
@@ -40,6 +42,10 @@ pub enum Variation {
 }
 
 impl Variation {
+    pub(super) fn has_ties(&self) -> bool {
+        matches!(self, Self::Ties | Self::Zeros)
+    }
+
     /// Whether it would leave this argument as it is, in kind.
     pub(super) fn is_met_by(&self, data: &Tensor) -> Result<bool> {
         let has_negative = data.f_min()?.f_double_value(&[])? < 0.0;
@@ -65,6 +71,7 @@ impl Variation {
                 let places = random.uniform(&[data.numel()], levels)?.f_abs()?.f_clamp_max(levels - 1.0)?;
                 data.f_take(&places.f_to_kind(Kind::Int64)?)?.f_view_as(data)?
             }
+            Self::Zeros => data.f_mul(&random.signs_like(data)?.f_relu()?)?,
             Self::Tiny => return self.of_incoming(data, coarsest),
             Self::Large => data.f_mul_scalar(if coarsest == Kind::Half { LARGE_IN_F16 } else { LARGE })?,
             Self::None | Self::Eval | Self::OnlyUsed(_) | Self::Ragged(_) => data.shallow_clone(),
@@ -88,6 +95,7 @@ impl fmt::Display for Variation {
             Self::AllPositive => out.write_str(", all positive"),
             Self::NearOne => out.write_str(", values near 1"),
             Self::Ties => out.write_str(", ties"),
+            Self::Zeros => out.write_str(", half zeros"),
             Self::Tiny => out.write_str(", tiny values"),
             Self::Large => out.write_str(", large values"),
             Self::Eval => out.write_str(", eval mode"),
