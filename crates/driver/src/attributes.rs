@@ -72,6 +72,8 @@ fn attribute(device: Device, number: u32) -> Result<u32> {
         81 => card.shared_bytes_per_multiprocessor,
         97 => card.most_shared_bytes_per_block(),
         106 => card.blocks_per_multiprocessor,
+        // The L2 cache that may persist, and the largest window of it.
+        108 | 109 if card.architecture >= 80 => L2_BYTES / 2,
         111 => card.reserved_shared_bytes(),
         120 => has_clusters(card).into(),
         // Overlapped copies, mapped host memory, concurrent kernels, a copy engine, unified addresses, priorities,

@@ -280,7 +280,9 @@ impl Job {
         let _running = self.device.take_turn();
         let mut outcome = self.run(|| turn.scene.memory_of(self.device));
         if self.launch.options.checked {
-            order::record(turn, std::mem::take(&mut outcome.footprint), outcome.has_released);
+            let lets_next_kernel_start = self.kernel.lets_next_kernel_start();
+            let signals = order::Signals { has_released: outcome.has_released, lets_next_kernel_start };
+            order::record(turn, std::mem::take(&mut outcome.footprint), signals);
         }
         outcome.survived.iter().chain(&outcome.fault).for_each(journal::report);
         let ending = outcome.fault.as_ref().map(|fault| (Fault::is_limitation(fault), Status::from(fault.kind)));

@@ -174,7 +174,7 @@ impl Turn<'_> {
             line: 0,
             memory: String::new(),
         };
-        order::record(self, spans.iter().map(touched).collect(), false);
+        order::record(self, spans.iter().map(touched).collect(), order::Signals::default());
     }
 
     /// Warns if bytes that were never written are about to be read, other than a struct's padding.

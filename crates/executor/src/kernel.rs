@@ -76,6 +76,11 @@ impl Kernel {
             .any(|site| site.scope.is_some() && site.access == Access::Read && site.may_be_global())
     }
 
+    /// Whether a launch that may start early can do so before this one's blocks have ended.
+    pub fn lets_next_kernel_start(&self) -> bool {
+        self.program.lets_next_kernel_start
+    }
+
     /// For one thread, without recursion.
     pub fn local_bytes(&self) -> u32 {
         self.program.routines.iter().map(|routine| routine.frame_bytes).sum()

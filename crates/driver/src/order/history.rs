@@ -27,13 +27,20 @@ const SEARCHED_FOR_COVERED: usize = 16;
 /// The key of module variables, which are not all known as blocks.
 const VARIABLES: u64 = 0;
 
+/// What a kernel has told other work.
+#[derive(Clone, Copy, Default)]
+pub struct Signals {
+    pub has_released: bool,
+    pub lets_next_kernel_start: bool,
+}
+
 #[derive(Clone)]
 pub struct Record {
     pub touched: Touched,
     pub label: Arc<Label>,
     pub allocation: Weak<Allocation>,
     sequence: u64,
-    has_released: bool,
+    pub signals: Signals,
     /// Those that are closed to the host on its account.
     pages: Vec<Range<u64>>,
 }
@@ -87,7 +94,7 @@ impl BlockHistory {
     fn add_releasers(&self, polled: &Touched, clock: &mut Clock) {
         for lane in &self.lanes {
             let raised = |record: &&Record| {
-                record.has_released
+                record.signals.has_released
                     && is_flag(&record.touched)
                     && record.touched.bytes.first_common(&polled.bytes).is_some()
             };
@@ -119,7 +126,8 @@ impl BlockHistory {
         });
         let records = &mut self.lanes[index].records;
         for older in (records.len().saturating_sub(SEARCHED_FOR_COVERED)..records.len()).rev() {
-            if replaces(&record.touched, &records[older].touched) && record.has_released >= records[older].has_released
+            if replaces(&record.touched, &records[older].touched)
+                && record.signals.has_released >= records[older].signals.has_released
             {
                 records.remove(older);
             }
@@ -133,14 +141,14 @@ fn key_of(block: Option<Block>) -> u64 {
 }
 
 /// Reports the operation's races, and keeps its accesses for the operations to come.
-pub fn record(turn: &Turn, mut footprint: Vec<Touched>, has_released: bool) {
+pub fn record(turn: &Turn, mut footprint: Vec<Touched>, signals: Signals) {
     footprint.retain(|touched| !touched.bytes.is_empty());
     let blocks: Vec<Option<Block>> = {
         let heap = heap();
         footprint.iter().map(|touched| heap.containing(touched.bytes.hull().start)).collect()
     };
     let places = || footprint.iter().zip(blocks.iter().copied());
-    let has_told_host = has_released
+    let has_told_host = signals.has_released
         && places().any(|(touched, block)| is_flag(touched) && block.is_some_and(|block| block.kind.is_host_visible()));
     let mut clock = turn.stamp.clock.clone();
     let mut races = Vec::new();
@@ -164,7 +172,7 @@ pub fn record(turn: &Turn, mut footprint: Vec<Touched>, has_released: bool) {
         }
         let allocation = turn.scene.allocation_at(touched.bytes.hull().start).map(Arc::downgrade).unwrap_or_default();
         let sequence = turn.stamp.sequence;
-        let record = Record { touched, label: turn.label.clone(), allocation, sequence, has_released, pages: closed };
+        let record = Record { touched, label: turn.label.clone(), allocation, sequence, signals, pages: closed };
         history.add(&turn.stamp.timeline, record);
     }
     drop(locked);

@@ -10,7 +10,7 @@ mod pages;
 mod report;
 
 pub use clock::{Clock, Stamp, Timeline};
-pub use history::{forget, host_touched, record};
+pub use history::{Signals, forget, host_touched, record};
 pub use pages::open_stray;
 
 /// The host has waited for everything that the clock holds.

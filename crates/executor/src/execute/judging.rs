@@ -193,7 +193,7 @@ impl Context<'_, '_> {
     fn note_full_history(&mut self, lanes: u32) {
         let mebibytes = GlobalShadow::MOST_BYTES >> 20;
         let cause = format!(
-            "not judged: the history of this launch's accesses has reached its limit of {mebibytes} MiB, so later \
+            "the history of this launch's accesses has reached its limit of {mebibytes} MiB, so later \
              races are not seen; use smaller sizes"
         );
         let lane = lanes.trailing_zeros() as usize;

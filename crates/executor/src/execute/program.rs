@@ -36,6 +36,7 @@ pub struct Program {
     /// Where dynamic shared memory begins.
     pub dynamic_shared_offset: u32,
     pub has_fences: bool,
+    pub lets_next_kernel_start: bool,
     /// Its blocks can signal each other through global memory, so the order in which they run can matter.
     pub has_signals: bool,
 }

@@ -49,6 +49,10 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
             context.warp.order.knowledge.acquired.add(lanes, context.warp.alive, &ended);
             Ok(())
         }),
+        Opcode::Griddepcontrol if decoder.flag("launch_dependents") => {
+            decoder.linker.program.lets_next_kernel_start = true;
+            effect(|_, _| Ok(()))
+        }
         // These advise the caches, a profiler or a scheduler.
         Opcode::Prefetch
         | Opcode::Prefetchu
@@ -56,8 +60,7 @@ pub fn decode(decoder: &mut Decoder) -> Decoded<Action> {
         | Opcode::Applypriority
         | Opcode::Pmevent
         | Opcode::Discard
-        | Opcode::Setmaxnreg
-        | Opcode::Griddepcontrol => {
+        | Opcode::Setmaxnreg => {
             decoder.ignore_all();
             compute(|_, _| {})
         }
