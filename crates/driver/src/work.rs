@@ -30,10 +30,6 @@ impl Label {
         Arc::new(Self { name: name.into(), kernel: String::new(), caller: caller::here() })
     }
 
-    pub fn is_kernel(&self) -> bool {
-        !self.kernel.is_empty()
-    }
-
     pub fn place(&self) -> Option<String> {
         self.caller.as_ref().and_then(|caller| caller())
     }

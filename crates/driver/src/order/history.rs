@@ -40,7 +40,7 @@ pub struct Record {
     pub label: Arc<Label>,
     pub allocation: Weak<Allocation>,
     sequence: u64,
-    pub signals: Signals,
+    signals: Signals,
     /// Those that are closed to the host on its account.
     pages: Vec<Range<u64>>,
 }
@@ -112,7 +112,8 @@ impl BlockHistory {
                 false => clock.reached(&lane.timeline),
             };
             let unordered = lane.records.iter().rev().take_while(|record| record.sequence > reached);
-            let mut suspects = unordered.filter(|record| !is_own || record.label.is_kernel());
+            // After a kernel with no trigger, a launch starts once its blocks have ended. CUB's merge sort relies on that.
+            let mut suspects = unordered.filter(|record| !is_own || record.signals.lets_next_kernel_start);
             let (record, address) = suspects.find_map(|record| Some((record, conflict(touched, &record.touched)?)))?;
             Some(report::race(turn, touched, record, &lane.timeline, address))
         };

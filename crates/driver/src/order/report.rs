@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use lltm_executor::Allocation;
-use lltm_protocol::{Access, Fault, FaultKind, Severity, Touched};
+use lltm_protocol::{Access, Fault, FaultKind, Touched};
 
 use super::{Timeline, history::Record};
 use crate::{
@@ -45,10 +45,6 @@ pub fn race(turn: &Turn, touched: &Touched, earlier: &Record, timeline: &Arc<Tim
         describe(turn.label, touched, own),
     );
     let mut fault = turn.label.fault(FaultKind::Race, message);
-    // Then its blocks have all ended before this launch starts. CUB's merge sort relies on that.
-    if Arc::ptr_eq(own, timeline) && !earlier.signals.lets_next_kernel_start {
-        fault.severity = Severity::Warning;
-    }
     place_in(&mut fault, place(turn.label, touched));
     fault.origin += &format!(" after {}{}", earlier.label.name, at(place(&earlier.label, &earlier.touched)));
     fault

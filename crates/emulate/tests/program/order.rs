@@ -61,7 +61,7 @@ fn a_flag_orders_only_those_who_can_read_it() {
 #[test]
 fn a_launch_that_may_start_early_must_wait_by_itself() {
     finds("early_start", 1, &["in kernel follow", "kernel lead", "cudaGridDependencySynchronize"]);
-    finds("early_start_with_no_trigger", 0, &["warning: race", "kernel produce"]);
+    passes("", &["early_start_with_no_trigger"]);
 }
 
 #[test]

@@ -37,7 +37,7 @@ impl Record {
     const STRONG: u32 = 2;
     const BROADCAST: u32 = 4;
     const QUEUED: u32 = 8;
-    /// Its lane had just read those bytes, so another write of the same value is a lost update.
+    /// Those bytes had been read for it, so another write of the same value is a lost update.
     const UPDATES: u32 = 16;
     const WARP_SHIFT: u32 = 5;
     const SITE_SHIFT: u32 = 10;
@@ -159,6 +159,7 @@ pub struct Judge<'a> {
     pub order: &'a WarpOrder,
     pub sites: &'a [Site],
     pub conflicts: &'a mut Vec<Conflict>,
+    pub is_global: bool,
     /// For the async proxy's reads of shared memory: the writes that a proxy fence has covered.
     pub proxy_fenced: Option<&'a Clock>,
     /// For asynchronous work: the block and the queue whose wait ends it.
@@ -166,6 +167,17 @@ pub struct Judge<'a> {
 }
 
 impl Judge<'_> {
+    /// Whether a write may have been computed from this read. Triton moves values between threads on their way back to
+    /// global memory. A shared array is filled anew after each barrier.
+    #[inline(always)]
+    fn may_update(&self, read: Record) -> bool {
+        let order = self.order;
+        match self.is_global {
+            true => read.block == order.block,
+            false => read.is_by(order) && read.time >= order.last_barrier.max(order.last_warp_barrier),
+        }
+    }
+
     /// For accesses that share a byte, and of which one writes.
     #[inline(always)]
     fn compare(&mut self, line: u64, earlier: Record, new: Record, others: &[Record]) {
@@ -317,8 +329,7 @@ impl History {
         for &earlier in met {
             if earlier.bytes & new.bytes != 0 && (earlier.packed | new.packed) & Record::WRITES != 0 {
                 judge.compare(line, earlier, new, met);
-                let is_recent = earlier.time >= judge.order.last_barrier.max(judge.order.last_warp_barrier);
-                if !earlier.writes() && is_recent && earlier.is_by(judge.order) {
+                if !earlier.writes() && judge.may_update(earlier) {
                     new.packed |= Record::UPDATES;
                 }
             }

@@ -126,7 +126,8 @@ impl Context<'_, '_> {
         let region = &grid.space.regions[region];
         let order = &self.warp.order;
         let Suspects { conflicts, undefined, .. } = &mut grid.suspects;
-        let mut judge = Judge { order, sites: &program.sites, conflicts, proxy_fenced: None, queue };
+        let is_global = region.class == Class::Global;
+        let mut judge = Judge { order, sites: &program.sites, conflicts, is_global, proxy_fenced: None, queue };
         let reads = site.access != Access::Write;
         let writes = site.access != Access::Read;
         let time = if site.engine == Engine::LaneCopy && writes { PENDING } else { grid.now };
