@@ -113,7 +113,8 @@ pub enum Beside {
 }
 
 /// One record for each, timed in turns. One that fails while it is timed, or fails
-/// its check afterwards, has that as its `failed`, and no times. Those that its failure cut short are `skipped`.
+/// its check afterwards, has that as its `failed`, and no times. The rest are timed again, or are `skipped` if it has
+/// ended their device.
 pub fn time(
     verified: &[Verified],
     mode: Mode,
@@ -148,13 +149,18 @@ pub fn time(
     });
     let (mut measured, core_wait) = match (measured, contestants.iter().position(|contestant| contestant.has_failed)) {
         (Err(Halt::Error(Error::Failed(cause))), Some(culprit)) => {
-            let name = &verified[culprit].implementation().identity().name;
-            let cut_short = format!("{name} failed while they were timed in turns");
-            let record = |(place, verified)| match place == culprit {
-                true => Record { failed: Some(cause.clone()), ..untimed(verified) },
-                false => Record { skipped: Some(cut_short.clone()), ..untimed(verified) },
+            drop((contestants, control, product, empty_launch));
+            let failed = verified[culprit];
+            let rest: Vec<Verified> = [&verified[..culprit], &verified[culprit + 1..]].concat();
+            let mut records = if rest.iter().all(|one| one.implementation().why_lost().is_none()) {
+                time(&rest, mode, beside, clock, sampling, progress)?
+            } else {
+                let name = &failed.implementation().identity().name;
+                let skipped = Some(format!("{name} failed while they were timed in turns"));
+                rest.iter().map(|one| Record { skipped: skipped.clone(), ..untimed(one) }).collect()
             };
-            return Ok(verified.iter().enumerate().map(record).collect());
+            records.insert(culprit, Record { failed: Some(cause), ..untimed(&failed) });
+            return Ok(records);
         }
         (other, _) => other?,
     };

@@ -7,6 +7,11 @@ fn on_gpu() -> &'static str {
     if has_gpu() { "-c" } else { "--emulate" }
 }
 
+/// With no sanitiser, which would find a wrong stream before the checks that a card has.
+fn as_on_a_card() -> &'static str {
+    if has_gpu() { "-c" } else { "--emulate --unchecked" }
+}
+
 #[test(slow)]
 fn every_clock_times_a_module() {
     let Some(project) = Project::new() else { return };
@@ -75,7 +80,7 @@ class ModelNew(torch.nn.Module):
 fn work_left_on_a_stream_in_the_current_ones_queue_is_found() {
     let Some(project) = Project::new() else { return };
     project.write("reference.py", SOFTMAX).write("mine.py", EIGHT_QUEUES.replace("JOIN", ""));
-    project.check(&format!("--one-failure {}", on_gpu()), 1, &["work is left on another stream"]);
+    project.check(&format!("--one-failure {}", as_on_a_card()), 1, &["work is left on another stream"]);
     project.write("mine.py", EIGHT_QUEUES.replace("JOIN", "wait_event(main, side.record_event())"));
     project.check(on_gpu(), 0, &["mine.py: Ok"]);
 }
@@ -85,7 +90,8 @@ fn work_left_on_another_stream_is_found() {
     let Some(project) = Project::new() else { return };
     let aside = "main, side = torch.cuda.current_stream(), torch.cuda.Stream(); side.wait_stream(main)
     with torch.cuda.stream(side): y = x.softmax(-1)";
-    project.softmax(&format!("{aside}\n    return y")).check(on_gpu(), 1, &["work is left on another stream"]);
+    project.softmax(&format!("{aside}\n    return y")).check(as_on_a_card(), 1, &["work is left on another stream"]);
+    project.check("--emulate", 1, &["the default stream must wait for stream 1"]);
     project.softmax(&format!("{aside}\n    main.wait_stream(side); return y")).check(on_gpu(), 0, &["mine.py: Ok"]);
 }
 

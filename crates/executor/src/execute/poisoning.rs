@@ -1,12 +1,15 @@
 //! Follows poison through a warp's registers, and finds where it is used: as an address, in a branch, or in a store
-//! to global memory. A warp that holds none pays nothing.
+//! to global memory. A branch that only chooses between computations spoils their results instead.
+//! A warp that holds none pays nothing.
+
+use std::ops::Range;
 
 use lltm_protocol::LINE_BYTES;
 
 use super::{
     address_space::Class,
     context::Context,
-    program::{Action, Compute},
+    program::{Action, Compute, Program},
     registers::{Slot, Width},
     reports::Spot,
 };
@@ -81,6 +84,30 @@ pub struct Poison {
     /// For each row and each predicate, the lanes that are poisoned. It is empty until one is.
     lanes: Vec<u32>,
     taints: Vec<[Taint; 32]>,
+    choices: Vec<Choice>,
+}
+
+/// A lane is among operations that poison has chosen from. What any of them writes is poison at their end.
+struct Choice {
+    operations: Range<usize>,
+    lane: usize,
+    taint: Taint,
+}
+
+/// The operations from a branch to where its ways meet again, if they only load and compute, with no loop.
+fn harmless_ways(program: &Program, branch: usize) -> Option<Range<usize>> {
+    let mut end = branch + 1;
+    let mut pc = branch;
+    while pc < end {
+        match program.operations.get(pc)?.action {
+            Action::Branch(target) | Action::Jump(target) if target > pc => end = end.max(target),
+            Action::Compute(_) if pc > branch => {}
+            Action::Effect(_) if pc > branch && program.flows[pc].rule == Rule::Loads => {}
+            _ => return None,
+        }
+        pc += 1;
+    }
+    Some(branch + 1..end)
 }
 
 impl Poison {
@@ -90,6 +117,7 @@ impl Poison {
 
     pub fn clear(&mut self) {
         self.lanes.clear();
+        self.choices.clear();
     }
 
     #[inline]
@@ -209,10 +237,13 @@ impl Context<'_, '_> {
         let program = &self.grid.kernel.program;
         let operation = &program.operations[self.pc];
         let flow = &program.flows[self.pc];
+        if !self.warp.poison.choices.is_empty() {
+            self.end_choices(group);
+        }
         let undecided = operation.guard.map_or(0, |guard| self.warp.poison.lanes_of(guard) & group);
         let only_computes = !matches!(flow.rule, Rule::Own | Rule::Product | Rule::Steers);
         if undecided != 0 && (!only_computes || flow.targets.is_empty()) {
-            self.require_clean(operation.guard.as_slice(), group, "decides a branch");
+            self.branch_on_poison(operation.guard.as_slice(), undecided);
         }
         self.require_clean(&flow.addresses, lanes & !undecided, "is used in an address");
         let poisoned = self.warp.poison.lanes_of_any(&flow.sources) & lanes;
@@ -244,6 +275,27 @@ impl Context<'_, '_> {
         {
             let taint = self.warp.poison.get(guard, lane).spread(u8::MAX);
             flow.targets.iter().for_each(|&target| self.set_taint(target, lane, taint));
+        }
+    }
+
+    fn branch_on_poison(&mut self, guard: &[Slot], lanes: u32) {
+        let Some(operations) = harmless_ways(&self.grid.kernel.program, self.pc) else {
+            return self.require_clean(guard, lanes, "decides a branch");
+        };
+        let poison = &mut self.warp.poison;
+        for lane in each_lane(lanes) {
+            let taint = poison.union_of(guard, lane).spread(u8::MAX);
+            poison.choices.push(Choice { operations: operations.clone(), lane, taint });
+        }
+    }
+
+    fn end_choices(&mut self, group: u32) {
+        let pc = self.pc;
+        let has_ended = |choice: &mut Choice| choice.operations.end == pc && group >> choice.lane & 1 != 0;
+        let ended: Vec<Choice> = self.warp.poison.choices.extract_if(.., has_ended).collect();
+        for Choice { operations, lane, taint } in ended {
+            let targets = self.grid.kernel.program.flows[operations].iter().flat_map(|flow| &flow.targets);
+            targets.for_each(|&target| self.set_taint(target, lane, taint));
         }
     }
 

@@ -21,3 +21,12 @@ fn an_unset_row_of_a_factor_spoils_only_its_row_of_the_product() {
     let spoiled = from(16).run(&module, "multiplies_a_ragged_tile").survived;
     assert_eq!(Vec::from_iter(spoiled.iter().map(|fault| fault.kind)), [FaultKind::Uninitialised]);
 }
+
+#[test]
+fn a_branch_between_computations_is_no_use_but_its_result_is_poison() {
+    let module = compiled("harmless.cu");
+    let storing = |count: i32| Bench::new(1, 32).with(&[count]).with_output::<f32>(32);
+    assert_eq!(storing(16).result::<f32>(&module, "chooses_a_constant")[15], 1.0);
+    let [fault] = &storing(17).run(&module, "chooses_a_constant").survived[..] else { panic!("not one finding") };
+    assert!(fault.message.contains("is stored to global memory"), "{fault}");
+}

@@ -28,6 +28,7 @@ use crate::{
 };
 
 /// An implementation that has passed a trial. Timing takes nothing else.
+#[derive(Clone, Copy)]
 pub struct Verified<'a> {
     implementation: &'a dyn Implementation,
     trial: &'a Trial,

@@ -136,7 +136,7 @@ impl<'a> Evidence<'a> {
 
     /// `terms` is the length of the sums behind it. `unsaturated` is empty unless the case has large arguments.
     fn expected(self, part: Part, kind: Kind, precision: Precision, terms: f64, unsaturated: &[f64]) -> Expected {
-        let Self { name, tensor, truth, mut sensitivity, steps, own_errors } = self;
+        let Self { name, tensor, truth, mut sensitivity, mut steps, own_errors } = self;
         let sums = precision.of_sums();
         let largest = largest_of(&truth);
         let size = largest.max(largest_of(&sensitivity));
@@ -153,7 +153,8 @@ impl<'a> Evidence<'a> {
             tolerance.allow_relative((16.0 + 4.0 * terms.sqrt()) * sums.epsilon, size);
             tolerance.allow_relative(32.0 * sums.epsilon, largest_of(unsaturated) / 4.0);
             tolerance.allow_relative(stored.epsilon, largest);
-            tolerance.allow_absolute(stored.epsilon * stored.smallest_normal);
+            // Underflow is a step too. It does not make a smaller value count as the reference's noise.
+            steps.iter_mut().for_each(|step| *step += stored.epsilon * stored.smallest_normal);
             let margin = if precision == sums { OWN_MARGIN } else { OWN_MARGIN_IN_16_BITS };
             tolerance.allow_errors(&own_errors.iter().map(|error| margin * error).collect::<Vec<_>>(), f64::INFINITY);
             if precision == Precision::F32 && tf32_is_chosen() {
