@@ -85,7 +85,9 @@ class Products(unittest.TestCase):
 
     def test_descriptors_from_the_host(self):
         operands, expected = self.ragged_operands()
-        kernel = described_product[(2, 2)](*(TensorDescriptor.from_tensor(each, [64, 64]) for each in operands), 200, 64)
+        kernel = described_product[(2, 2)](
+            *(TensorDescriptor.from_tensor(each, [64, 64]) for each in operands), 200, 64
+        )
         self.assertIn("cp.async.bulk.tensor", kernel.asm["ptx"])
         self.assertTrue(torch.equal(operands[2].cpu(), expected))
 

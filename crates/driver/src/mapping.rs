@@ -81,8 +81,8 @@ fn new_chunk(sharing: Sharing, bytes: u64) -> Result<Chunk> {
         // lltm-bench's own process has no use for a handler of signals.
         _ if session().is_none() => twin,
         Sharing::DeviceOnly => map(bytes, ProtFlags::empty(), MapFlags::PRIVATE)?,
-        // SAFETY: an old size of zero maps the same pages once more.
         Sharing::WithHost => {
+            // SAFETY: an old size of zero maps the same pages once more.
             unsafe { mremap(twin as _, 0, bytes as usize, MremapFlags::MAYMOVE) }.map_or(twin, |start| start as u64)
         }
     };

@@ -55,6 +55,13 @@ pub struct Flow {
     pub rule: Rule,
 }
 
+impl Flow {
+    /// Whether its targets are all that it changes.
+    fn only_computes(&self) -> bool {
+        !matches!(self.rule, Rule::Own | Rule::Product | Rule::Steers) && !self.targets.is_empty()
+    }
+}
+
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Rule {
     /// Any poisoned byte spoils the whole result.
@@ -102,7 +109,7 @@ fn harmless_ways(program: &Program, branch: usize) -> Option<Range<usize>> {
         match program.operations.get(pc)?.action {
             Action::Branch(target) | Action::Jump(target) if target > pc => end = end.max(target),
             Action::Compute(_) if pc > branch => {}
-            Action::Effect(_) if pc > branch && program.flows[pc].rule == Rule::Loads => {}
+            Action::Effect(_) if program.flows[pc].only_computes() => {}
             _ => return None,
         }
         pc += 1;
@@ -241,8 +248,7 @@ impl Context<'_, '_> {
             self.end_choices(group);
         }
         let undecided = operation.guard.map_or(0, |guard| self.warp.poison.lanes_of(guard) & group);
-        let only_computes = !matches!(flow.rule, Rule::Own | Rule::Product | Rule::Steers);
-        if undecided != 0 && (!only_computes || flow.targets.is_empty()) {
+        if undecided != 0 && !flow.only_computes() {
             self.branch_on_poison(operation.guard.as_slice(), undecided);
         }
         self.require_clean(&flow.addresses, lanes & !undecided, "is used in an address");
