@@ -58,9 +58,9 @@ class OtherOrder(TorchFunctionMode):
             args = (args[0].flip(1), args[1].flip(1), *args[2:])
         elif name.startswith("conv_transpose") and args[6:7] == (1,):
             args = (args[0].flip(1), args[1].flip(0), *args[2:])
-        elif name in ("sum", "mean", "logsumexp", "norm") and "dim" in kwargs:
+        elif name in ("sum", "mean", "logsumexp", "norm") and kwargs.get("dim") is not None:
             args = (args[0].flip(kwargs["dim"]), *args[1:])
-        elif name in ("softmax", "log_softmax") and "dim" in kwargs:
+        elif name in ("softmax", "log_softmax") and kwargs.get("dim") is not None:
             return function(args[0].flip(kwargs["dim"]), *args[1:], **kwargs).flip(kwargs["dim"])
         return function(*args, **kwargs)
 
