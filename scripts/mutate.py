@@ -19,8 +19,8 @@ from functools import partial
 from pathlib import Path
 
 SURVIVORS = Path(__file__).with_name("mutate-survivors.txt")
-# The contract's barrier, and all that follows the contract.
-MUTATED = re.compile(r"void lltm_grid_sync.*?\n}|// The contract ends here.*", re.DOTALL)
+# The contract's barrier, if anything calls it, and all that follows the contract.
+MUTATED = re.compile(r"void lltm_grid_sync.*?\n}(?=.*lltm_grid_sync\(a)|// The contract ends here.*", re.DOTALL)
 # Any value of a parameter is meant to be right, and pragmas do not change what is computed.
 LEFT_ALONE = ("#", "LLTM_CONTRACT", "LLTM_PARAM", "LLTM_REQUIRE")
 # Spaces tell an operator from a pointer's star or a template's bracket.
