@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Of each product that cuBLAS may do in TF32, the place of its first operand.
 PRODUCTS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1, "aten::addbmm": 1}
-# TF32 keeps 10 of f32's 23 bits of mantissa.
 SOFTMAXES = ("aten::_softmax", "aten::_safe_softmax")
+# TF32 keeps 10 of f32's 23 bits of mantissa.
 TF32_STEP = 1 << 13
 
 

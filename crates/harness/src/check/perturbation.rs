@@ -64,8 +64,9 @@ pub fn solve_by_perturbation(
     }
     let unsaturated = shrunk(signature, &in_f64)?.and_then(|case| reference(&case, None).ok()).unwrap_or_default();
     let is_saturated = !unsaturated.is_empty();
-    let in_f32 = (precision != sums || is_saturated).then(|| case.to_kind(Kind::Float)).transpose()?;
-    let in_f32 = in_f32.filter(|_| precision != Precision::F64);
+    let is_narrow = precision != sums;
+    let needs_stored_run = is_narrow || (is_saturated && precision != Precision::F64);
+    let in_f32 = needs_stored_run.then(|| case.to_kind(Kind::Float)).transpose()?;
     let only_stored = in_f32.and_then(|wide| reference(&wide, Some(case.kind())).ok()).unwrap_or_default();
 
     let longest_axis = case.inputs.iter().flat_map(|(_, tensor)| tensor.size()).max().unwrap_or(1) as f64;
@@ -76,7 +77,7 @@ pub fn solve_by_perturbation(
         let gradient_of = signature.inputs.iter().find(|input| gradient_name(&input.name) == answer.name);
         let part = gradient_of.map_or(Part::Forward, |input| Part::Gradient(input.name.clone()));
         let may_cancel = is_saturated && part != Part::Forward;
-        answer.settle_own_errors(answer.among(&only_stored)?, precision != sums, may_cancel);
+        answer.settle_own_errors(answer.among(&only_stored)?, is_narrow, may_cancel);
         let unsaturated = answer.among(&unsaturated)?.unwrap_or_default();
         let kind = own[answer.name].kind();
         answers.push(answer.expected(part, kind, precision, terms, &unsaturated));

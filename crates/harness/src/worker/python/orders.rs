@@ -90,7 +90,7 @@ pub enum Order<'a> {
     Ragged {},
     /// Answered by a [`Sample`] of the reference's inputs.
     Draw { seed: u64, conditions: &'a Conditions },
-    /// Answered by [`Called`]. With `rounding`, each operation's f32 results are rounded to that dtype.
+    /// Answered by [`Called`]. With `rounding`, results are stored as a card's kernels store them in that dtype.
     Call {
         tensors: Tensors<'a>,
         streams: Option<StreamTest>,
