@@ -3,7 +3,7 @@
 use std::{env, fs, path::PathBuf, process::Command};
 
 /// The driver's crate, and those that it depends on.
-const DRIVER_CRATES: [&str; 6] = ["driver", "executor", "nvcc", "protocol", "ptx", "system"];
+const DRIVER_CRATES: [&str; 7] = ["driver", "estimate", "executor", "nvcc", "protocol", "ptx", "system"];
 
 fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}")).into()

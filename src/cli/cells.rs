@@ -145,6 +145,19 @@ pub struct EmulatorArgs {
     pub arch: Option<Card>,
 }
 
+#[derive(clap::Args, Debug, Clone, Copy)]
+pub struct CardArgs {
+    /// Estimate times on this card, which sets --arch: t4, rtx2080ti, a100, a6000, rtx3090, rtx4090 or h100
+    #[arg(long, value_name = "NAME", value_parser = lltm_emulate::estimated_card, conflicts_with = "arch")]
+    pub card: Option<Card>,
+}
+
+impl CardArgs {
+    pub fn apply_to(self, emulator: EmulatorArgs) -> EmulatorArgs {
+        EmulatorArgs { arch: self.card.or(emulator.arch), ..emulator }
+    }
+}
+
 impl From<EmulatorArgs> for Emulation {
     fn from(EmulatorArgs { time_limit, unchecked, arch }: EmulatorArgs) -> Self {
         Self { time_limit, unchecked, arch }

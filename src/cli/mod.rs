@@ -66,13 +66,13 @@ enum Command {
     Inspect(inspect::Args),
     /// Run any command on a virtual GPU, which executes and checks its kernels
     Emulate(lltm_emulate::Args),
-    /// Count the kernels' instructions and memory traffic, and say which lines waste the most. It needs no GPU
+    /// Count what kernels do, and estimate their time on a named card. It needs no GPU
     Profile(profile::Args),
     /// Search for the fastest settings that are right
     Tune(tune::Args),
     /// Say whether each record of one result file is faster or slower than in another
     Compare(compare::Args),
-    /// Turn result files into one self-contained HTML page
+    /// Turn result files, tuning logs and profiles into one self-contained HTML page
     Report(report::Args),
     /// Say what was found on this machine, what is missing, and the remedy
     Doctor,
@@ -114,7 +114,8 @@ fn parse(words: Vec<OsString>) -> Result<ArgMatches, clap::Error> {
 
 fn run(command: Command) -> Result<ExitCode> {
     // It changes the environment, which another program must get as it was.
-    if !matches!(command, Command::Emulate(_)) {
+    let runs_another = matches!(&command, Command::Profile(args) if args.has_command());
+    if !runs_another && !matches!(command, Command::Emulate(_)) {
         torch::set_tf32(false)?;
     }
     let done = match command {
@@ -130,7 +131,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Mlp(args) => mlp::run(args),
         Command::NewKernel(args) => new_kernel::run(args),
         Command::Inspect(args) => inspect::run(args),
-        Command::Profile(args) => profile::run(args),
+        Command::Profile(args) => return profile::run(args),
         Command::Tune(args) => tune::run(args),
         Command::Compare(args) => compare::run(args),
         Command::Report(args) => report::run(args),

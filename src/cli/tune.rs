@@ -5,7 +5,8 @@ use std::{collections::HashSet, ffi::OsString, path::Path};
 use indicatif::ProgressBar;
 
 use super::{
-    cells::{CellArgs, DtypeArgs, ShapeListArgs},
+    cells::{CardArgs, CellArgs, DtypeArgs, ShapeListArgs},
+    modules::ModuleArgs,
     options::{positive, whole},
     output::{self, TableArgs},
     paths::OutputPath,
@@ -17,16 +18,22 @@ use crate::{
         Parameter,
         op::{Kernels, Tunable},
     },
-    files, interrupt,
+    files,
+    gpu::emulator::Observation,
+    interrupt,
     report::{
         ClockKind,
         text::{duration, printable},
     },
+    run::{self, UserCode},
     tune::{
-        self, Entry, Fault, Log, Options, Progress, Request, Shard, Standing, Subject, Tuned, Tuner, log, summary,
-        winners,
+        self, Entry, Fault, Log, Options, Progress, Request, Shard, Standing, Subject, TunableModule, Tuned, Tuner,
+        log, summary, winners,
     },
-    worker,
+    worker::{
+        self,
+        python::{self, Setup},
+    },
 };
 
 /// A space up to this size is searched in full.
@@ -39,9 +46,13 @@ enum Implementation {
     Cuda,
 }
 
+const NOT_FOR_A_MODULE: [&str; 6] = ["implementation", "merge", "batch_size", "features", "state_size", "steps"];
+
 #[derive(clap::Args)]
+#[command(mut_arg("module", |arg| arg.requires("reference").conflicts_with_all(NOT_FOR_A_MODULE)))]
+#[command(mut_arg("card", |arg| arg.requires("emulate")))]
 pub struct Args {
-    #[arg(value_name = "IMPL", required_unless_present = "merge")]
+    #[arg(value_name = "IMPL", required_unless_present_any = ["merge", "module"])]
     implementation: Option<Implementation>,
     /// Search these values. With any --param, the other parameters keep their defaults
     #[arg(long, value_name = "NAME=V1,V2", value_parser = parameter)]
@@ -84,6 +95,13 @@ pub struct Args {
     #[command(flatten)]
     cells: CellArgs,
     #[command(flatten)]
+    card: CardArgs,
+    #[command(flatten)]
+    modules: ModuleArgs,
+    /// Forward alone, in eval mode with gradients off
+    #[arg(long, requires = "reference")]
+    inference: bool,
+    #[command(flatten)]
     table: TableArgs,
 }
 
@@ -93,23 +111,39 @@ fn parameter(text: &str) -> Result<Parameter, &'static str> {
     found.filter(|found| !found.values.iter().any(|value| value.is_word(""))).ok_or("expected NAME=V1,V2,...")
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.cells.emulator = args.card.apply_to(args.cells.emulator);
+    if let Some(module) = &args.modules.module {
+        return search(&args, &[args.tunable_module(module)?], Keeping::InTheCommand);
+    }
     let Some(implementation) = args.implementation else { return merge(&args) };
     args.dtype.numbers().apply(matches!(implementation, Implementation::Cuda))?;
     let kernels = args.kernels(implementation)?;
-    let shapes = args.shapes.shapes()?;
-    let at_shape = |&shape| Tunable { kernels: kernels.clone(), shape, dtype: args.dtype.numbers().dtype() };
-    let subjects: Vec<Tunable> = shapes.iter().map(at_shape).collect();
-    if args.worker {
-        return tune::serve(&subjects, args.cells.machine.seed);
-    }
-    let options = args.options();
-    require_candidates(&options, &subjects)?;
+    let at_shape = |shape| Tunable { kernels: kernels.clone(), shape, dtype: args.dtype.numbers().dtype() };
+    let subjects: Vec<Tunable> = args.shapes.shapes()?.into_iter().map(at_shape).collect();
     let stores = !args.no_store && args.shard.is_none() && !subjects.iter().any(Subject::is_emulated);
     for (folder, is_needed) in [("tuned", stores), ("kernels", matches!(kernels, Kernels::Cuda { .. }))] {
         is_needed.then(|| files::check_writable(&files::cache_directory(folder)?.join("probe"))).transpose()?;
     }
-    let mut tuner = Tuner::new(&subjects, options, worker::this_command("--worker"));
+    search(&args, &subjects, if stores { Keeping::InTheCache } else { Keeping::Nowhere })
+}
+
+/// Where a winner goes.
+#[derive(Clone, Copy)]
+enum Keeping {
+    InTheCache,
+    /// The user gives it to `--set`.
+    InTheCommand,
+    Nowhere,
+}
+
+fn search(args: &Args, subjects: &[impl Subject], keeping: Keeping) -> Result<()> {
+    if args.worker {
+        return tune::serve(subjects, args.cells.machine.seed);
+    }
+    let options = args.options();
+    require_candidates(&options, subjects)?;
+    let mut tuner = Tuner::new(subjects, options, worker::this_command("--worker"));
     if let Some(path) = &args.log {
         let (log, contents) = Log::open(path)?;
         tuner.resume(log, keep_sound(path, contents));
@@ -117,7 +151,7 @@ pub fn run(args: Args) -> Result<()> {
     interrupt::watch();
 
     let mut hopeless = Vec::new();
-    for (place, shape) in shapes.iter().enumerate() {
+    for (place, shape) in subjects.iter().map(Subject::size).enumerate() {
         if place > 0 && tuner.is_out_of_time() {
             output::note(format!("warning: the budget is spent, so {shape} and the shapes after it are not tuned"));
             break;
@@ -126,8 +160,8 @@ pub fn run(args: Args) -> Result<()> {
         let tuned = tuner.tune(place, &mut |progress| show(progress, &mut bar));
         drop(bar);
         let tuned = tuned?;
-        if !args.conclude(&tuned, stores)? {
-            hopeless.push(shape.to_string());
+        if !args.conclude(&tuned, keeping)? {
+            hopeless.push(shape);
         }
     }
     if hopeless.is_empty() {
@@ -142,9 +176,12 @@ impl Args {
         let cells = self.cells.choice();
         cells.machine.apply_threads()?;
         match implementation {
-            Implementation::Cuda => {
-                Ok(Kernels::Cuda { source: Box::new(cells.source()?), target: cells.target(true)?, clock: self.clock })
-            }
+            Implementation::Cuda => Ok(Kernels::Cuda {
+                source: Box::new(cells.source()?),
+                target: cells.target(true)?,
+                clock: self.clock,
+                estimated: self.card.card,
+            }),
             Implementation::Cpp if cells.emulate || cells.kernel.is_some() || cells.machine.wants_gpu() => {
                 Err(Error::Invalid("--cuda, --device, --emulate and --kernel go with `tune cuda`".into()))
             }
@@ -153,6 +190,22 @@ impl Args {
             }
             Implementation::Cpp => Ok(Kernels::Cpu),
         }
+    }
+
+    fn tunable_module(&self, module: &python::Entry) -> Result<TunableModule> {
+        let choice = self.cells.choice();
+        let code = UserCode { is_inference: self.inference, ..self.modules.code() };
+        code.refuse_kernel_flags(&choice)?;
+        let dtype = self.dtype.numbers().chosen;
+        let setup = code.setup_for(&choice, run::Request { on_gpu: false, is_shape_given: false, dtype })?;
+        self.dtype.numbers().apply(setup.target.is_some())?;
+        let clock = self.clock.unwrap_or(ClockKind::Wall);
+        if setup.target.is_none() && clock != ClockKind::Wall {
+            return Err(Error::Invalid("the CPU has only --clock wall; add --cuda".into()));
+        }
+        let setup = Setup { observation: Observation::profile(self.card.card, false), ..setup };
+        let names = self.param.iter().map(|parameter| parameter.name.clone()).collect();
+        Ok(TunableModule { setup, module: module.clone(), names, dtype, clock })
     }
 
     fn options(&self) -> Options {
@@ -174,15 +227,21 @@ impl Args {
     }
 
     /// Prints and stores one shape's result. Returns false if all that was tried failed.
-    fn conclude(&self, Tuned { standings, winner, other_clocks }: &Tuned, stores: bool) -> Result<bool> {
+    fn conclude(&self, Tuned { standings, winner, other_clocks }: &Tuned, keeping: Keeping) -> Result<bool> {
         standings.iter().try_for_each(|(standing, size)| self.print(standing, Some(*size)))?;
         if let (Some(winner), Some((Standing { key, .. }, _))) = (winner, standings.first()) {
             let steps = key.steps.map(|steps| format!(" over {steps} steps")).unwrap_or_default();
             let settings = printable(summary::name(&winner.to_string()));
             output::line(format!("Winner at {}{steps}: {settings}\n", key.shape))?;
-            if stores {
-                winners::store(key, winner, other_clocks)?;
-                output::note("note: stored; later runs at this shape use it, unless they have --no-tuned");
+            match keeping {
+                Keeping::InTheCache => {
+                    winners::store(key, winner, other_clocks)?;
+                    output::note("note: stored; later runs at this shape use it, unless they have --no-tuned");
+                }
+                Keeping::InTheCommand if !winner.is_empty() => {
+                    output::note("note: to use it, write those values in the file, or give them to --set");
+                }
+                _ => {}
             }
         }
         let mut tried = standings.iter().flat_map(|(standing, _)| standing.all());
@@ -191,16 +250,14 @@ impl Args {
 
     fn print(&self, standing: &Standing, size: Option<usize>) -> Result<()> {
         output::line(format!("{}\n{}\n", summary::title(standing), summary::counts(standing, size)))?;
-        for table in [summary::ranking(standing), summary::counters(standing), summary::failures(standing)] {
-            if !table.rows.is_empty() {
-                self.table.print(&table).and_then(|()| output::line(""))?;
-            }
-        }
+        summary::tables(standing)
+            .iter()
+            .try_for_each(|table| self.table.print(table).and_then(|()| output::line("")))?;
         output::line(format!("{}\n", summary::verdict(standing)))
     }
 }
 
-fn require_candidates(options: &Options, subjects: &[Tunable]) -> Result<()> {
+fn require_candidates(options: &Options, subjects: &[impl Subject]) -> Result<()> {
     for subject in subjects {
         if !options.request.spaces(subject)?.is_empty() {
             return Ok(());

@@ -45,8 +45,8 @@ pub struct Emulation {
 
 impl Emulation {
     pub fn target(self, checked: bool) -> Target {
-        let architecture = self.arch.map_or(Target::DEFAULT_ARCHITECTURE, |card| card.architecture);
-        Target::Emulator { checked: checked && !self.unchecked, time_limit: self.time_limit, architecture }
+        let card = self.arch.unwrap_or(Target::DEFAULT_CARD);
+        Target::Emulator { checked: checked && !self.unchecked, time_limit: self.time_limit, card }
     }
 }
 

@@ -16,7 +16,7 @@ pub use counting::{Counted, Counting};
 pub use differences::GradientCheck;
 pub use machine::{Machine, Numbers};
 pub use sweep::Sweep;
-pub use user::UserCode;
+pub use user::{Request, UserCode};
 
 use crate::cell::Shape;
 

@@ -40,9 +40,12 @@ fn tuned(cell: &Cell, choice: &Choice, shape: Shape, dtype: Dtype, clock: ClockK
     let identity = cell.identity();
     let kernels = match cell.device() {
         Device::Cpu if identity.instruction_set.is_some() => Kernels::Cpu,
-        Device::Cuda(index) if identity.kernel_hash.is_some() => {
-            Kernels::Cuda { target: Target::Gpu(index), source: Box::new(choice.source()?), clock: Some(clock) }
-        }
+        Device::Cuda(index) if identity.kernel_hash.is_some() => Kernels::Cuda {
+            target: Target::Gpu(index),
+            source: Box::new(choice.source()?),
+            clock: Some(clock),
+            estimated: None,
+        },
         _ => return Ok(None),
     };
     Tunable { kernels, shape, dtype }.tuned()

@@ -76,7 +76,7 @@ impl UserCode {
         Ok([first, second])
     }
 
-    fn refuse_kernel_flags(&self, choice: &Choice) -> Result<()> {
+    pub fn refuse_kernel_flags(&self, choice: &Choice) -> Result<()> {
         if self.module.is_some() && (choice.kernel.is_some() || !choice.settings.is_empty()) {
             let cause = "--kernel, --plan and --config do not go with --module; --set replaces a module's own values";
             return Err(Error::Invalid(cause.into()));
@@ -84,7 +84,7 @@ impl UserCode {
         Ok(())
     }
 
-    fn setup_for(&self, choice: &Choice, request: Request) -> Result<Setup> {
+    pub fn setup_for(&self, choice: &Choice, request: Request) -> Result<Setup> {
         choice.machine.apply_threads()?;
         let on_gpu = request.on_gpu || choice.machine.wants_gpu() || choice.emulate || choice.emulation.arch.is_some();
         Ok(self.setup(

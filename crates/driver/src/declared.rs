@@ -8,15 +8,22 @@ use std::{
 
 use lltm_executor::{Contents, Memory};
 use lltm_protocol::{
-    Card, Fault, Options, Outcome, Severity,
-    control::{Declaration, Extent, ExtentContents, Findings, Reply, Request, Totals},
+    Card, Fault, KernelProfile, Options, Outcome, Profiling, Severity,
+    control::{Assembler, Declaration, Extent, ExtentContents, Findings, LibraryWork, Reply, Request, Totals},
 };
 
-use super::{export::without_panic, heap, journal::session, lock, pointers::In};
+use super::{
+    export::without_panic,
+    heap,
+    journal::{self, session},
+    lock,
+    pointers::In,
+};
 
 #[derive(Default)]
 struct Thread {
     card: Option<Card>,
+    assembler: Option<Assembler>,
     options: Option<Options>,
     memory: Option<Memory>,
     host_tensors: bool,
@@ -36,11 +43,15 @@ fn with_thread<T: Default>(action: impl FnOnce(&mut Thread) -> T) -> T {
 }
 
 pub fn card() -> Card {
-    with_thread(|thread| thread.card).or_else(|| Card::of(session()?.architecture)).unwrap_or(Card::H100)
+    with_thread(|thread| thread.card).or_else(|| Some(session()?.card)).unwrap_or(Card::H100)
+}
+
+pub fn assembler() -> Option<Assembler> {
+    with_thread(|thread| thread.assembler.clone()).or_else(|| session()?.assembler.clone())
 }
 
 pub fn options() -> Options {
-    with_thread(|thread| thread.options).or_else(|| Some(session()?.options)).unwrap_or_default()
+    with_thread(|thread| thread.options).or_else(journal::options).unwrap_or_default()
 }
 
 pub fn memory() -> Option<Memory> {
@@ -79,8 +90,17 @@ pub fn add_outcome(findings: &mut Findings, outcome: Outcome) {
         }
     }
     findings.approximations.sort_by(|first, second| second.bound.total_cmp(&first.bound));
-    if let Some(profile) = outcome.profile {
-        findings.profile.add(profile);
+}
+
+pub fn add_profile(findings: &Mutex<Findings>, launch: KernelProfile) {
+    journal::record_profile(launch.clone());
+    lock(findings).profile.add(launch);
+}
+
+/// Does nothing unless times are being estimated.
+pub fn estimate_library(work: &LibraryWork) {
+    if let Some(launch) = lltm_estimate::library(card(), work).filter(|_| options().profiling == Profiling::Estimate) {
+        add_profile(&findings(), launch);
     }
 }
 
@@ -117,14 +137,13 @@ fn memory_of(extents: Vec<Extent>) -> Memory {
     memory
 }
 
-fn declare(Declaration { options, architecture, extents, host_tensors }: Declaration) -> Result<Reply, String> {
-    let card =
-        architecture.map(|number| Card::of(number).ok_or(format!("sm_{number} cannot be emulated"))).transpose()?;
+fn declare(Declaration { options, card, assembler, extents, host_tensors }: Declaration) -> Result<Reply, String> {
     if let Some(extent) = extents.iter().flatten().find(|extent| extent.start.checked_add(extent.bytes).is_none()) {
         return Err(format!("{} ends beyond the last address", extent.name));
     }
     with_thread(|thread| {
         (thread.card, thread.options, thread.host_tensors) = (card, options, host_tensors);
+        thread.assembler = assembler;
         thread.memory = extents.map(memory_of);
     });
     Ok(Reply::Done)
@@ -142,6 +161,10 @@ fn answer(request: &In<u8>) -> Result<Reply, String> {
             Ok(Reply::Findings(Findings { warnings, ..Findings::default() }))
         }
         Request::Totals => Ok(Reply::Totals(with_thread(|thread| thread.totals))),
+        Request::EstimateLibrary(card, work) => {
+            lltm_estimate::library(card, &work).into_iter().for_each(|launch| add_profile(&findings(), launch));
+            Ok(Reply::Done)
+        }
         Request::Abandon => {
             lltm_executor::abandon_launches();
             Ok(Reply::Done)

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
+use lltm_estimate::MachineCode;
 use lltm_executor::Kernel;
 use lltm_protocol::Card;
 
@@ -13,9 +14,9 @@ use super::{
     export::is_runtime_call,
     image::Code,
     launches::{Configuration, DriverConfiguration, RuntimeConfiguration},
-    lock, modules,
+    lock, machine_code, modules,
     pointers::{In, Out},
-    registers, registration,
+    registration,
     status::{Result, Status},
 };
 
@@ -60,6 +61,7 @@ pub struct Function {
     code: Arc<Code>,
     /// Counting them may take a compilation, so it waits until they matter.
     registers: OnceLock<u32>,
+    machine_code: OnceLock<Option<Arc<MachineCode>>>,
 }
 
 impl Function {
@@ -70,7 +72,15 @@ impl Function {
             cluster: kernel.required_cluster().unwrap_or_default(),
             carveout: -1,
         };
-        Self { kernel, device, ptx_architecture, consent: Mutex::new(consent), code, registers: OnceLock::new() }
+        Self {
+            kernel,
+            device,
+            ptx_architecture,
+            consent: Mutex::new(consent),
+            code,
+            registers: OnceLock::new(),
+            machine_code: OnceLock::new(),
+        }
     }
 
     pub fn of(handle: Handle) -> Result<Arc<Self>> {
@@ -83,8 +93,13 @@ impl Function {
     }
 
     fn registers(&self) -> u32 {
-        let count = || registers::count(&self.code, self.kernel.mangled_name(), declared::card().architecture);
+        let count = || machine_code::registers(&self.code, self.kernel.mangled_name());
         *self.registers.get_or_init(|| count().unwrap_or(ASSUMED_REGISTERS))
+    }
+
+    pub fn machine_code(&self) -> Option<Arc<MachineCode>> {
+        let disassemble = || machine_code::disassemble(&self.code, self.kernel.mangled_name()).map(Arc::new);
+        self.machine_code.get_or_init(disassemble).clone()
     }
 
     /// Its registers, if a block of this size has no room for them. Launch bounds make ptxas leave room.

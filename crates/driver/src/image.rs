@@ -138,7 +138,7 @@ fn runs_on(machine_code: u32, card: u32) -> bool {
 }
 
 /// `-lineinfo` leaves the PTX in a cubin, without its source lines.
-fn texts_in_cubin(cubin: &[u8]) -> Result<Vec<String>> {
+pub fn texts_in_cubin(cubin: &[u8]) -> Result<Vec<String>> {
     let file = object::File::parse(cubin).map_err(|_| Unusable::Damaged)?;
     let sections =
         file.sections().filter(|section| section.name().is_ok_and(|name| name.starts_with(".nv_debug_ptx_txt")));

@@ -11,9 +11,9 @@ use std::{
 };
 
 use lltm_protocol::{
-    Fault, FaultKind, KernelProfile, Profile,
+    Fault, FaultKind, KernelProfile, Options, Profile, Profiling,
     control::{SESSION_VARIABLE, Session},
-    journal::{Entry, Finding, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION, SETUP_FILE},
+    journal::{Entry, Finding, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION, SETUP_FILE, UNPROFILED_FILE},
 };
 
 use super::{
@@ -31,6 +31,13 @@ pub fn session() -> Option<&'static Session> {
         serde_json::from_str(&text).inspect_err(|cause| say(&format!("{SESSION_VARIABLE} is ignored: {cause}"))).ok()
     });
     SESSION.as_ref()
+}
+
+/// The session's.
+pub fn options() -> Option<Options> {
+    let Session { options, journal, .. } = session()?;
+    let is_paused = options.profiling > Profiling::Off && journal.join(UNPROFILED_FILE).exists();
+    Some(if is_paused { Options { profiling: Profiling::Off, skips_blocks: false, ..*options } } else { *options })
 }
 
 /// The session's file of entries, or None without a session.
@@ -166,7 +173,7 @@ pub fn pause_time_limits() -> Option<File> {
 pub fn record_profile(launch: KernelProfile) {
     /// By process too, since a forked child inherits them.
     static SUMS: Mutex<BTreeMap<(u32, String), (PathBuf, Profile)>> = Mutex::new(BTreeMap::new());
-    let Some(session) = session().filter(|session| session.options.profiled) else { return };
+    let Some(session) = session().filter(|session| session.options.profiling > Profiling::Off) else { return };
     let (process, mut sums) = (std::process::id(), lock(&SUMS));
     let (path, sum) = sums.entry((process, launch.name.clone())).or_insert_with(|| {
         let age = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();

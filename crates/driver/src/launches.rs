@@ -5,8 +5,9 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use lltm_estimate::MachineCode;
 use lltm_executor::{Contents, Kernel, Memory};
-use lltm_protocol::{Fault, Launch, Outcome, Severity, control::Findings};
+use lltm_protocol::{Fault, Launch, Outcome, Severity, control::Findings, trace::Tracing};
 
 use super::{
     Handle,
@@ -18,7 +19,7 @@ use super::{
     heap::{Kind, heap},
     journal, lock, order,
     pointers::{In, Out},
-    queue,
+    profiling, queue,
     span::Span,
     status::{Result, Status},
     unread::{self, because},
@@ -212,6 +213,8 @@ fn print(text: &[u8]) {
 
 struct Job {
     kernel: Arc<Kernel>,
+    /// Where the profile follows it.
+    machine_code: Option<Arc<MachineCode>>,
     device: Device,
     launch: Launch,
     /// The extents that were declared at the submission, in place of the device's memory.
@@ -240,7 +243,9 @@ impl Job {
             may_start_early,
             parameters: parameters(&function.kernel, arguments, extra)?,
             options: declared::options(),
+            tracing: Tracing::default(),
         };
+        let machine_code = profiling::machine_code_for(&function, &launch)?;
         let declared = declared::memory();
         // The device's own record will not see this launch's writes.
         for extent in declared.iter().flat_map(Memory::live) {
@@ -248,7 +253,14 @@ impl Job {
                 heap().view(device).mark_written(extent.start, extent.bytes);
             }
         }
-        Ok(Self { kernel: function.kernel.clone(), device, launch, declared, findings: declared::findings() })
+        Ok(Self {
+            kernel: function.kernel.clone(),
+            machine_code,
+            device,
+            launch,
+            declared,
+            findings: declared::findings(),
+        })
     }
 
     fn pointers(&self) -> Vec<u64> {
@@ -256,11 +268,10 @@ impl Job {
     }
 
     fn run(&self, memory: impl FnOnce() -> Memory) -> Outcome {
-        let outcome = self.kernel.run(&self.launch, &self.declared.clone().unwrap_or_else(memory));
+        let memory = self.declared.clone().unwrap_or_else(memory);
+        let (outcome, profile) = profiling::run(&self.kernel, self.machine_code.as_deref(), &self.launch, &memory);
         print(&outcome.printed);
-        if let Some(profile) = &outcome.profile {
-            journal::record_profile(profile.clone());
-        }
+        profile.into_iter().for_each(|profile| declared::add_profile(&self.findings, profile));
         outcome
     }
 

@@ -56,8 +56,14 @@ fn findings() -> Findings {
 fn increment(value: &mut u32, bytes: u64, contents: ExtentContents, stream: usize) -> u32 {
     let address = &raw mut *value;
     let extent = Extent { name: "counter".into(), start: address as u64, bytes, contents };
-    let options = Some(Options { profiled: true, ..Options::default() });
-    let declaration = Declaration { options, architecture: Some(80), extents: Some(vec![extent]), host_tensors: true };
+    let options = Some(Options { profiling: lltm_protocol::Profiling::Ptx, ..Options::default() });
+    let declaration = Declaration {
+        options,
+        card: Some(lltm_protocol::Card::A100),
+        assembler: None,
+        extents: Some(vec![extent]),
+        host_tensors: true,
+    };
     assert_eq!((ask(Request::Declare(declaration)), cudaSetDevice(0)), (Reply::Done, 0));
     let mut module = 0;
     let mut function = 0;
@@ -101,8 +107,8 @@ fn a_launch_on_host_tensors_runs_at_once_under_capture() {
 #[test]
 fn a_bad_request_is_refused() {
     assert!(matches!(ask_in_words("{"), Reply::Refused(_)));
-    let old_card = Declaration { architecture: Some(70), ..Declaration::default() };
-    assert_eq!(ask(Request::Declare(old_card)), Reply::Refused("sm_70 cannot be emulated".into()));
+    let old_card = ask_in_words(r#"{"Declare": {"card": "v100", "host_tensors": false}}"#);
+    assert!(matches!(old_card, Reply::Refused(cause) if cause.contains("no card is called \"v100\"")));
 }
 
 #[test]

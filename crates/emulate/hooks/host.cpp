@@ -14,6 +14,7 @@
 #include <map>
 
 #include "virtual_gpu.h"
+#include "work.h"
 
 namespace lltm {
 namespace {
@@ -443,13 +444,20 @@ class Call {
       if (has_moved && !destinations) copy_span_in_order(op, pair.device, pair.host);
       mark_written(pair.device);
     }
+    Work work(op);
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      visit_tensors(arguments[index], [&](const Tensor& tensor) { work.add(tensor, is_written(parameters[index])); });
+    }
     if (is_copy()) {
+      if (arguments[1].toTensor().is_cuda()) work.note();
       if (destinations) destinations->emplace_back();
       return stack.push_back(arguments[0]);
     }
     for (const IValue& result : results) {
       stack.push_back(map_tensors(result, [&](const Tensor& host) { return result_on_device(host, destinations); }));
+      if (!op.schema().is_mutable()) visit_tensors(stack.back(), [&](const Tensor& tensor) { work.add(tensor, true); });
     }
+    work.note();
   }
 
   const c10::OperatorHandle& op;

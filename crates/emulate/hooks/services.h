@@ -22,6 +22,8 @@ struct LltmOperation {
   unsigned long tensor_count;
 };
 
+enum LltmPrecision : unsigned { LLTM_F64, LLTM_F32, LLTM_TF32, LLTM_F16, LLTM_BF16 };
+
 struct LltmEmulatorServices {
   // Runs the work now, and sets `ran`, unless the stream is busy or capturing.
   unsigned (*run_if_idle)(void* stream, const LltmOperation*, void (*work)(void*), void* data, bool* ran);
@@ -42,6 +44,9 @@ struct LltmEmulatorServices {
   void (*hand_out)(unsigned long start, unsigned long bytes, const char* name);
   void (*take_back)(unsigned long start);
   void (*report_unsupported)(const char* what);
+  bool (*estimates)();
+  // For a profile with estimates: one launch by libtorch, with the arithmetic of its products and all the bytes that it moves.
+  void (*note_work)(const char* name, double flops, LltmPrecision, double bytes);
 };
 
 // Called once, when the runtime is first used. Returns null, or why the hooks cannot work in this process.

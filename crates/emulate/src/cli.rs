@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use lltm_results::profile;
 use lltm_system::{
     files,
     process::{Group, ProcessTree, Signal},
@@ -20,8 +21,8 @@ use signal_hook::{
 };
 
 use crate::{
-    Card, Error, Journal, KnownTools, Options, Result, Settings, card, control::IgnoreRule,
-    environment::prepare_ignoring, journal, summary::Summary,
+    Card, Error, Journal, KnownTools, Options, Profile, Profiling, Result, Settings, card, control::IgnoreRule,
+    environment::prepare_ignoring, estimated_card, journal, summary::Summary,
 };
 
 /// How long a signal may wait to be passed on, if another thread has handled it.
@@ -38,13 +39,19 @@ pub struct Args {
     /// The card whose limits apply: sm_75, sm_80, sm_86, sm_87, sm_89 or sm_90
     #[arg(long, default_value = "sm_90", value_parser = card)]
     arch: Card,
+    /// Estimate each kernel's time on this card, which sets --arch: t4, rtx2080ti, a100, a6000, rtx3090, rtx4090 or h100
+    #[arg(long, value_name = "NAME", value_parser = estimated_card, conflicts_with = "arch")]
+    card: Option<Card>,
+    /// Profile only a few blocks of a large launch, and scale the counts. The program's results are then not valid
+    #[arg(long)]
+    sample: bool,
     /// How many devices there are
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=16))]
     devices: u8,
     /// Do not look for races or reads of uninitialised memory, which is faster
     #[arg(long)]
     unchecked: bool,
-    /// Write exact counts of what each kernel and source line did
+    /// Print counts of what each kernel did, and write them here with those of each source line
     #[arg(long, value_name = "FILE.json")]
     profile: Option<PathBuf>,
     /// Write the findings as data
@@ -91,36 +98,98 @@ fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
     })?)
 }
 
+/// One command on the virtual GPU.
+pub struct Emulation<'a> {
+    /// The program and its arguments.
+    pub command: &'a [OsString],
+    /// The virtual GPU.
+    pub settings: Settings,
+    /// The findings that are left out.
+    pub ignored: &'a [IgnoreRule],
+    /// Whether warnings count as faults.
+    pub is_strict: bool,
+}
+
+/// What an [`Emulation`] came to.
+pub struct Ended {
+    /// Empty unless one was asked for.
+    pub profile: Profile,
+    summary: Summary,
+    status: ExitStatus,
+}
+
+impl Emulation<'_> {
+    /// Refuses outputs that the command may read.
+    pub fn check_outputs(&self, outputs: &[&Path]) -> Result<()> {
+        let inputs = possible_inputs(self.command);
+        Ok(files::check_outputs(outputs, &Vec::from_iter(inputs.iter().map(PathBuf::as_path)))?)
+    }
+
+    /// Runs the command, and prints the summary of its findings.
+    pub fn run(&self) -> Result<Ended> {
+        let folder = lltm_system::scratch::ScratchFolder::new("emulate");
+        let folder = folder.map_err(|cause| journal::no_room(&env::temp_dir(), cause))?;
+        let mut command = Command::new(&self.command[0]);
+        prepare_ignoring(command.args(&self.command[1..]), &self.settings, folder.path(), self.ignored)?;
+
+        let card @ Card { model, architecture, .. } = self.settings.card;
+        note(&format!("the GPU is an emulated {model} (sm_{architecture}); times measured on it are not a GPU's"));
+        if self.settings.options.skips_blocks {
+            note("with --sample most blocks do not run, so the program's results are not valid, and are not checked");
+        }
+        let status = run_to_end(command).map_err(|cause| {
+            let text = format!("cannot run {}: {cause}", self.command[0].display());
+            if cause.kind() == ErrorKind::NotFound { Error::Unavailable(text) } else { Error::Invalid(text) }
+        })?;
+
+        let journal = Journal::read(folder.path())?;
+        let summary = Summary::new(&journal, self.is_strict);
+        let _ = io::stderr().write_all(summary.text().as_bytes());
+        let card = (self.settings.options.profiling == Profiling::Estimate).then_some(card);
+        let mut profile = Profile { card, ..journal.profile };
+        if summary.verdict().is_err() {
+            // A kernel that has a fault is never given a time.
+            profile.drop_estimates();
+        }
+        Ok(Ended { profile, summary, status })
+    }
+}
+
+impl Ended {
+    /// The command's, unless the virtual GPU found something.
+    pub fn exit_code(&self) -> Result<ExitCode> {
+        self.summary.verdict()?;
+        // A shell gives a signal the same code.
+        Ok(ExitCode::from(self.status.code().or(self.status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+    }
+}
+
 /// Runs the command, and gives its exit code unless the virtual GPU found something.
 pub fn run(args: Args, tools: KnownTools) -> Result<ExitCode> {
-    let inputs = possible_inputs(&args.command);
-    let outputs: Vec<&Path> = args.profile.iter().chain(&args.json).map(PathBuf::as_path).collect();
-    files::check_outputs(&outputs, &Vec::from_iter(inputs.iter().map(PathBuf::as_path)))?;
-    let checked = !args.unchecked;
-    let profiled = args.profile.is_some();
-    let threads = args.threads.map_or(0, usize::from);
-    let options = Options { checked, profiled, threads, time_limit: args.time_limit, ..Options::default() };
-    let settings = Settings { card: args.arch, devices: args.devices.into(), options, tools };
-    let folder = lltm_system::scratch::ScratchFolder::new("emulate");
-    let folder = folder.map_err(|cause| journal::no_room(&env::temp_dir(), cause))?;
-    let mut command = Command::new(&args.command[0]);
-    prepare_ignoring(command.args(&args.command[1..]), &settings, folder.path(), &args.ignore)?;
-
-    let Card { model, architecture, .. } = args.arch;
-    note(&format!("the GPU is an emulated {model} (sm_{architecture}); times measured on it are not a GPU's"));
-    let status = run_to_end(command).map_err(|cause| {
-        let text = format!("cannot run {}: {cause}", args.command[0].display());
-        if cause.kind() == ErrorKind::NotFound { Error::Unavailable(text) } else { Error::Invalid(text) }
-    })?;
-
-    let journal = Journal::read(folder.path())?;
-    let summary = Summary::new(&journal, args.strict);
-    let _ = io::stderr().write_all(summary.text().as_bytes());
-    args.profile.iter().try_for_each(|path| write_json(path, &journal.profile))?;
-    args.json.iter().try_for_each(|path| write_json(path, &summary.stored()))?;
-    summary.verdict()?;
-    // A shell gives a signal the same code.
-    Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8))
+    let profiling = match args.card {
+        Some(_) => Profiling::Estimate,
+        None if args.profile.is_some() || args.sample => Profiling::MachineCode,
+        None => Profiling::Off,
+    };
+    let options = Options {
+        checked: !args.unchecked && !args.sample,
+        profiling,
+        skips_blocks: args.sample,
+        threads: args.threads.map_or(0, usize::from),
+        time_limit: args.time_limit,
+        ..Options::default()
+    };
+    let settings = Settings { card: args.card.unwrap_or(args.arch), devices: args.devices.into(), options, tools };
+    let emulation = Emulation { command: &args.command, settings, ignored: &args.ignore, is_strict: args.strict };
+    emulation.check_outputs(&Vec::from_iter(args.profile.iter().chain(&args.json).map(PathBuf::as_path)))?;
+    let ended = emulation.run()?;
+    if profiling > Profiling::Off {
+        // The command owns stdout.
+        let _ = writeln!(io::stderr(), "\n{}", profile::text(&ended.profile));
+    }
+    args.profile.iter().try_for_each(|path| write_json(path, &ended.profile))?;
+    args.json.iter().try_for_each(|path| write_json(path, &ended.summary.stored()))?;
+    ended.exit_code()
 }
 
 /// Outlives the command, and passes on the signals that it would otherwise miss.

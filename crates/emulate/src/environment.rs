@@ -12,9 +12,9 @@ use std::{
 
 use lltm_protocol::{
     Card, Options,
-    control::{Hooks, IgnoreRule, SESSION_VARIABLE, Session},
+    control::{Assembler, Hooks, IgnoreRule, SESSION_VARIABLE, Session},
 };
-use lltm_system::files;
+use lltm_system::{files, nvcc::Nvcc};
 use rustix::fs::{StatVfsMountFlags, statvfs};
 use sha2::{Digest, Sha256};
 
@@ -25,13 +25,14 @@ static LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preloaded"));
 /// Its soname, which is the driver's.
 const DRIVER_NAME: &str = "libcuda.so.1";
 /// libtorch's CUDA operations, run on the CPU. The driver compiles them for the PyTorch that it meets.
-const HOOK_SOURCES: [(&str, &str); 6] = [
+const HOOK_SOURCES: [(&str, &str); 7] = [
     ("attach.cpp", include_str!("../hooks/attach.cpp")),
     ("hooks.cpp", include_str!("../hooks/hooks.cpp")),
     ("host.cpp", include_str!("../hooks/host.cpp")),
     ("services.h", include_str!("../hooks/services.h")),
     ("special.cpp", include_str!("../hooks/special.cpp")),
     ("virtual_gpu.h", include_str!("../hooks/virtual_gpu.h")),
+    ("work.h", include_str!("../hooks/work.h")),
 ];
 /// The other names by which programs look for the library.
 const ALIASES: [&str; 3] = ["libcuda.so", "libnvidia-ml.so", "libnvidia-ml.so.1"];
@@ -115,6 +116,13 @@ fn preload(command: &mut Command, library: &Path) {
     command.env("LD_PRELOAD", others.chain([library.as_os_str()]).collect::<Vec<_>>().join(OsStr::new(":")));
 }
 
+/// The tools beside nvcc, if there is one.
+pub fn assembler(tools: &KnownTools) -> Result<Option<Assembler>> {
+    let nvcc = Nvcc::find(tools.nvcc.as_deref()).ok().and_then(|nvcc| nvcc.program.canonicalize().ok());
+    let Some(tools) = nvcc.as_deref().and_then(Path::parent) else { return Ok(None) };
+    Ok(Some(Assembler { tools: tools.into(), cache: folder_for("machine-code", &[])? }))
+}
+
 /// Makes the command, and its children, run on a virtual GPU that reports to the folder `journal`.
 pub fn prepare(command: &mut Command, settings: &Settings, journal: &Path) -> Result<()> {
     prepare_ignoring(command, settings, journal, &[])
@@ -137,12 +145,11 @@ pub(crate) fn prepare_ignoring(
     let toolkit = toolkit::prepare(command, settings.card, &settings.tools, &library)?;
     let cuda_headers = toolkit.as_ref().map(|toolkit| toolkit.headers.clone());
     let session = Session {
-        architecture: settings.card.architecture,
+        card: settings.card,
         devices: settings.devices,
         options: settings.options,
         journal: std::path::absolute(journal).map_err(|cause| Error::file(journal, cause))?,
-        assembler: toolkit.as_ref().map(|toolkit| toolkit.assembler.clone()),
-        registers: folder_for("registers", &[])?,
+        assembler: assembler(&settings.tools)?,
         ignored: ignored.into(),
         hooks: Hooks { sources: unpack_hook_sources()?, cuda_headers },
     };

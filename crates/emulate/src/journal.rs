@@ -10,7 +10,7 @@ use lltm_protocol::{
     Fault, Profile, Severity,
     journal::{
         ENTRIES_FILE, ENTRIES_FILE_BYTES, Entry, Finding, Header, LAUNCHES_FILE, LaunchNote, PROFILE_EXTENSION,
-        SETUP_FILE,
+        SETUP_FILE, UNPROFILED_FILE,
     },
 };
 
@@ -63,6 +63,12 @@ impl Journal {
         let launches = fs::read_to_string(folder.join(LAUNCHES_FILE)).unwrap_or_default();
         let launches = launches.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
         Ok(Self { findings, faults, lost, profile: read_profile(folder)?, launches })
+    }
+
+    /// Turns off, or on again, the profile that the session was prepared with.
+    pub fn pause_profile(folder: &Path, is_paused: bool) -> Result<()> {
+        let path = folder.join(UNPROFILED_FILE);
+        if is_paused { fs::write(&path, []) } else { fs::remove_file(&path) }.map_err(|cause| Error::file(&path, cause))
     }
 
     /// Whether a process is waiting for PyTorch's hooks to be compiled. That time must not count towards a hang.

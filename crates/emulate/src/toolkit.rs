@@ -37,7 +37,6 @@ pub struct KnownTools {
 /// The folders of nvcc's toolkit.
 pub struct Toolkit {
     pub headers: PathBuf,
-    pub assembler: PathBuf,
     /// None if the runtime is among the system's libraries.
     pub libraries: Option<PathBuf>,
 }
@@ -140,5 +139,5 @@ pub fn prepare(command: &mut Command, card: Card, tools: &KnownTools, driver: &P
     let headers = if target.is_dir() { &target } else { &home }.join("include");
     let libraries =
         [home.join("lib64"), target.join("lib")].into_iter().find(|folder| folder.join("libcudart.so").exists());
-    Ok(Some(Toolkit { headers, assembler: nvcc.with_file_name("ptxas"), libraries }))
+    Ok(Some(Toolkit { headers, libraries }))
 }

@@ -1,15 +1,14 @@
-//! Counts what each operation does, by the rules of Nsight Compute's Profiling Guide, and sums that by source line.
+//! Counts what each operation does, by the rules of Nsight Compute's Profiling Guide.
 
-use std::collections::BTreeMap;
+use lltm_protocol::trace::{Role, SECTOR_BYTES, Tracing};
 
 use crate::{
-    Counters, Kernel, KernelProfile, LineProfile,
+    Counters,
     checks::{Access, Engine, Site},
     execute::Program,
     lanes::each_lane,
 };
 
-const SECTOR_BYTES: u64 = 32;
 const BANKS: u64 = 32;
 const BANK_BYTES: u64 = 4;
 
@@ -18,6 +17,8 @@ pub struct Tally {
     pub counters: Vec<Counters>,
     /// For each site. Its next access mostly has the same pattern at another place.
     last: Vec<Pattern>,
+    /// For each site, the bytes a lane of its access to shared memory. ptxas widens one access to do its neighbours'.
+    shared_widths: Vec<u32>,
 }
 
 #[derive(Clone, Default)]
@@ -30,14 +31,20 @@ struct Pattern {
 
 /// In sectors or in wavefronts.
 #[derive(Clone, Copy, Default)]
-struct Cost {
-    actual: u64,
+pub struct Cost {
+    pub actual: u64,
     ideal: u64,
 }
 
 impl Tally {
-    pub fn new(program: &Program) -> Self {
+    pub fn new(program: &Program, tracing: &Tracing) -> Self {
+        let width = |site: &Site| {
+            let origin = &program.origins[site.pc];
+            let is_plain = origin.is_in_kernels_module && matches!(origin.role, Role::Load(_) | Role::Store(_));
+            *tracing.shared_widths.get(&origin.ptx_line).filter(|_| is_plain).unwrap_or(&site.bytes)
+        };
         Self {
+            shared_widths: program.sites.iter().map(width).collect(),
             counters: vec![Counters::default(); program.operations.len()],
             last: vec![Pattern::default(); 2 * program.sites.len()],
         }
@@ -64,7 +71,7 @@ impl Tally {
         lanes: u32,
         find: impl FnOnce() -> Cost,
     ) -> Cost {
-        let base = addresses[lanes.trailing_zeros() as usize % 32] / unit * unit;
+        let base = addresses[lanes.trailing_zeros() as usize % 32] & !(unit - 1);
         let last = &mut self.last[index];
         let mut difference = u64::from(last.lanes ^ lanes);
         for (offset, address) in last.offsets.iter().zip(addresses) {
@@ -91,38 +98,54 @@ impl Tally {
         counters.ideal_global_sectors += ideal;
     }
 
+    /// Returns the wavefronts.
     #[inline(always)]
-    pub fn count_shared(&mut self, index: usize, site: &Site, addresses: &[u64; 32], lanes: u32) {
-        let cost = self.cost(2 * index + 1, BANK_BYTES, addresses, lanes, || wavefronts(site, addresses, lanes));
+    pub fn count_shared(&mut self, index: usize, site: &Site, addresses: &[u64; 32], lanes: u32) -> u64 {
+        let width = self.shared_widths[index];
+        let unit = BANK_BYTES.max(width.into());
+        let cost = self.cost(2 * index + 1, unit, addresses, lanes, || wavefronts(site, width, addresses, lanes));
         let counters = &mut self.counters[site.pc];
         counters.shared_wavefronts += cost.actual;
         counters.ideal_shared_wavefronts += cost.ideal;
-    }
-
-    pub fn profile(&self, kernel: &Kernel) -> KernelProfile {
-        let mut total = Counters::default();
-        let mut lines = BTreeMap::<_, Counters>::new();
-        for (pc, &counters) in self.counters.iter().enumerate().filter(|(_, counters)| counters.instructions > 0) {
-            total += counters;
-            *lines.entry(kernel.lines(pc)[0]).or_default() += counters;
-        }
-        let lines = lines.into_iter().map(|((file, line), counters)| LineProfile { file: file.into(), line, counters });
-        KernelProfile { name: kernel.name().into(), launches: 1, counters: total, lines: lines.collect() }
+        cost.actual
     }
 }
 
-/// The lanes' addresses in units of this size, in order.
-fn sorted(addresses: &[u64; 32], lanes: u32, unit: u64) -> Vec<u64> {
-    let mut found: Vec<u64> = each_lane(lanes).map(|lane| addresses[lane] / unit).collect();
-    found.sort_unstable();
-    found
+/// The lanes' addresses in order, each once.
+pub struct Distinct {
+    addresses: [u64; 32],
+    count: usize,
+}
+
+impl Distinct {
+    /// Each is rounded down to a multiple of `unit`, a power of two.
+    pub fn new(addresses: &[u64; 32], lanes: u32, unit: u64) -> Self {
+        let mut found = Self { addresses: [0; 32], count: 0 };
+        let mut is_sorted = true;
+        let mut last = None;
+        // Lanes mostly ascend or repeat, which needs no sort.
+        for address in each_lane(lanes).map(|lane| addresses[lane] & !(unit - 1)) {
+            is_sorted &= last <= Some(address);
+            found.addresses[found.count % 32] = address;
+            found.count += usize::from(last.replace(address) != Some(address));
+        }
+        if is_sorted {
+            return found;
+        }
+        found.addresses[..found.count].sort_unstable();
+        Self::new(&found.addresses, u32::MAX >> (32 - found.count), unit)
+    }
+
+    pub fn as_slice(&self) -> &[u64] {
+        &self.addresses[..self.count]
+    }
 }
 
 /// Accesses are aligned to their size, so those at different addresses share no byte.
 #[inline(never)]
 fn sectors(site: &Site, addresses: &[u64; 32], lanes: u32) -> Cost {
-    let mut distinct = sorted(addresses, lanes, 1);
-    distinct.dedup();
+    let distinct = Distinct::new(addresses, lanes, 1);
+    let distinct = distinct.as_slice();
     Cost {
         actual: distinct.chunk_by(|a, b| a / SECTOR_BYTES == b / SECTOR_BYTES).count() as u64,
         ideal: (distinct.len() as u64 * u64::from(site.bytes)).div_ceil(SECTOR_BYTES),
@@ -132,30 +155,31 @@ fn sectors(site: &Site, addresses: &[u64; 32], lanes: u32) -> Cost {
 /// Shared memory serves 8-byte accesses by half warps and 16-byte ones by quarter warps. Two such phases become one
 /// where each lane shares its address with its neighbour, or with the lane after that.
 #[inline(never)]
-fn wavefronts(site: &Site, addresses: &[u64; 32], lanes: u32) -> Cost {
+pub fn wavefronts(site: &Site, width: u32, addresses: &[u64; 32], lanes: u32) -> Cost {
     let mut cost = Cost::default();
-    if site.merged_bytes == 0 {
-        return cost;
-    }
-    let words = u64::from(site.merged_bytes).div_ceil(BANK_BYTES);
+    let words = u64::from(width).div_ceil(BANK_BYTES);
     let is_paired = |distance: usize| {
         each_lane(lanes)
             .all(|lane| lanes >> (lane ^ distance) & 1 == 0 || addresses[lane] == addresses[lane ^ distance])
     };
-    let merges = site.engine == Engine::Lanes && site.access == Access::Read && (is_paired(1) || is_paired(2));
+    let merges =
+        site.engine == Engine::Lanes && site.access == Access::Read && words > 1 && (is_paired(1) || is_paired(2));
     let lanes_in_phase = ((32 / words as u32) << u32::from(merges)).min(32);
     for first in (0..32).step_by(lanes_in_phase as usize) {
-        let mut starts = sorted(addresses, lanes & u32::MAX >> (32 - lanes_in_phase) << first, BANK_BYTES);
-        // Atomic updates of one word take turns.
-        if site.access != Access::Atomic {
-            starts.dedup();
-        }
+        let phase = lanes & u32::MAX >> (32 - lanes_in_phase) << first;
         let mut words_in_bank = [0; BANKS as usize];
-        for word in starts.iter().flat_map(|&start| start..start + words) {
-            words_in_bank[(word % BANKS) as usize] += 1;
+        let mut take = |address: u64| {
+            let first = address / BANK_BYTES;
+            (first..first + words).for_each(|word| words_in_bank[(word % BANKS) as usize] += 1);
+        };
+        if site.access == Access::Atomic {
+            // Updates of one word take turns.
+            each_lane(phase).for_each(|lane| take(addresses[lane]));
+        } else {
+            Distinct::new(addresses, phase, BANK_BYTES).as_slice().iter().for_each(|&address| take(address));
         }
-        cost.actual += words_in_bank.into_iter().max().unwrap_or(0);
-        cost.ideal += u64::from(!starts.is_empty());
+        cost.actual += u64::from(words_in_bank.into_iter().fold(0u8, u8::max));
+        cost.ideal += u64::from(phase != 0);
     }
     cost
 }

@@ -106,6 +106,11 @@ impl Kernel {
         execute::run(self, launch, memory)
     }
 
+    /// Those of these places in the grid whose blocks do more than find that they have nothing to do.
+    pub fn busy_blocks(&self, launch: &Launch, memory: &Memory, places: Vec<u64>) -> Vec<u64> {
+        execute::busy_blocks(self, launch, memory, places)
+    }
+
     /// The user's lines that an operation came from, innermost first; or else its line of the PTX.
     pub(crate) fn lines(&self, pc: usize) -> Vec<(&str, u32)> {
         let origin = &self.program.origins[pc];

@@ -13,7 +13,7 @@ mod tests;
 pub use execute::abandon_launches;
 pub use kernel::Kernel;
 pub use lltm_protocol::{
-    Approximation, Card, Counters, Fault, FaultKind, KernelProfile, Launch, LineProfile, Options, Outcome,
+    Approximation, Card, Counters, Fault, FaultKind, KernelProfile, Launch, Options, Outcome, Profiling,
 };
 use lltm_ptx as ptx;
 pub use memory::{Allocation, Caller, Contents, Memory};

@@ -31,6 +31,7 @@ fn faults_of(case: &Path, source: &str, is_fixed: bool) -> Vec<Fault> {
         may_start_early: false,
         parameters: Vec::new(),
         options: Options::default(),
+        tracing: Default::default(),
     };
     for (index, contents) in (0..).zip([Contents::Initialised, Contents::Uninitialised]) {
         let start = first + index * BUFFER_BYTES;

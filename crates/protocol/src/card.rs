@@ -1,8 +1,12 @@
 //! The cards that can be emulated, and their limits.
 
-/// A model of GPU.
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
+/// A model of GPU. It is stored by its name.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Card {
+    /// What `--card` calls it.
+    pub name: &'static str,
     /// 90 for sm_90.
     pub architecture: u32,
     /// The card whose limits these are.
@@ -22,22 +26,25 @@ impl Card {
     pub const REGISTERS: u32 = 64 << 10;
 
     /// Turing.
-    pub const T4: Self = Self::new(75, "T4", 40, 1024, 16, 64);
+    pub const T4: Self = Self::new("t4", 75, "T4", 40, 1024, 16, 64);
     /// Ampere.
-    pub const A100: Self = Self::new(80, "A100", 108, 2048, 32, 164);
+    pub const A100: Self = Self::new("a100", 80, "A100", 108, 2048, 32, 164);
     /// Hopper, the default.
-    pub const H100: Self = Self::new(90, "H100", 132, 2048, 32, 228);
-    /// Oldest first.
-    pub const ALL: [Self; 6] = [
+    pub const H100: Self = Self::new("h100", 90, "H100", 132, 2048, 32, 228);
+    /// Oldest first. The first of each architecture stands for it.
+    pub const ALL: [Self; 8] = [
         Self::T4,
+        Self::new("rtx2080ti", 75, "RTX 2080 Ti", 68, 1024, 16, 64),
         Self::A100,
-        Self::new(86, "RTX 3090", 82, 1536, 16, 100),
-        Self::new(87, "Jetson AGX Orin", 16, 1536, 16, 164),
-        Self::new(89, "RTX 4090", 128, 1536, 24, 100),
+        Self::new("rtx3090", 86, "RTX 3090", 82, 1536, 16, 100),
+        Self::new("a6000", 86, "RTX A6000", 84, 1536, 16, 100),
+        Self::new("orin", 87, "Jetson AGX Orin", 16, 1536, 16, 164),
+        Self::new("rtx4090", 89, "RTX 4090", 128, 1536, 24, 100),
         Self::H100,
     ];
 
     const fn new(
+        name: &'static str,
         architecture: u32,
         model: &'static str,
         multiprocessors: u32,
@@ -46,6 +53,7 @@ impl Card {
         shared_kibibytes: u32,
     ) -> Self {
         Self {
+            name,
             architecture,
             model,
             multiprocessors,
@@ -58,6 +66,11 @@ impl Card {
     /// The card of this architecture, if it can be emulated.
     pub fn of(architecture: u32) -> Option<Self> {
         Self::ALL.into_iter().find(|card| card.architecture == architecture)
+    }
+
+    /// The card that has this name.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|card| card.name == name)
     }
 
     /// What the driver keeps of each block's shared memory.
@@ -84,5 +97,18 @@ impl Card {
         let footprint =
             shared_bytes.saturating_add(self.reserved_shared_bytes()).clamp(1, 1 << 30).next_multiple_of(unit);
         by_threads.min(self.shared_bytes_per_multiprocessor / footprint).min(self.blocks_per_multiprocessor)
+    }
+}
+
+impl Serialize for Card {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.name.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Card {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        Self::named(&name).ok_or_else(|| D::Error::custom(format!("no card is called {name:?}")))
     }
 }

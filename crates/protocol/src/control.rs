@@ -6,6 +6,7 @@ use glob::Pattern;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    card::Card,
     fault::{Fault, FaultKind},
     launch::{Approximation, Options},
     profile::Profile,
@@ -22,22 +23,29 @@ pub type EntryPoint = unsafe extern "C" fn(request: *const c_char) -> *const c_c
 /// One run of `emulate`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Session {
-    /// 90 for sm_90.
-    pub architecture: u32,
+    /// The model of each device.
+    pub card: Card,
     /// How many devices there are.
     pub devices: usize,
     /// How launches are run.
     pub options: Options,
     /// The folder in which each process leaves its faults and counts.
     pub journal: PathBuf,
-    /// The toolkit's ptxas, which counts a kernel's registers.
-    pub assembler: Option<PathBuf>,
-    /// The folder in which those counts are kept.
-    pub registers: PathBuf,
+    /// Absent without a toolkit.
+    pub assembler: Option<Assembler>,
     /// The findings that are to be left out.
     pub ignored: Vec<IgnoreRule>,
     /// For a process that loads libtorch.
     pub hooks: Hooks,
+}
+
+/// The tools that make and list machine code.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Assembler {
+    /// The folder of ptxas and nvdisasm.
+    pub tools: PathBuf,
+    /// The folder in which their results are kept.
+    pub cache: PathBuf,
 }
 
 /// One `--ignore KIND[@KERNEL]`.
@@ -93,8 +101,38 @@ pub enum Request {
     TakeWarnings,
     /// Answered by [`Reply::Totals`].
     Totals,
+    /// Adds an estimate to the findings' profile, for work that did not go through the driver.
+    EstimateLibrary(Card, LibraryWork),
     /// Every launch of any thread fails from now on, as at its time limit.
     Abandon,
+}
+
+/// One launch by a library, whose machine code is not known.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct LibraryWork {
+    /// What a profile calls it.
+    pub name: String,
+    /// Those of its matrix products.
+    pub flops: f64,
+    /// Of their factors.
+    pub precision: Precision,
+    /// All that it reads and writes.
+    pub bytes: f64,
+}
+
+/// How the factors of a product are rounded.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Precision {
+    /// Double precision.
+    F64,
+    /// Single precision.
+    F32,
+    /// Ten bits of single precision's fraction.
+    Tf32,
+    /// Half precision.
+    F16,
+    /// Seven bits of single precision's fraction.
+    Bf16,
 }
 
 /// The answer to a [`Request`].
@@ -117,8 +155,10 @@ pub enum Reply {
 pub struct Declaration {
     /// In place of the session's.
     pub options: Option<Options>,
-    /// In place of the session's, which is 90 where there is no session.
-    pub architecture: Option<u32>,
+    /// In place of the session's, which is an H100 where there is no session.
+    pub card: Option<Card>,
+    /// In place of the session's.
+    pub assembler: Option<Assembler>,
     /// All the global memory that launches may touch, in place of the device's allocations. Those that overlap are
     /// joined. What a launch writes stays written until the next declaration.
     pub extents: Option<Vec<Extent>>,
@@ -167,7 +207,7 @@ pub struct Findings {
     pub warnings: Vec<Fault>,
     /// Counted once a warp.
     pub instructions: u64,
-    /// With [`Options::profiled`].
+    /// With [`Options::profiling`].
     pub profile: Profile,
 }
 

@@ -21,6 +21,9 @@ pub const SETUP_FILE: &str = "setup";
 /// The extension of the files that each hold a `KernelProfile`. Their names sort by age.
 pub const PROFILE_EXTENSION: &str = "profile";
 
+/// While this file exists, launches run whole and are not profiled.
+pub const UNPROFILED_FILE: &str = "unprofiled";
+
 /// The file with a line of JSON for each different [`LaunchNote`]. No verdict depends on it.
 pub const LAUNCHES_FILE: &str = "launches";
 

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Card, Fault, KernelProfile, Touched};
+use super::{
+    Card, Fault, Touched,
+    trace::{Trace, Tracing},
+};
 
 /// The sizes must be within the card's limits. Refusing others is the API's job.
 #[derive(Debug, Clone)]
@@ -25,6 +28,15 @@ pub struct Launch {
     pub parameters: Vec<u8>,
     /// How it is run.
     pub options: Options,
+    /// What a profiled launch traces.
+    pub tracing: Tracing,
+}
+
+impl Launch {
+    /// Without clusters, each block is one.
+    pub fn clusters(&self) -> u64 {
+        (0..3).map(|axis| u64::from(self.grid[axis] / self.cluster[axis])).product()
+    }
 }
 
 /// How a launch is run.
@@ -34,8 +46,10 @@ pub struct Options {
     pub checked: bool,
     /// CPU seconds for one launch.
     pub time_limit: f64,
-    /// Count what each source line does.
-    pub profiled: bool,
+    /// What is counted.
+    pub profiling: Profiling,
+    /// Run only a few blocks of a large launch, and scale the counts. It needs [`Profiling::MachineCode`] or more.
+    pub skips_blocks: bool,
     /// Make approximate instructions exact, to find out whether they are the cause of an error.
     pub exact: bool,
     /// Go on from a bad address too, which would end the launch on a card, so that one fault does not hide the next.
@@ -44,6 +58,20 @@ pub struct Options {
     pub sampled: Option<Sample>,
     /// The most cores to run blocks on; 0 for all. Results and findings do not depend on it.
     pub threads: usize,
+}
+
+/// How much a launch's profile holds. Each includes those before it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub enum Profiling {
+    /// There is none.
+    #[default]
+    Off,
+    /// What each source line does in the PTX.
+    Ptx,
+    /// And in the machine code, where the toolkit is there to make and list that.
+    MachineCode,
+    /// And a time on the card.
+    Estimate,
 }
 
 /// The last block, and others that are spread evenly from the first.
@@ -60,7 +88,8 @@ impl Default for Options {
         Self {
             checked: true,
             time_limit: 60.0,
-            profiled: false,
+            profiling: Profiling::Off,
+            skips_blocks: false,
             exact: false,
             keeps_going: false,
             sampled: None,
@@ -82,8 +111,8 @@ pub struct Outcome {
     pub has_released: bool,
     /// Counted once a warp.
     pub instructions: u64,
-    /// With [`Options::profiled`].
-    pub profile: Option<KernelProfile>,
+    /// With [`Options::profiling`].
+    pub trace: Option<Trace>,
     /// What `printf` and failed assertions wrote.
     pub printed: Vec<u8>,
     /// Each approximate instruction that ran, coarsest first.

@@ -8,10 +8,11 @@ pub mod journal;
 mod launch;
 mod profile;
 mod tensor_map;
+pub mod trace;
 
 pub use card::Card;
 pub use fault::{Fault, FaultKind, Severity};
 pub use footprint::{Access, ByteSet, LINE_BYTES, Touched, line_masks};
-pub use launch::{Approximation, Launch, Options, Outcome, Sample};
-pub use profile::{Counters, KernelProfile, LineProfile, Profile};
+pub use launch::{Approximation, Launch, Options, Outcome, Profiling, Sample};
+pub use profile::{Counters, Estimate, KernelProfile, Limiter, LineProfile, Profile, Resources};
 pub use tensor_map::{MOST_DIMENSIONS, TensorAxis, TensorElement, TensorMap};

@@ -118,7 +118,8 @@ impl Parser<'_> {
     }
 
     fn function(&mut self, is_kernel: bool, is_exported: bool) -> Result<(), Fault> {
-        let mut function = Function { is_kernel, scopes: vec![Scope::default()], ..Function::default() };
+        let mut function =
+            Function { is_kernel, module: self.module, scopes: vec![Scope::default()], ..Function::default() };
         if self.lexer.accept(Token::Dot("attribute"))? {
             self.operand(0)?;
         }

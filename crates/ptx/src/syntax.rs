@@ -74,6 +74,8 @@ pub struct Function {
     pub name: String,
     /// Whether it is an `.entry`.
     pub is_kernel: bool,
+    /// Which of the linked texts it came from.
+    pub module: usize,
     /// Indices into `variables`.
     pub parameters: Vec<usize>,
     /// What it returns, also as indices into `variables`.

@@ -1,17 +1,27 @@
 //! Results as plain data: records, statistics, verdicts and pages. Nothing here knows tch or cudarc.
 
-pub mod compare;
-pub mod csv;
-pub mod html;
-pub mod json;
 pub mod profile;
-mod record;
-mod results;
-pub mod statistics;
-pub mod summary;
 pub mod table;
 pub mod text;
 
 use lltm_system::{Error, Result, files};
-pub use record::*;
-pub use results::*;
+
+#[cfg(feature = "timings")]
+pub mod compare;
+#[cfg(feature = "timings")]
+pub mod csv;
+#[cfg(feature = "timings")]
+pub mod html;
+#[cfg(feature = "timings")]
+pub mod json;
+#[cfg(feature = "timings")]
+mod record;
+#[cfg(feature = "timings")]
+mod results;
+#[cfg(feature = "timings")]
+pub mod statistics;
+#[cfg(feature = "timings")]
+pub mod summary;
+
+#[cfg(feature = "timings")]
+pub use {record::*, results::*};

@@ -39,11 +39,11 @@ impl Source {
         if let Some(fatbin) = self.fatbin {
             return Ok(Image { bytes: fatbin.into(), ptx: None, fingerprint: None });
         }
-        let Target::Emulator { architecture, .. } = target else {
+        let Target::Emulator { card, .. } = target else {
             let MachineCode { image, fingerprint, .. } = self.unit().machine_code(target.architecture()?)?;
             return Ok(Image { bytes: image.into(), ptx: None, fingerprint: Some(fingerprint) });
         };
-        let Ptx { text, fingerprint } = self.unit().ptx(architecture)?;
+        let Ptx { text, fingerprint } = self.unit().ptx(card.architecture)?;
         let bytes = [text.as_bytes(), b"\0"].concat().into();
         Ok(Image { bytes, ptx: Some(text), fingerprint: Some(fingerprint) })
     }

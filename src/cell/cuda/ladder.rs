@@ -9,6 +9,12 @@ macro_rules! texts {
 const HEADERS: [(&str, &str); 7] =
     texts!["gates.cuh", "gates-only.cuh", "pack.cuh", "mma.cuh", "recurrent.cuh", "in-block.cuh", "across-blocks.cuh"];
 
+/// The text of one of the files that the build has compiled.
+pub fn built_in_text(name: &str) -> Option<&'static str> {
+    let files = texts!["lltm.h", "gates.cu", "tiled.cu", "tensor-cores.cu", "persistent.cu"];
+    files.into_iter().chain(HEADERS).find(|(own, _)| *own == name).map(|(_, text)| text)
+}
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 pub enum Rung {

@@ -18,7 +18,7 @@ mod contract {
 
 use file::KernelFile;
 pub use geometry::{Direction, Launch, Scope};
-pub use ladder::Rung;
+pub use ladder::{Rung, built_in_text};
 use launcher::StepLauncher;
 pub use resources::{KernelResources, Multiprocessor, USUAL_THREADS, resources};
 pub use source::Source;

@@ -13,12 +13,17 @@ use crate::{
         cuda::{self, Direction, Source},
     },
     check::{Passes, Rigour, Trial},
-    gpu::{self, Limits, Target, compile::Toolchain, virtual_gpu::Profile},
+    gpu::{
+        self, Limits, Target,
+        compile::Toolchain,
+        emulator::Observation,
+        virtual_gpu::{Card, Profile},
+    },
     host,
     op::{Case, Value},
     report::ClockKind,
     torch,
-    tune::{Fault, Key, Pass, Prepared, Resources, Subject, winners},
+    tune::{Fault, Key, Pass, Prepared, Resources, Subject, device_name, winners},
 };
 
 const PLANS: [&str; 2] = ["FORWARD_PLAN", "BACKWARD_PLAN"];
@@ -26,7 +31,7 @@ const PLANS: [&str; 2] = ["FORWARD_PLAN", "BACKWARD_PLAN"];
 #[derive(Clone)]
 pub enum Kernels {
     Cpu,
-    Cuda { target: Target, source: Box<Source>, clock: Option<ClockKind> },
+    Cuda { target: Target, source: Box<Source>, clock: Option<ClockKind>, estimated: Option<Card> },
 }
 
 pub struct Tunable {
@@ -46,7 +51,7 @@ impl Subject for Tunable {
         self.shape.to_string()
     }
 
-    fn variables(&self) -> Vec<(&'static str, i64)> {
+    fn variables(&self) -> Vec<(String, i64)> {
         let Shape { batch, features, state, .. } = self.shape;
         let sizes = [
             ("batch", batch),
@@ -55,11 +60,11 @@ impl Subject for Tunable {
             ("steps", self.shape.step_count()),
             ("element_bytes", self.dtype.bytes()),
         ];
-        sizes.map(|(name, size)| (name, size as i64)).into()
+        sizes.map(|(name, size)| (name.into(), size as i64)).into()
     }
 
-    fn products(&self) -> f64 {
-        self.shape.products()
+    fn allowance(&self) -> f64 {
+        self.shape.products() * self.target().map_or(gpu::SECONDS_PER_PRODUCT_ON_HARDWARE, Target::seconds_per_product)
     }
 
     fn trial(&self, seed: u64) -> Result<Trial> {
@@ -71,15 +76,12 @@ impl Subject for Tunable {
         Ok(trial)
     }
 
-    fn build(&self, settings: &Settings) -> Result<Cell> {
-        match &self.kernels {
-            Kernels::Cpu => Cell::fused(Device::Cpu, settings),
-            Kernels::Cuda { target, source, .. } => Cell::cuda(*target, source, settings),
-        }
+    fn build(&self, settings: &Settings, _: &Trial) -> Result<Cell> {
+        self.cell(settings)
     }
 
     fn count(&self, cell: &Cell, case: &Case, pass: Pass) -> Result<Profile> {
-        let counts = Counts::of(cell, case)?;
+        let counts = Counts::of(cell, case, Observation::profile(self.estimated(), false))?;
         Ok(match pass {
             Pass::Forward => counts.forward,
             Pass::Backward => counts.backward,
@@ -135,7 +137,7 @@ impl Subject for Tunable {
     fn validate(&self, name: &str, value: &Value) -> Result<()> {
         let settings = Settings::from_iter([(name.into(), value.clone())]);
         if let Kernels::Cpu = &self.kernels {
-            return self.build(&settings).map(drop);
+            return self.cell(&settings).map(drop);
         }
         let known = self.settable();
         let hint = if self.has_launch_plans() { "" } else { ". Declare a parameter with LLTM_PARAM(NAME, default)" };
@@ -159,7 +161,7 @@ impl Subject for Tunable {
         }
         // A sequence projects its input beforehand, so its steps have no features.
         let step = if shape.steps.is_some() { shape.of_recurrence() } else { shape };
-        let limits = Limits::typical(architecture.unwrap_or(Target::DEFAULT_ARCHITECTURE));
+        let limits = Limits::typical(architecture.unwrap_or(Target::DEFAULT_CARD.architecture));
         let source = match source
             .with(settings)
             .and_then(|source| source.require_launchable(step, dtype, limits).map(|()| source))
@@ -210,7 +212,18 @@ impl Subject for Tunable {
 impl Tunable {
     /// With the settings that `tune` has stored, if they are not the defaults.
     pub fn tuned(&self) -> Result<Option<Cell>> {
-        winners::tuned(self, &self.key_for_any_compiler())
+        winners::tuned(self, &self.key_for_any_compiler())?.map(|settings| self.cell(&settings)).transpose()
+    }
+
+    fn cell(&self, settings: &Settings) -> Result<Cell> {
+        match &self.kernels {
+            Kernels::Cpu => Cell::fused(Device::Cpu, settings),
+            Kernels::Cuda { target, source, .. } => Cell::cuda(*target, source, settings),
+        }
+    }
+
+    fn estimated(&self) -> Option<Card> {
+        if let Kernels::Cuda { estimated, .. } = self.kernels { estimated } else { None }
     }
 
     /// Quick, since it runs no compiler.
@@ -218,11 +231,7 @@ impl Tunable {
         let Self { shape, dtype, .. } = *self;
         let (name, device) = match &self.kernels {
             Kernels::Cpu => ("cpp".into(), format!("{} ({})", host::cpu_name(), cpu::instruction_sets()[0])),
-            Kernels::Cuda { target: Target::Emulator { checked, architecture, .. }, source, .. } => {
-                let kind = if *checked { "checked" } else { "unchecked" };
-                (source.name(), format!("the {kind} emulator, with resources for sm_{architecture}"))
-            }
-            Kernels::Cuda { target, source, .. } => (source.name(), gpu::device_name(target.device())),
+            Kernels::Cuda { target, source, estimated, .. } => (source.name(), device_name(*target, *estimated)),
         };
         Key {
             device,

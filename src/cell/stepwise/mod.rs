@@ -1,5 +1,6 @@
 //! Runs steps and sequences with kernels that do the recurrence, leaving a sequence's large products to libtorch.
 
+mod library;
 mod padded;
 
 use tch::Tensor;
@@ -66,7 +67,7 @@ pub trait Step {
 pub fn forward(kernels: &dyn Step, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
     let shape = call.problem.shape;
     let project = |input: &Tensor| -> Result<Tensor> {
-        Ok(inputs.bias.f_addmm(input, &split_weights(inputs.weights, shape)?.1.f_tr()?)?)
+        library::biased_product(inputs.bias, input, &split_weights(inputs.weights, shape)?.1.f_tr()?)
     };
     if call.packing.is_some() {
         return padded::forward(kernels, call, inputs, &project(inputs.input)?, save);
@@ -91,7 +92,7 @@ fn recur_forward(kernels: &dyn Step, call: &Call, whole: StepForward, projected:
     }
     let shape = whole.shape;
     let steps = whole.shape.step_count();
-    let recurrent = split_weights(&whole.weights.tensor()?, shape)?.0.f_contiguous()?;
+    let recurrent = library::dense(&split_weights(&whole.weights.tensor()?, shape)?.0)?;
     // A step reads what the one before it wrote, so even and odd steps write to different buffers.
     let buffer = || call.empty_wide("new_cell", &[shape.batch, shape.state]);
     let cells = [buffer()?, buffer()?];
@@ -148,7 +149,7 @@ fn recur_backward(kernels: &dyn Step, call: &Call, whole: StepBackward) -> Resul
         return Ok(());
     }
     let shape = whole.shape;
-    let recurrent = split_weights(&whole.weights.tensor()?, shape)?.0.f_contiguous()?;
+    let recurrent = library::dense(&split_weights(&whole.weights.tensor()?, shape)?.0)?;
     let sizes = [shape.batch, shape.state];
     let buffers = || Ok::<_, crate::Error>((call.empty("d_old_h", &sizes)?, call.empty_wide("d_old_cell", &sizes)?));
     let buffers = [buffers()?, buffers()?];
@@ -181,7 +182,7 @@ fn recur_backward(kernels: &dyn Step, call: &Call, whole: StepBackward) -> Resul
 /// `d_input`, `d_weights` and `d_bias`, each over all steps at once.
 fn sequence_products(whole: StepBackward, new_h: Option<&Tensor>) -> Result<()> {
     let earlier_h = match new_h.filter(|_| whole.gradients.weights.is_some()) {
-        Some(new_h) => Tensor::f_cat(&[whole.old_h.tensor()?, flatten(&new_h.f_slice(0, 0, -1, 1)?)?], 0)?,
+        Some(new_h) => library::join(&whole.old_h.tensor()?, &flatten(&new_h.f_slice(0, 0, -1, 1)?)?, 0)?,
         None => whole.old_h.tensor()?,
     };
     let flat = |slab: Slab| flatten(&slab.tensor()?);
@@ -203,15 +204,17 @@ fn products(step: StepBackward) -> Result<()> {
     let d_gates = step.d_gates.tensor()?;
     let (recurrent, projection) = split_weights(&step.weights.tensor()?, step.shape)?;
     for (gradient, weights) in [(d_old_h, recurrent), (d_input, projection)] {
-        gradient.map(|gradient| d_gates.f_mm_out(&gradient, &weights)).transpose()?;
+        gradient.map(|gradient| library::product(&gradient, &d_gates, &weights)).transpose()?;
     }
     if let Some(d_weights) = d_weights {
         let transposed = d_gates.f_tr()?;
         let (d_recurrent, d_projection) = split_weights(&d_weights, step.shape)?;
-        let _ = transposed.f_mm_out(&d_recurrent, &step.old_h.tensor()?)?;
-        Slab::tensor_if_any(step.input)?.map(|input| transposed.f_mm_out(&d_projection, &input)).transpose()?;
+        library::product(&d_recurrent, &transposed, &step.old_h.tensor()?)?;
+        Slab::tensor_if_any(step.input)?
+            .map(|input| library::product(&d_projection, &transposed, &input))
+            .transpose()?;
     }
-    d_bias.map(|d_bias| d_gates.f_sum_intlist_out(&d_bias, 0, d_bias.dim() == 2, None)).transpose()?;
+    d_bias.map(|d_bias| library::sum_rows(&d_bias, &d_gates)).transpose()?;
     Ok(())
 }
 
@@ -220,13 +223,13 @@ pub struct WithLibrary<'a>(pub &'a dyn Step);
 
 impl Step for WithLibrary<'_> {
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
-        let gates = call.empty("gates", &[step.shape.batch, 3 * step.shape.state])?;
-        let old_h = step.old_h.tensor()?;
-        let joined = match step.input {
-            Some(input) => Tensor::f_cat(&[old_h, input.tensor()?], 1)?,
-            None => old_h,
+        let (recurrent, projection) = split_weights(&step.weights.tensor()?, step.shape)?;
+        // In a sequence, the bias is this step's projected input, which nothing else reads.
+        let gates = match step.input {
+            Some(input) => library::biased_product(&step.bias.tensor()?, &input.tensor()?, &projection.f_tr()?)?,
+            None => step.bias.tensor()?,
         };
-        let _ = step.bias.tensor()?.f_addmm_out(&gates, &joined, &step.weights.tensor()?.f_tr()?)?;
+        library::add_product(&gates, &step.old_h.tensor()?, &recurrent.f_tr()?)?;
         self.0.forward(call, StepForward { input: None, bias: (&gates).into(), ..step })
     }
 

@@ -15,5 +15,5 @@ fn emulator(time_limit: f64) -> Option<Target> {
         support::skip("is about the emulator, which cannot share a process with a GPU");
         return None;
     }
-    Some(Target::Emulator { checked: false, time_limit, architecture: Target::DEFAULT_ARCHITECTURE })
+    Some(Target::Emulator { checked: false, time_limit, card: Target::DEFAULT_CARD })
 }

@@ -53,7 +53,8 @@ fn a_winner_is_used_only_under_the_clocks_by_which_it_held() {
     unsafe {
         env::set_var("LLTM_CACHE_DIR", home.path())
     };
-    let kernels = Kernels::Cuda { target: Target::Gpu(0), source: Box::new(Source::built_in()), clock: None };
+    let kernels =
+        Kernels::Cuda { target: Target::Gpu(0), source: Box::new(Source::built_in()), clock: None, estimated: None };
     let mut key = Tunable { kernels, shape: Shape::new(2, 3, 4), dtype: Dtype::F32 }.key().unwrap();
     key.clock = Some(ClockKind::DeviceWarm.name().into());
     winners::store(&key, &"FORWARD_PLAN=library".parse().unwrap(), &[ClockKind::GraphReplay]).unwrap();

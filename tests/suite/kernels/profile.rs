@@ -69,7 +69,7 @@ fn the_built_in_kernels_waste_little() {
 
 #[test]
 fn the_first_format_opens() {
-    let profile: Profile = serde_json::from_slice(&fs::read("tests/fixtures/profile-v1.json").unwrap()).unwrap();
+    let profile = lltm::unstable::report::profile::read("tests/fixtures/profile-v1.json".as_ref()).unwrap();
     assert!(profile.kernels.iter().all(|kernel| kernel.counters.instructions > 0 && !kernel.lines.is_empty()));
 }
 
@@ -85,6 +85,54 @@ fn two_files_stand_side_by_side() {
     let row =
         |name| found.lines().find_map(|line| line.strip_prefix(name)).unwrap().split_whitespace().collect::<Vec<_>>();
     assert_eq!([row("shared wavefronts"), row("launches")], [&["0", "64"][..], &["4", "4", "1.00"]]);
+}
+
+#[test]
+fn estimates_say_which_file_is_likely_faster_or_that_they_cannot() {
+    let first = Kernel::edited(PER_ELEMENT, &[]);
+    let wasteful = with_new_h(
+        "T sum = 0; for (int n = 0; n < 9999; ++n) sum = sum * o + cell; a.new_h[at] = sum == T(-7.25) ? 0 : tanh(cell) * o;",
+    );
+    let command = || first.command(&format!("profile --card a100 {ONE_WARP}"));
+    let verdict = format!("{} is likely faster", first.path.display());
+    expect(command().arg("--versus").arg(&wasteful.path), 0, &[&verdict, "estimated for a100, not measured"]);
+    let saved = first.path.with_file_name("first.json");
+    expect(command().arg("--json").arg(&saved), 0, &[]);
+    expect(command().arg("--versus").arg(&saved), 0, &["within the model's error"]);
+    expect(first.command("profile --card t4").arg("--versus").arg(&saved), 2, &["no estimates for t4"]);
+
+    let page = first.path.with_file_name("page.html");
+    expect(bench("report").arg(&saved).arg("-o").arg(&page), 0, &[]);
+    let page = fs::read_to_string(page).unwrap();
+    assert!(
+        ["ceiling: f32", "estimated for a100, not measured", "gate[g] = fma"].iter().all(|part| page.contains(part))
+    );
+    expect(bench("compare").arg(&saved).arg(&saved), 2, &["not a result file"]);
+    let text = fs::read_to_string(&saved).unwrap();
+    for (damaged, cause) in
+        [(text.replace("\"version\": 1", "\"version\": 2"), "upgrade"), (text.replace("a100", "b100"), "b100")]
+    {
+        fs::write(&saved, damaged).unwrap();
+        expect(command().arg("--versus").arg(&saved), 2, &[cause]);
+    }
+}
+
+#[test]
+fn libtorchs_products_are_in_the_estimate_and_a_sample_says_what_it_is() {
+    let command = bench("profile --card h100 --sample -b 512 -f 256 -s 512 --plan library");
+    let profile = saved(command, &["library: roofline only", "results are not valid"]);
+    let library = profile.kernels.iter().filter(|kernel| kernel.is_library());
+    let flops: f64 = library.flat_map(|kernel| &kernel.estimate).map(|estimate| estimate.flops).sum();
+    assert_eq!(flops, 3.0 * 2.0 * 512.0 * 768.0 * 1536.0);
+    assert!(profile.kernels.iter().any(|kernel| kernel.is_sampled));
+}
+
+#[test]
+fn any_command_is_profiled_and_keeps_its_exit_code() {
+    expect(bench("profile --card t4 --").args(["sh", "-c", "exit 7"]), 7, &["No kernel was launched"]);
+    expect(&mut bench("profile -b 3 -- true"), 2, &["cannot be used with"]);
+    let kernel = Kernel::edited(PER_ELEMENT, &[]);
+    expect(bench("profile --json").arg(&kernel.path).args(["--", "cat"]).arg(&kernel.path), 2, &["would overwrite"]);
 }
 
 #[test]

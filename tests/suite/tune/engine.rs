@@ -13,7 +13,12 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
 fn built_in() -> Kernels {
-    Kernels::Cuda { target: Target::emulator(false), source: Box::new(Source::built_in()), clock: None }
+    Kernels::Cuda {
+        target: Target::emulator(false),
+        source: Box::new(Source::built_in()),
+        clock: None,
+        estimated: None,
+    }
 }
 
 fn spaces(kernels: &Kernels, request: &Request) -> Vec<Space> {

@@ -2,6 +2,7 @@ mod command;
 mod engine;
 mod faults;
 mod logs;
+mod subjects;
 
 use std::path::{Path, PathBuf};
 

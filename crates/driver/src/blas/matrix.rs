@@ -1,10 +1,14 @@
 //! cuBLAS's operands, and the checked access to them.
 
 use half::{bf16, f16};
-use lltm_protocol::{Access, FaultKind};
+use lltm_protocol::{
+    Access, FaultKind,
+    control::{LibraryWork, Precision},
+};
 
 use crate::{
     context::Device,
+    declared,
     heap::{Kind, heap},
     journal,
     mapping::twin_of,
@@ -182,11 +186,19 @@ pub struct Operands<'a> {
     device: Device,
     memory: lltm_executor::Memory,
     touched: Vec<(Span, Access)>,
+    /// The floating-point operations of its products, and their precision.
+    pub products: (f64, Precision),
 }
 
 impl<'a> Operands<'a> {
     pub fn new(turn: &'a Turn<'a>, device: Device) -> Self {
-        Self { turn, device, memory: turn.scene.memory_of(device), touched: Vec::new() }
+        Self {
+            turn,
+            device,
+            memory: turn.scene.memory_of(device),
+            touched: Vec::new(),
+            products: (0.0, Precision::F32),
+        }
     }
 
     /// An operand that is out of bounds is a fault of the device, as it may be on a card.
@@ -222,7 +234,8 @@ impl<'a> Operands<'a> {
 
     /// To be called before room is made for it, since a wrong size may be vast.
     pub fn check_result(&mut self, matrix: &Matrix) -> Result {
-        self.check(matrix, Access::Write).map(drop)
+        let counted = self.touched.len();
+        self.check(matrix, Access::Write).map(|_| self.touched.truncate(counted))
     }
 
     /// Column by column.
@@ -263,8 +276,11 @@ impl<'a> Operands<'a> {
         Ok(())
     }
 
-    /// Checks the order of all the accesses.
+    /// Checks the order of all the accesses, and adds the call to the profile.
     pub fn finish(self) {
+        let (flops, precision) = self.products;
+        let bytes = self.touched.iter().map(|(span, _)| span.width as f64 * span.row_count() as f64).sum();
+        declared::estimate_library(&LibraryWork { name: self.turn.label.name.clone(), flops, precision, bytes });
         self.turn.touch(&self.touched);
     }
 }

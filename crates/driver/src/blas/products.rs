@@ -1,6 +1,7 @@
 //! Matrix products.
 
 use half::{bf16, f16};
+use lltm_protocol::control::Precision;
 
 use super::{
     Context, invalid,
@@ -8,18 +9,6 @@ use super::{
     named_element, unsupported,
 };
 use crate::{Handle, declared, status::Result};
-
-/// How the factors are rounded, and the sums kept.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Precision {
-    Single,
-    /// Single-precision sums of factors that tensor cores have rounded.
-    Tf32,
-    F16,
-    Bf16,
-    /// It holds sums of integers exactly too.
-    Double,
-}
 
 /// To the nearest, with ties away from zero, as `cvt.rna.tf32` does.
 fn to_tf32(value: f32) -> f32 {
@@ -30,6 +19,7 @@ fn to_tf32(value: f32) -> f32 {
 /// A `cublasComputeType_t`, or the `cudaDataType` that older code gives in its place.
 #[derive(Clone, Copy)]
 pub struct Compute {
+    /// Sums are kept in single precision, or else in double, which holds those of integers exactly too.
     pub precision: Precision,
     /// The type of alpha and beta.
     pub scale: Element,
@@ -40,19 +30,19 @@ impl Compute {
         const TF32_MODE: u32 = 3;
         let (precision, scale) = match number {
             0 | 68 if math_mode & 0xf == TF32_MODE => (Precision::Tf32, Element::F32),
-            0 | 68 | 69 | 78 => (Precision::Single, Element::F32),
-            2 | 64 | 65 => (Precision::Single, Element::F16),
+            0 | 68 | 69 | 78 => (Precision::F32, Element::F32),
+            2 | 64 | 65 => (Precision::F32, Element::F16),
             74 => (Precision::F16, Element::F32),
             75 => (Precision::Bf16, Element::F32),
             77 => (Precision::Tf32, Element::F32),
-            1 | 70 | 71 | 79 => (Precision::Double, Element::F64),
-            10 | 72 | 73 => (Precision::Double, Element::I32),
+            1 | 70 | 71 | 79 => (Precision::F64, Element::F64),
+            10 | 72 | 73 => (Precision::F64, Element::I32),
             _ => return Err(unsupported(&format!("compute type {number}"))),
         };
         let has_tf32 = declared::card().architecture >= 80
             && std::env::var_os("NVIDIA_TF32_OVERRIDE").is_none_or(|value| value != "0");
         Ok(Self {
-            precision: if precision == Precision::Tf32 && !has_tf32 { Precision::Single } else { precision },
+            precision: if precision == Precision::Tf32 && !has_tf32 { Precision::F32 } else { precision },
             scale,
         })
     }
@@ -72,9 +62,15 @@ impl Compute {
 pub fn multiply(operands: &mut Operands, precision: Precision, alpha: f64, a: &Matrix, b: &Matrix) -> Result<Vec<f64>> {
     let [m, k, n] = [a.rows, a.columns, b.columns];
     let [rows, inner] = [m as isize, k as isize];
+    let factors = match a.element {
+        Element::F32 | Element::F64 | Element::I32 | Element::Pointer => precision,
+        Element::F16 | Element::I8 | Element::U8 => Precision::F16,
+        Element::Bf16 => Precision::Bf16,
+    };
+    operands.products = (operands.products.0 + 2.0 * m as f64 * n as f64 * k as f64, factors);
     if alpha == 0.0 || m == 0 || n == 0 || k == 0 {
         return Ok(vec![0.0; m * n]);
-    } else if precision == Precision::Double {
+    } else if precision == Precision::F64 {
         let [a, b] = [operands.load(a)?, operands.load(b)?];
         let mut c = vec![0.0; m * n];
         // SAFETY: each has the size that its strides say.
@@ -98,12 +94,12 @@ pub fn multiply(operands: &mut Operands, precision: Precision, alpha: f64, a: &M
         };
         return Ok(c);
     }
-    let rounding = if a.element == Element::F32 { precision } else { Precision::Single };
+    let rounding = if a.element == Element::F32 { precision } else { Precision::F32 };
     let round = |value: f64| match rounding {
         Precision::Tf32 => to_tf32(value as f32),
         Precision::F16 => f16::from_f32(value as f32).into(),
         Precision::Bf16 => bf16::from_f32(value as f32).into(),
-        Precision::Single | Precision::Double => value as f32,
+        Precision::F32 | Precision::F64 => value as f32,
     };
     let [a, b] = [operands.load_as(a, round)?, operands.load_as(b, round)?];
     let mut c = vec![0.0; m * n];

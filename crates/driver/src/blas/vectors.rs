@@ -1,10 +1,12 @@
 //! The common calls of levels 1 and 2.
 
+use lltm_protocol::control::Precision;
+
 use super::{
     Context, invalid,
     matrix::{Element, Matrix, Operands, size},
     named_element,
-    products::{Given, Precision, multiply},
+    products::{Given, multiply},
 };
 use crate::{Handle, export::current_call, heap::heap, queue, status::Result};
 
@@ -134,7 +136,7 @@ export! {
         let y = strided_vector("y", y, a.rows, incy)?;
         let alpha = context.scalar("alpha", alpha, a.element)?;
         let beta = context.scalar("beta", beta, a.element)?;
-        let precision = if a.element == Element::F64 { Precision::Double } else { Precision::Single };
+        let precision = if a.element == Element::F64 { Precision::F64 } else { Precision::F32 };
         if m == 0 || n == 0 {
             return Ok(());
         }
@@ -158,7 +160,7 @@ export! {
         context.submit(&[a.start, x.start, y.start], move |operands| {
             let alpha = operands.scalar(alpha)?;
             let mut sums = operands.load(&a)?;
-            let products = multiply(operands, Precision::Double, alpha, &x, &y)?;
+            let products = multiply(operands, Precision::F64, alpha, &x, &y)?;
             sums.iter_mut().zip(products).for_each(|(sum, product)| *sum += product);
             operands.store(&a, &sums)
         })

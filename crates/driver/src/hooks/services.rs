@@ -3,10 +3,13 @@
 use std::sync::Arc;
 
 use lltm_executor::Contents;
-use lltm_protocol::{Access, FaultKind};
+use lltm_protocol::{
+    Access, FaultKind, Profiling,
+    control::{LibraryWork, Precision},
+};
 
 use crate::{
-    Handle, caller,
+    Handle, caller, declared,
     export::call,
     heap::{self, heap},
     journal, mapping,
@@ -30,6 +33,8 @@ pub struct Services {
     hand_out: extern "C" fn(u64, u64, In<u8>),
     take_back: extern "C" fn(u64),
     report_unsupported: extern "C" fn(In<u8>),
+    estimates: extern "C" fn() -> bool,
+    note_work: extern "C" fn(In<u8>, f64, u32, f64),
 }
 
 pub static SERVICES: Services = Services {
@@ -44,6 +49,8 @@ pub static SERVICES: Services = Services {
     hand_out,
     take_back,
     report_unsupported,
+    estimates,
+    note_work,
 };
 
 /// `LltmTensorUse`.
@@ -213,4 +220,17 @@ extern "C" fn take_back(start: u64) {
 
 extern "C" fn report_unsupported(what: In<u8>) {
     journal::unsupported(what.text().unwrap_or_default());
+}
+
+extern "C" fn estimates() -> bool {
+    declared::options().profiling == Profiling::Estimate
+}
+
+extern "C" fn note_work(name: In<u8>, flops: f64, precision: u32, bytes: f64) {
+    /// As `LltmPrecision` numbers them.
+    const PRECISIONS: [Precision; 5] =
+        [Precision::F64, Precision::F32, Precision::Tf32, Precision::F16, Precision::Bf16];
+    if let (Ok(name), Some(&precision)) = (name.text(), PRECISIONS.get(precision as usize)) {
+        declared::estimate_library(&LibraryWork { name: name.into(), flops, precision, bytes });
+    }
 }

@@ -3,6 +3,7 @@
 
 mod api;
 mod command;
+mod estimates;
 mod features;
 mod findings;
 mod hooks;

@@ -44,8 +44,6 @@ pub struct Site {
     pub access: Access,
     /// For each lane, and the alignment that this needs.
     pub bytes: u32,
-    /// As the machine code has it, where ptxas merges neighbours: 0 for all but the first of them.
-    pub merged_bytes: u32,
     /// Absent for a plain access, which is not meant for other threads to see unordered.
     pub scope: Option<Scope>,
     pub is_volatile: bool,

@@ -88,6 +88,7 @@ impl Context<'_, '_> {
         let mut remaining = lanes;
         let mut global_lanes = 0;
         let mut shared_lanes = 0;
+        let mut remote_lanes = 0;
         self.grid.suspects.lanes = 0;
         while remaining != 0 {
             let first = remaining.trailing_zeros() as usize % 32;
@@ -128,6 +129,7 @@ impl Context<'_, '_> {
                 Class::Global | Class::Arguments => (region.host, 0),
                 Class::Shared { rank, .. } => {
                     shared_lanes |= inside;
+                    remote_lanes |= if rank.is_some_and(|rank| rank != self.warp.rank) { inside } else { 0 };
                     (self.cluster.blocks[rank.unwrap_or(self.warp.rank)].shared.as_mut_ptr() as u64 + region.host, 0)
                 }
                 Class::Local => (self.warp.stacks.as_mut_ptr() as u64, self.grid.space.stack_bytes),
@@ -147,13 +149,13 @@ impl Context<'_, '_> {
         }
         self.grid.activity.wrote_memory |= site.access == Access::Write;
         self.grid.activity.made_progress |= global_lanes != 0 && site.access == Access::Write;
-        if let Some(tally) = &mut self.grid.tally {
-            if global_lanes != 0 && site.space != Space::Constant {
-                tally.count_global(site_index, site, addresses, global_lanes);
-            }
-            if shared_lanes != 0 {
-                tally.count_shared(site_index, site, addresses, shared_lanes);
-            }
+        if let Some(tally) = self.grid.tally.as_mut().filter(|_| global_lanes != 0 && site.space != Space::Constant) {
+            tally.count_global(site_index, site, addresses, global_lanes);
+            self.trace_global(site, addresses, global_lanes);
+        }
+        if let Some(tally) = self.grid.tally.as_mut().filter(|_| shared_lanes != 0) {
+            let wavefronts = tally.count_shared(site_index, site, addresses, shared_lanes);
+            self.trace_shared(site, addresses, [shared_lanes, remote_lanes], wavefronts);
         }
         Ok(pointers)
     }
@@ -206,6 +208,7 @@ impl Context<'_, '_> {
             region.allocation.is_some() && (!region.may_be_written || region.contents != Contents::Uninitialised);
         self.grid.activity.polled = true;
         self.grid.activity.polled_outside |= is_open;
+        self.trace_poll();
         self.warp.has_polled = true;
         self.warp.last_poll = Some(Poll { pc: self.pc, lane: lanes.trailing_zeros() as usize, mbarrier: None });
     }

@@ -1,6 +1,9 @@
 //! The barriers of a block and of a cluster, and the end of a thread, which they must not wait for.
 
-use lltm_protocol::Severity;
+use lltm_protocol::{
+    Severity,
+    trace::{self, Phase},
+};
 
 use super::{
     context::{Context, Step},
@@ -19,6 +22,8 @@ const BARRIERS: usize = 16;
 #[derive(Default)]
 pub struct BlockBarriers {
     named: [Barrier; BARRIERS],
+    /// How often each has let its warps go.
+    rounds: [u32; BARRIERS],
     /// For each warp that a barrier has let go, and that has not gone on yet.
     releases: [Option<Release>; 32],
     pub live_warps: u32,
@@ -115,6 +120,7 @@ impl BlockBarriers {
             *self = Self::default();
         }
         self.live_warps = warps;
+        self.rounds = Default::default();
         self.first_ended_thread = None;
         self.product_commits.iter_mut().for_each(Vec::clear);
         self.warpgroup_fences = Default::default();
@@ -155,7 +161,12 @@ impl Context<'_, '_> {
         if self.warp.exchange.unfinished != 0 {
             return Ok(());
         }
-        self.count_barrier();
+        let round = self.block().barriers.rounds[request.barrier];
+        let phase = Phase { barrier: trace::Barrier::Named(request.barrier as u8), round };
+        self.count_barrier(phase);
+        if request.waits {
+            self.trace_wait(phase);
+        }
         let now = self.tick().filter(|_| request.threads.is_some());
         let warp = &mut *self.warp;
         let barriers = &mut self.cluster.blocks[warp.rank].barriers;
@@ -179,7 +190,8 @@ impl Context<'_, '_> {
         Ok(())
     }
 
-    fn count_barrier(&mut self) {
+    fn count_barrier(&mut self, phase: Phase) {
+        self.trace_arrival(phase);
         if let Some(tally) = &mut self.grid.tally {
             tally.counters[self.pc].barriers += 1;
         }
@@ -212,6 +224,7 @@ impl Context<'_, '_> {
         }
         let time = self.tick().filter(|_| is_whole_block).unwrap_or(0);
         let barriers = &mut self.block().barriers;
+        barriers.rounds[number] = barriers.rounds[number].wrapping_add(1);
         let Barrier { waiting, release, .. } = std::mem::take(&mut barriers.named[number]);
         each_lane(waiting).for_each(|warp| barriers.releases[warp] = Some(Release { time, ..release.clone() }));
     }
@@ -252,7 +265,7 @@ impl Context<'_, '_> {
         if self.warp.exchange.unfinished != 0 {
             return;
         }
-        self.count_barrier();
+        self.count_barrier(Phase { barrier: trace::Barrier::Cluster, round: self.cluster.barrier.phase });
         let now = self.tick();
         let warp = &mut *self.warp;
         let barrier = &mut self.cluster.barrier;
@@ -266,6 +279,7 @@ impl Context<'_, '_> {
     }
 
     pub fn wait_at_cluster_barrier(&mut self) {
+        self.trace_wait(Phase { barrier: trace::Barrier::Cluster, round: self.warp.cluster_phase });
         self.warp.wait = Some(Wait::new(self.pc, Awaited::Cluster));
     }
 
@@ -284,6 +298,13 @@ impl Context<'_, '_> {
         self.block().barriers.first_ended_thread.get_or_insert(thread);
         if self.warp.alive != 0 {
             return Ok(());
+        }
+        if let Some(recorder) = self.warp.recorder.take() {
+            let place = self.grid.place_of(self.cluster.blocks[self.warp.rank].index);
+            let warps = self.grid.traces.entry(place).or_default();
+            let index = usize::from(self.warp.order.warp);
+            warps.resize_with(warps.len().max(index + 1), Default::default);
+            warps[index] = recorder.trace;
         }
         self.block().barriers.live_warps -= 1;
         self.release_cluster_if_complete();

@@ -1,9 +1,11 @@
 //! The state of a running grid, as one warp's operation sees it.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
+
+use lltm_protocol::{Profiling, trace::WarpTrace};
 
 use super::{
     address_space::AddressSpace,
@@ -13,7 +15,7 @@ use super::{
     judging::Suspects,
     poisoning::Origin,
     schedule::StartOrder,
-    special::unflatten,
+    special::{flatten, unflatten},
     tensor_core::Matrices,
     warp::Warp,
 };
@@ -69,6 +71,8 @@ pub struct Grid<'a> {
     /// The blocks up to this number had ended before those that are running began.
     pub ended_blocks: u32,
     pub tally: Option<Tally>,
+    /// Of the traced warps that have ended, by their blocks' places in the grid.
+    pub traces: BTreeMap<u64, Vec<WarpTrace>>,
     pub printed: Vec<u8>,
     pub findings: Findings,
     /// For each approximate site, whether it has run.
@@ -137,6 +141,21 @@ pub struct Context<'c, 'a> {
     pub pc: usize,
 }
 
+impl<'a> Common<'a> {
+    /// Clusters are shuffled among `window` neighbours.
+    pub fn new(kernel: &'a Kernel, launch: &'a Launch, memory: &'a Memory, window: u64) -> Self {
+        Self {
+            kernel,
+            launch,
+            memory,
+            order: StartOrder::new(launch.clusters(), window),
+            shadow: GlobalShadow::default(),
+            spent_nanoseconds: 0.into(),
+            first_failure: u64::MAX.into(),
+        }
+    }
+}
+
 impl<'a> Grid<'a> {
     pub fn new(common: &'a Common<'a>) -> Self {
         let Common { kernel, launch, .. } = *common;
@@ -152,7 +171,8 @@ impl<'a> Grid<'a> {
             suspects: Suspects::default(),
             matrices: Matrices::default(),
             ended_blocks: 0,
-            tally: launch.options.profiled.then(|| Tally::new(&kernel.program)),
+            tally: (launch.options.profiling > Profiling::Off).then(|| Tally::new(&kernel.program, &launch.tracing)),
+            traces: BTreeMap::new(),
             printed: Vec::new(),
             findings: Findings::default(),
             approximated: vec![false; kernel.program.approximate.len()],
@@ -177,6 +197,11 @@ impl<'a> Grid<'a> {
         let outer = unflatten(self.common.order.cluster_at(position / size), clusters);
         let inner = unflatten(position % size, cluster);
         std::array::from_fn(|axis| outer[axis] * cluster[axis] + inner[axis])
+    }
+
+    /// A block's place in the grid, counted along x first.
+    pub fn place_of(&self, block: [u32; 3]) -> u64 {
+        flatten(block, self.launch.grid)
     }
 
     pub fn describe_thread(&self, [x, y, z]: [u32; 3], thread: u16) -> String {

@@ -326,7 +326,6 @@ impl<'d, 'a> Decoder<'d, 'a> {
             space,
             access,
             bytes,
-            merged_bytes: bytes,
             scope: None,
             is_volatile: false,
             cache: Cache::Local,

@@ -5,17 +5,16 @@ use std::{
     ops::Range,
 };
 
-use lltm_protocol::LINE_BYTES;
+use lltm_protocol::{LINE_BYTES, trace::Role};
 
 use super::{
     address_space::{MOST_SHARED_ARRAYS, shared_address},
-    alignment,
     decoder::Decoder,
     flow,
     poisoning::Flow,
     program::{Action, Operation, Origin, Program, Routine, SharedArray, SharedExtent},
     registers::{Slot, Width},
-    rows,
+    rows, tracing,
 };
 use crate::{
     Fault, FaultKind,
@@ -64,6 +63,7 @@ pub fn link(image: &Image, kernel: usize) -> Result<Program, Fault> {
     linker.place_shared_memory()?;
     linked.into_iter().try_for_each(|function| linker.add(function))?;
     linker.program.has_signals |= linker.program.sites.iter().any(|site| site.scope.is_some() && site.may_be_global());
+    linker.program.leaders = tracing::leaders(&linker.program);
     Ok(linker.program)
 }
 
@@ -207,22 +207,27 @@ impl<'a> Linker<'a> {
 
     fn decode(&mut self, layout: &Layout<'a>, blocks: &[flow::BasicBlock]) -> Result<(), Fault> {
         let first = self.program.operations.len();
-        let mut origin = Origin { location: None, ptx_line: 0 };
+        let mut origin =
+            Origin { location: None, ptx_line: 0, is_in_kernels_module: false, role: Role::Other, only_reads: false };
         let mut pc_of = HashMap::new();
-        let mut sites_of = HashMap::new();
+        let kernel = &self.image.unit.functions[self.linked[self.linked.len() - 1]];
+        let is_in_kernels_module = layout.function.module == kernel.module;
         for (position, block) in blocks.iter().enumerate() {
             pc_of.insert(block.instructions.start, self.program.operations.len());
-            for (index, instruction) in
-                block.instructions.clone().zip(&layout.function.instructions[block.instructions.clone()])
-            {
-                origin = Origin { location: instruction.location, ptx_line: instruction.ptx_line };
+            for instruction in &layout.function.instructions[block.instructions.clone()] {
                 let known_sites = self.program.sites.len();
                 let (operation, flow) = Decoder::decode(self, layout, instruction)?;
-                if self.program.sites.len() > known_sites {
-                    sites_of.insert(index, self.program.sites.len() - 1);
-                }
+                let role = tracing::role_of(instruction, self.program.sites[known_sites..].last());
+                origin = Origin {
+                    location: instruction.location,
+                    ptx_line: instruction.ptx_line,
+                    is_in_kernels_module,
+                    role,
+                    only_reads: instruction.opcode == Opcode::Ld,
+                };
                 self.push(operation, flow, origin);
             }
+            origin = Origin { is_in_kernels_module: false, role: Role::Other, ..origin };
             let end = block.instructions.end;
             if block.instructions.is_empty() {
                 let action = if layout.function.is_kernel { Action::Exit } else { Action::Return };
@@ -232,11 +237,6 @@ impl<'a> Linker<'a> {
                 self.push(Operation { guard: None, action: Action::Jump(end) }, Flow::default(), origin);
             }
         }
-        for (instruction, bytes) in
-            alignment::merged_accesses(&self.image.unit, layout.function, blocks, |variable| self.offset_of(variable))
-        {
-            sites_of.get(&instruction).inspect(|&&site| self.program.sites[site].merged_bytes = bytes);
-        }
         for operation in &mut self.program.operations[first..] {
             match &mut operation.action {
                 Action::Branch(target) | Action::Jump(target) => *target = pc_of[target],
@@ -245,13 +245,6 @@ impl<'a> Linker<'a> {
             }
         }
         Ok(())
-    }
-
-    /// The low bits of a shared array's address.
-    fn offset_of(&self, variable: &Variable) -> Option<u64> {
-        let is_dynamic = variable.is_extern && variable.space == Space::Shared;
-        let dynamic = is_dynamic.then_some(self.program.dynamic_shared_offset.into());
-        dynamic.or_else(|| self.shared_addresses.get(&std::ptr::from_ref(variable)).copied())
     }
 
     fn push(&mut self, operation: Operation, flow: Flow, origin: Origin) {

@@ -2,7 +2,6 @@
 
 mod access;
 mod address_space;
-mod alignment;
 mod barriers;
 mod calls;
 mod context;
@@ -15,6 +14,7 @@ mod judging;
 mod link;
 mod poisoning;
 mod printf;
+mod probe;
 mod program;
 mod registers;
 mod reports;
@@ -24,11 +24,13 @@ mod rows;
 mod schedule;
 mod special;
 mod tensor_core;
+mod tracing;
 mod warp;
 
 pub use address_space::function_address;
 pub use context::abandon_launches;
 pub use link::link;
+pub use probe::busy_blocks;
 pub use program::Program;
 #[cfg(test)]
 pub use rounding::{Format, Rounding};

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use lltm_protocol::trace::Role;
+
 use super::{
     calls::Call,
     context::{Context, Step},
@@ -20,6 +22,8 @@ pub struct Program {
     pub origins: Vec<Origin>,
     /// One for each operation.
     pub flows: Vec<Flow>,
+    /// For each operation, whether it begins a basic block.
+    pub leaders: Vec<bool>,
     /// The kernel's own is the last.
     pub routines: Vec<Routine>,
     pub sites: Vec<Site>,
@@ -67,6 +71,10 @@ pub enum Action {
 pub struct Origin {
     pub location: Option<Location>,
     pub ptx_line: u32,
+    /// Whether that line is its own, and in the same text as the kernel.
+    pub is_in_kernels_module: bool,
+    pub role: Role,
+    pub only_reads: bool,
 }
 
 /// A linked function.

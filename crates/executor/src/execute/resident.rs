@@ -19,18 +19,23 @@ pub struct Resident {
     warps: Vec<Warp>,
 }
 
-impl Resident {
+impl Cluster {
     pub fn new(grid: &Grid) -> Self {
-        let ranks = 0..grid.launch.cluster.iter().product::<u32>() as usize;
         let bytes = grid.space.shared_bytes as usize;
         let lines = if grid.is_checked { bytes / LINE_BYTES as usize } else { 0 };
         let block =
             |_| Block { shared: vec![0; bytes / 16], histories: vec![History::default(); lines], ..Block::default() };
-        let warps = grid.launch.block.iter().product::<u32>().div_ceil(32);
-        Self {
-            cluster: Cluster { blocks: ranks.clone().map(block).collect(), ..Cluster::default() },
-            warps: ranks.flat_map(|rank| (0..warps).map(move |index| Warp::new(grid, rank, index))).collect(),
-        }
+        Self { blocks: (0..grid.launch.cluster.iter().product::<u32>()).map(block).collect(), ..Self::default() }
+    }
+}
+
+impl Resident {
+    pub fn new(grid: &Grid) -> Self {
+        let cluster = Cluster::new(grid);
+        let count = grid.launch.block.iter().product::<u32>().div_ceil(32);
+        let warps =
+            (0..cluster.blocks.len()).flat_map(|rank| (0..count).map(move |index| Warp::new(grid, rank, index)));
+        Self { warps: warps.collect(), cluster }
     }
 
     pub fn restart(&mut self, grid: &Grid, position: u64) {

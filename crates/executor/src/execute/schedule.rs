@@ -5,6 +5,7 @@
 //! after another, and more are started only while those in hand wait on memory.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     hash::{DefaultHasher, Hasher},
     ops::Range,
     sync::{
@@ -14,15 +15,20 @@ use std::{
     thread,
 };
 
-use lltm_protocol::{Sample, Touched};
+use lltm_protocol::{
+    Sample, Touched,
+    trace::{Trace, WarpTrace},
+};
 
 use super::{
     context::{Activity, Common, Grid, Step, Stop, thread_cpu_time},
     findings::Findings,
     printf::MOST_PRINTED_BYTES,
     resident::Resident,
+    special::{flatten, unflatten},
+    tracing,
 };
-use crate::{Approximation, Fault, Kernel, Launch, Memory, Outcome, checks::GlobalShadow, counters::Tally};
+use crate::{Approximation, Fault, Kernel, Launch, Memory, Outcome, counters::Tally};
 
 /// Rounds in which no block ends, after which more are started although those in hand still write.
 const PATIENT_ROUNDS: u32 = 256;
@@ -43,7 +49,7 @@ pub struct StartOrder {
 }
 
 impl StartOrder {
-    fn new(clusters: u64, window: u64) -> Self {
+    pub fn new(clusters: u64, window: u64) -> Self {
         let shuffled = |length: u64| {
             let mut places: Vec<u8> = (0..length as u8).collect();
             // Steps of the golden ratio scatter neighbours, and put the first block after the second.
@@ -83,6 +89,7 @@ struct Totals {
     printed: Vec<u8>,
     instructions: u64,
     tally: Option<Tally>,
+    traces: BTreeMap<u64, Vec<WarpTrace>>,
 }
 
 fn most_residents(kernel: &Kernel, launch: &Launch) -> u64 {
@@ -91,26 +98,32 @@ fn most_residents(kernel: &Kernel, launch: &Launch) -> u64 {
     (blocks * card.multiprocessors / cluster.iter().product::<u32>()).max(1).into()
 }
 
+/// The clusters that run, unless all do.
+fn sampled_clusters(launch: &Launch, clusters: u64) -> Option<BTreeSet<u64>> {
+    if let Some(Sample { other_blocks, .. }) = launch.options.sampled {
+        // Indices are largest in the last block, and are spread over the others in ways that cannot be known.
+        let spread =
+            (0..other_blocks).map(|index| (u128::from(clusters) * u128::from(index) / u128::from(other_blocks)) as u64);
+        return Some(spread.chain([clusters.saturating_sub(1)]).collect());
+    }
+    let in_clusters = |sizes: [u32; 3]| std::array::from_fn(|axis| sizes[axis] / launch.cluster[axis]);
+    let cluster_of = |&place| flatten(in_clusters(unflatten(place, launch.grid)), in_clusters(launch.grid));
+    launch.tracing.skips_others.then(|| launch.tracing.blocks.iter().map(cluster_of).collect())
+}
+
 pub fn run(kernel: &Kernel, launch: &Launch, memory: &Memory) -> Outcome {
-    let clusters = (0..3).map(|axis| u64::from(launch.grid[axis] / launch.cluster[axis])).product();
-    let window = if launch.options.sampled.is_some() { 1 } else { most_residents(kernel, launch).min(MOST_SHUFFLED) };
-    let common = Common {
-        kernel,
-        launch,
-        memory,
-        order: StartOrder::new(clusters, window),
-        shadow: GlobalShadow::default(),
-        spent_nanoseconds: 0.into(),
-        first_failure: u64::MAX.into(),
-    };
+    let clusters = launch.clusters();
+    let sample = sampled_clusters(launch, clusters);
+    let window = if sample.is_some() { 1 } else { most_residents(kernel, launch).min(MOST_SHUFFLED) };
+    let common = Common::new(kernel, launch, memory, window);
     let mut workers = vec![Worker::new(&common)];
     let mut totals = Totals::default();
-    if launch.options.sampled.is_none() && !kernel.program.has_signals && !launch.cooperative {
+    if sample.is_none() && !kernel.program.has_signals && !launch.cooperative {
         run_batches(&common, &mut workers, &mut totals, clusters);
     } else {
         let worker = &mut workers[0];
-        let ended = match launch.options.sampled {
-            Some(sample) => worker.run_sample(clusters, sample),
+        let ended = match &sample {
+            Some(sample) => worker.run_sample(sample),
             None => worker.run_together(0..clusters),
         };
         let reports = worker.report(0, ended).into_iter().collect();
@@ -122,7 +135,12 @@ pub fn run(kernel: &Kernel, launch: &Launch, memory: &Memory) -> Outcome {
         footprint: footprint(&workers[0].grid),
         has_released: !workers[0].grid.releases.is_empty(),
         instructions: totals.instructions,
-        profile: totals.tally.map(|tally| tally.profile(kernel)),
+        trace: totals.tally.map(|tally| Trace {
+            operations: tracing::operations(kernel, &tally.counters),
+            blocks: totals.traces,
+            counted_blocks: sample.map_or(clusters, |sample| sample.len() as u64)
+                * u64::from(launch.cluster.iter().product::<u32>()),
+        }),
         printed: totals.printed,
         approximations: approximations(kernel, &workers),
     }
@@ -211,8 +229,11 @@ impl Totals {
         for Worker { grid, .. } in workers {
             self.instructions += std::mem::take(&mut grid.instructions);
             grid.limits.next_look = 0;
+            self.traces.append(&mut grid.traces);
             if let Some(tally) = &mut grid.tally {
-                tally.move_into(self.tally.get_or_insert_with(|| Tally::new(&grid.kernel.program)));
+                tally.move_into(
+                    self.tally.get_or_insert_with(|| Tally::new(&grid.kernel.program, &grid.launch.tracing)),
+                );
             }
         }
     }
@@ -306,15 +327,10 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Indices are largest in the last block, and are spread over the others in ways that cannot be known.
-    fn run_sample(&mut self, clusters: u64, Sample { other_blocks, instructions }: Sample) -> Step {
-        let spread =
-            (0..other_blocks).map(|index| (u128::from(clusters) * u128::from(index) / u128::from(other_blocks)) as u64);
-        let mut positions: Vec<u64> = spread.chain([clusters.saturating_sub(1)]).collect();
-        positions.dedup();
-        self.grid.limits.sample_end = instructions;
+    fn run_sample(&mut self, positions: &BTreeSet<u64>) -> Step {
+        self.grid.limits.sample_end = self.grid.launch.options.sampled.map_or(u64::MAX, |sample| sample.instructions);
         let mut resident = Resident::new(&self.grid);
-        for position in positions.into_iter().rev() {
+        for &position in positions.iter().rev() {
             resident.restart(&self.grid, position);
             while !resident.has_ended() {
                 resident.take_turn(&mut self.grid)?;

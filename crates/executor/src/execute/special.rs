@@ -121,3 +121,7 @@ impl Special {
         })
     }
 }
+
+pub fn flatten(index: [u32; 3], sizes: [u32; 3]) -> u64 {
+    index.into_iter().zip(sizes).rev().fold(0, |place, (index, size)| place * u64::from(size) + u64::from(index))
+}

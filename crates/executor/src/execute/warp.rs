@@ -10,6 +10,7 @@ use super::{
     poisoning::Poison,
     program::{Action, Compute, Effect},
     registers::{ALL_LANES, Registers, Slot, Width, for_all_lanes},
+    tracing::Recorder,
 };
 use crate::{
     FaultKind,
@@ -46,6 +47,7 @@ pub struct Warp {
     pub last_poll: Option<Poll>,
     /// Since the last backward branch.
     pub has_polled: bool,
+    pub recorder: Option<Box<Recorder>>,
     groups: Vec<Group>,
     polls: u32,
     passes: u32,
@@ -149,6 +151,7 @@ impl Warp {
             products: Products::default(),
             last_poll: None,
             has_polled: false,
+            recorder: None,
             groups: Vec::new(),
             polls: 0,
             passes: 0,
@@ -172,6 +175,7 @@ impl Warp {
         self.poison.clear();
         self.is_poisoned = false;
         self.last_poll = None;
+        self.recorder = Recorder::for_block(grid, block);
         (self.has_polled, self.polls, self.passes) = (false, 0, 0);
         if grid.is_checked && !self.stacks.is_empty() {
             self.local_definedness.reset(size_of_val(&self.stacks[..]));
@@ -326,10 +330,11 @@ impl Context<'_, '_> {
 
     #[inline(always)]
     fn is_watched(&self) -> bool {
-        self.warp.is_poisoned || self.warp.products.is_in_flight
+        self.warp.is_poisoned || self.warp.products.is_in_flight || self.warp.recorder.is_some()
     }
 
     fn watch(&mut self, group: u32, lanes: u32) {
+        self.trace_operation(group, lanes);
         if self.warp.is_poisoned {
             self.follow_poison(group, lanes);
         }

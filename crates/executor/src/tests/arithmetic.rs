@@ -168,6 +168,7 @@ fn the_vector_forms_agree_with_the_general_ones() {
     });
     let others = "mul.wide.s32:drr mul.wide.u32:drr mad.wide.s32:drrd mad.wide.u32:drrd cvt.s64.s32:dr cvt.u64.u32:dr \
         cvt.u32.u64:rd cvt.f64.f32:dr cvt.rn.f32.f64:rd cvt.rn.f32.s32:rr cvt.sat.f32.f32:rr fma.rm.f32:rrrr \
+        cvt.rn.f32.u32:rr cvt.rn.f32.u16:rh cvt.rzi.s32.f32:rr cvt.rzi.u32.f32:rr \
         and.pred:ppp or.pred:ppp xor.pred:ppp not.pred:pp";
     for form in sized.chain(others.split_whitespace().map(String::from)) {
         let (instruction, widths) = form.split_once(':').unwrap();

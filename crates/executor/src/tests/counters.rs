@@ -1,14 +1,14 @@
 //! Counts against those worked out by hand, and against ratios that Nsight Compute recorded on an RTX A4500.
 
 use super::{Bench, compiled, kernel_text};
-use crate::{KernelProfile, Module};
+use crate::{KernelProfile, Module, Profiling};
 
 fn profile(module: &Module, kernel: &str, threads: u32) -> KernelProfile {
     let mut bench = Bench::new(1, threads).with(&[0f32; 8192]).with(&[0f32; 8192]);
-    bench.launch.options.profiled = true;
+    bench.launch.options.profiling = Profiling::Ptx;
     let outcome = bench.run(module, kernel);
     assert_eq!(outcome.fault, None);
-    outcome.profile.unwrap()
+    outcome.trace.unwrap().profile(kernel)
 }
 
 #[test]
@@ -54,7 +54,6 @@ fn wide_shared_accesses_are_served_in_phases() {
         ("conflict_in_each_quarter", 16, [16, 4]),
         ("quarters_that_repeat", 16, [4, 4]),
         ("neighbours_that_share", 16, [2, 2]),
-        ("neighbouring_words", 4, [4, 4]),
     ] {
         let counters = profile(&module, kernel, 32).counters;
         assert_eq!(

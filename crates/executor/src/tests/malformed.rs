@@ -49,8 +49,8 @@ fn mutants_of_real_kernels_never_panic() {
     let mut refused = 0;
     let mut ran = 0;
     let mut bench = Bench::new(2, 32).with(&[1u32; 1024]).with(&[1u32; 1024]).with(&[1u32; 1024]);
-    (bench.launch.options.time_limit, bench.launch.options.profiled, bench.launch.dynamic_shared_bytes) =
-        (0.002, true, 1024);
+    (bench.launch.options.time_limit, bench.launch.options.profiling, bench.launch.dynamic_shared_bytes) =
+        (0.002, crate::Profiling::Ptx, 1024);
     for _ in 0..3000 {
         let text = mutant(&words(kernels.choose(&mut random).unwrap()), &mut random);
         let kernels = Module::parse(&text)

@@ -57,6 +57,7 @@ impl Bench {
             may_start_early: false,
             parameters,
             options,
+            tracing: Default::default(),
         };
         Self { launch, memory: Memory::default(), arena: vec![0; 1 << 16], used: 0 }
     }

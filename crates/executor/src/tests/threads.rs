@@ -14,7 +14,7 @@ fn run(body: &str, threads: usize) -> (Outcome, Vec<u32>) {
     ));
     let mut bench = Bench::new(BLOCKS, 1).with(&[1_u32; BLOCKS as usize]).with(&[0_u32; BLOCKS as usize]);
     bench.launch.options.threads = threads;
-    bench.launch.options.profiled = true;
+    bench.launch.options.profiling = crate::Profiling::Ptx;
     let outcome = bench.run(&Module::parse(&text).unwrap(), "test");
     (outcome, bench.last_buffer())
 }
@@ -26,10 +26,7 @@ fn run_alike(body: &str) -> (Outcome, Vec<u32>) {
         let (shared, shared_values) = run(body, threads);
         assert_eq!((&shared.fault, &shared.survived), (&alone.fault, &alone.survived));
         if alone.fault.is_none() {
-            assert_eq!(
-                (&shared_values, &shared.profile, &shared.footprint),
-                (&values, &alone.profile, &alone.footprint)
-            );
+            assert_eq!((&shared_values, &shared.trace, &shared.footprint), (&values, &alone.trace, &alone.footprint));
         }
     }
     (alone, values)

@@ -17,6 +17,7 @@ use tch::{Cuda, Device};
 use super::{
     emulator::Emulator,
     library::{bind_cudarc_to_driver, installed_driver},
+    virtual_gpu::Card,
 };
 use crate::{Error, Result, torch};
 
@@ -40,17 +41,17 @@ pub enum Target {
         checked: bool,
         /// CPU seconds for one launch, beside an allowance for its shape.
         time_limit: f64,
-        /// Of the card whose limits apply: 90 for sm_90.
-        architecture: u32,
+        /// Its limits apply.
+        card: Card,
     },
 }
 
 impl Target {
     pub const DEFAULT_TIME_LIMIT: f64 = 5.0;
-    pub const DEFAULT_ARCHITECTURE: u32 = 90;
+    pub const DEFAULT_CARD: Card = Card::H100;
 
     pub fn emulator(checked: bool) -> Self {
-        Self::Emulator { checked, time_limit: Self::DEFAULT_TIME_LIMIT, architecture: Self::DEFAULT_ARCHITECTURE }
+        Self::Emulator { checked, time_limit: Self::DEFAULT_TIME_LIMIT, card: Self::DEFAULT_CARD }
     }
 
     pub fn device(self) -> Device {
@@ -91,8 +92,8 @@ impl Target {
 
     /// 90 for sm_90.
     pub fn architecture(self) -> Result<u32> {
-        if let Self::Emulator { architecture, .. } = self {
-            return Ok(architecture);
+        if let Self::Emulator { card, .. } = self {
+            return Ok(card.architecture);
         }
         let (major, minor) = self.context()?.compute_capability()?;
         Ok((major * 10 + minor) as u32)

@@ -4,16 +4,19 @@
 use std::{
     cell::{Cell, RefCell},
     ffi::{CStr, CString},
+    sync::LazyLock,
 };
 
 use libloading::Library;
 
 use super::{
-    Target, driver,
+    Target, driver, known_tools,
     library::memory_file,
     virtual_gpu::{
-        self, Fault, Options, Sample,
-        control::{Declaration, ENTRY_POINT, EntryPoint, Extent, Findings, Reply, Request, Totals},
+        self, Card, Fault, Options, Profiling, Sample,
+        control::{
+            Assembler, Declaration, ENTRY_POINT, EntryPoint, Extent, Findings, LibraryWork, Reply, Request, Totals,
+        },
     },
 };
 use crate::{Error, Result};
@@ -21,10 +24,21 @@ use crate::{Error, Result};
 /// How launches run while they are observed. [`Options`] explains each field.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Observation {
-    pub profiled: bool,
+    pub profiling: Profiling,
+    pub skips_blocks: bool,
+    /// The one that times are estimated for, which must be the target's.
+    pub card: Option<Card>,
     pub exact: bool,
     pub keeps_going: bool,
     pub sampled: Option<Sample>,
+}
+
+impl Observation {
+    /// Counts that follow the machine code, with times if there is a card.
+    pub fn profile(card: Option<Card>, skips_blocks: bool) -> Self {
+        let profiling = if card.is_some() { Profiling::Estimate } else { Profiling::MachineCode };
+        Self { profiling, skips_blocks, card, ..Self::default() }
+    }
 }
 
 thread_local! {
@@ -79,16 +93,25 @@ impl Target {
     /// # Safety
     /// Each extent that is not sparse stays valid for those launches.
     pub unsafe fn declare(self, extents: impl FnOnce() -> Vec<Extent>, allowance: f64) -> Result<()> {
-        let Self::Emulator { checked, time_limit, architecture } = self else { return Ok(()) };
+        let Self::Emulator { checked, time_limit, card } = self else { return Ok(()) };
         LAST_FAULT.set(None);
-        let Observation { profiled, exact, keeps_going, sampled } = OBSERVATION.get();
+        let Observation { profiling, skips_blocks, exact, keeps_going, sampled, .. } = OBSERVATION.get();
         // A sample skips the blocks that would write what its own read.
-        let checked = checked && sampled.is_none();
+        let checked = checked && sampled.is_none() && !skips_blocks;
         let time_limit = time_limit + allowance;
-        let options =
-            Some(Options { checked, time_limit, profiled, exact, keeps_going, sampled, ..Options::default() });
+        let options = Some(Options {
+            checked,
+            time_limit,
+            profiling,
+            skips_blocks,
+            exact,
+            keeps_going,
+            sampled,
+            ..Options::default()
+        });
+        let assembler = assembler()?;
         let declaration =
-            Declaration { options, architecture: Some(architecture), extents: Some(extents()), host_tensors: true };
+            Declaration { options, card: Some(card), assembler, extents: Some(extents()), host_tensors: true };
         driver::emulator()?.ask(&Request::Declare(declaration)).map(drop)
     }
 
@@ -100,6 +123,18 @@ impl Target {
         LAST_FAULT.set(Some(fault));
         error
     }
+}
+
+/// Only a profile needs it, and finding it takes a while.
+fn assembler() -> Result<Option<Assembler>> {
+    static FOUND: LazyLock<Result<Option<Assembler>>> = LazyLock::new(|| Ok(virtual_gpu::assembler(&known_tools())?));
+    if OBSERVATION.get().profiling >= Profiling::MachineCode { FOUND.clone() } else { Ok(None) }
+}
+
+/// Adds one of libtorch's launches to the estimates that are being observed, if any are.
+pub fn note_library(work: impl FnOnce() -> LibraryWork) -> Result<()> {
+    let Some(card) = OBSERVATION.get().card else { return Ok(()) };
+    driver::emulator()?.ask(&Request::EstimateLibrary(card, work())).map(drop)
 }
 
 /// Makes every launch fail from now on, those that other threads are running too.

@@ -19,13 +19,20 @@ pub struct Limits {
 impl Limits {
     /// Of the card that the emulator has for this architecture, or else of an H100.
     pub fn typical(architecture: u32) -> Self {
-        let card = Card::of(architecture).unwrap_or(Card::H100);
-        Self { architecture, multiprocessors: card.multiprocessors, shared_bytes: card.most_shared_bytes_per_block() }
+        Self { architecture, ..Self::of_card(Card::of(architecture).unwrap_or(Card::H100)) }
+    }
+
+    pub fn of_card(card: Card) -> Self {
+        Self {
+            architecture: card.architecture,
+            multiprocessors: card.multiprocessors,
+            shared_bytes: card.most_shared_bytes_per_block(),
+        }
     }
 
     pub fn of(target: Target) -> Result<Self> {
-        if let Target::Emulator { architecture, .. } = target {
-            return Ok(Self::typical(architecture));
+        if let Target::Emulator { card, .. } = target {
+            return Ok(Self::of_card(card));
         }
         let context = target.context()?;
         Ok(Self {

@@ -4,7 +4,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::gpu::virtual_gpu::Counters;
+use crate::{
+    gpu::virtual_gpu::{Card, Counters, Limiter, Profile},
+    report::profile::estimates,
+};
 
 /// Results carry over only where all of this is the same.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,6 +97,25 @@ pub struct Tried {
     /// The pass's, on the emulator.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub counters: Option<Counters>,
+    /// The pass's, on the emulator with a card.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub estimate: Option<Estimated>,
+}
+
+/// A time that was not measured.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Estimated {
+    pub card: Card,
+    pub estimated_seconds: f64,
+    /// That of the longest kernel.
+    pub limiter: Limiter,
+}
+
+impl Estimated {
+    pub fn of(profile: &Profile) -> Option<Self> {
+        let limiter = estimates::by_time(profile).first()?.1.limiter;
+        Some(Self { card: profile.card?, estimated_seconds: profile.estimated_seconds(), limiter })
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -179,6 +201,10 @@ impl Event {
 }
 
 impl Tried {
+    pub fn new(settings: &str, outcome: Outcome) -> Self {
+        Self { settings: settings.into(), outcome, resources: None, counters: None, estimate: None }
+    }
+
     pub fn without_times(&self) -> Self {
         if self.seconds().is_some() { Self { outcome: Outcome::Verified, ..self.clone() } } else { self.clone() }
     }

@@ -5,6 +5,7 @@
 
 mod entry;
 pub mod log;
+mod module;
 mod protocol;
 mod runner;
 mod search;
@@ -16,11 +17,12 @@ mod subject;
 pub mod summary;
 pub mod winners;
 
-pub use entry::{Entry, Event, Fault, Finalist, Key, Outcome, Pass, Resources, Tried};
+pub use entry::{Entry, Estimated, Event, Fault, Finalist, Key, Outcome, Pass, Resources, Tried};
 pub use log::Log;
+pub use module::TunableModule;
 pub use search::{Options, Progress, Tuned, Tuner};
 pub use serve::serve;
 pub use space::{Request, Shard, Space};
 pub use standing::{Standing, judge, standings};
 pub use strategy::Strategy;
-pub use subject::{Prepared, Subject};
+pub use subject::{Prepared, Subject, device_name};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Key, Pass};
+use super::{Estimated, Fault, Key, Pass};
 use crate::{gpu::virtual_gpu::Counters, op::Settings, report::ClockKind};
 
 #[derive(Serialize, Deserialize)]
@@ -51,4 +51,5 @@ pub struct Measured {
     pub samples: Vec<Vec<f64>>,
     pub stopped_early: bool,
     pub counters: Option<Counters>,
+    pub estimate: Option<Estimated>,
 }

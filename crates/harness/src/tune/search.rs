@@ -11,9 +11,7 @@ use super::{
     winners,
 };
 use crate::{
-    Error, Result,
-    gpu::virtual_gpu::Counters,
-    interrupt,
+    Error, Result, interrupt,
     op::Settings,
     report::{
         ClockKind,
@@ -166,7 +164,8 @@ impl<'a, S: Subject> Tuner<'a, S> {
         let cores = thread::available_parallelism().map_or(1, usize::from).min(MOST_COMPILERS);
         let width = if self.subject.target().is_some() { cores } else { 1 };
         loop {
-            let leaders: Vec<&str> = standing.ranked().iter().take(2).map(|tried| &*tried.settings).collect();
+            let best = standing.ranked().into_iter().chain(standing.by_estimate().into_iter().map(|(tried, _)| tried));
+            let leaders: Vec<&str> = best.take(2).map(|tried| &*tried.settings).collect();
             let room = self.options.most_candidates.saturating_sub(standing.candidates.len());
             let room = if self.now() < deadline { room } else { 0 };
             let picks = std::iter::from_fn(|| strategy.next(&leaders)).take(room);
@@ -176,11 +175,10 @@ impl<'a, S: Subject> Tuner<'a, S> {
                 return Ok(());
             }
             for (settings, prepared) in batch.iter().zip(self.prepare(&batch, space.pass)?) {
-                let ((outcome, counters), resources) = match prepared {
-                    Ok(resources) => (self.screen(settings, standing)?, resources),
-                    Err(outcome) => ((outcome, None), None),
+                let tried = match prepared {
+                    Ok(resources) => Tried { resources, ..self.screen(settings, standing)? },
+                    Err(outcome) => Tried::new(settings, outcome),
                 };
-                let tried = Tried { settings: (*settings).into(), outcome, resources, counters };
                 let kind = if settings.is_empty() { Event::Default } else { Event::Candidate };
                 self.record(standing, kind(tried.clone()))?;
                 self.announce(standing, &tried, report);
@@ -206,17 +204,20 @@ impl<'a, S: Subject> Tuner<'a, S> {
     }
 
     /// Checks one candidate, and times it in turns with the default.
-    fn screen(&mut self, settings: &str, standing: &Standing) -> Result<(Outcome, Option<Counters>)> {
+    fn screen(&mut self, settings: &str, standing: &Standing) -> Result<Tried> {
         let cutoff = standing.ranked().first().and_then(|best| best.speed_up()).map(|best| best * CLEAR_LOSS);
         let effort = if self.subject.is_on_emulator() { Effort::Count } else { Effort::Screen { cutoff } };
         let entrants: Vec<&str> = standing.default_is_timed().then_some("").into_iter().chain([settings]).collect();
-        let Measured { samples, stopped_early, counters } = match self.run(&entrants, standing.pass, effort)? {
-            Ok(measured) => measured,
-            Err((fault, cause)) => return Ok((fault.because(cause), None)),
+        let Measured { samples, stopped_early, counters, estimate } =
+            match self.run(&entrants, standing.pass, effort)? {
+                Ok(measured) => measured,
+                Err((fault, cause)) => return Ok(Tried::new(settings, fault.because(cause))),
+            };
+        let Some(own) = samples.last() else {
+            return Ok(Tried { counters, estimate, ..Tried::new(settings, Outcome::Verified) });
         };
-        let Some(own) = samples.last() else { return Ok((Outcome::Verified, counters)) };
         let speed_up = entrants[0].is_empty().then(|| Estimate::of_ratio(&samples[0], own, Design::InTurns).value);
-        Ok((Outcome::Timed { seconds: median(own), speed_up, runs: own.len(), stopped_early }, None))
+        Ok(Tried::new(settings, Outcome::Timed { seconds: median(own), speed_up, runs: own.len(), stopped_early }))
     }
 
     fn hold_final(&mut self, standing: &mut Standing, seconds: f64, report: Report) -> Result<()> {
@@ -253,12 +254,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
         for &settings in entrants {
             let effort = Effort::Final { seconds: 2.0 * seconds / entrants.len() as f64 };
             if let Err((fault, cause)) = self.run(&[settings], pass, effort)? {
-                return Ok(Some(Tried {
-                    settings: settings.into(),
-                    outcome: fault.because(cause),
-                    resources: None,
-                    counters: None,
-                }));
+                return Ok(Some(Tried::new(settings, fault.because(cause))));
             }
         }
         Ok(None)

@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 use tch::Device;
 
 use super::{
-    Fault, Pass, Subject,
+    Estimated, Fault, Pass, Subject,
     protocol::{Effort, Job, Measured, Opened, Order, Verdict},
 };
 use crate::{
@@ -92,7 +92,7 @@ struct Bench<'a, 'b, S: Subject> {
 
 impl<S: Subject> Bench<'_, '_, S> {
     fn run(&self, job: &Job) -> Result<Measured, Halt> {
-        let build = |settings: &Settings| self.subject.build(settings);
+        let build = |settings: &Settings| self.subject.build(settings, self.trial);
         let others = job.settings.iter().filter(|settings| !settings.is_empty());
         let built = others.map(build).collect::<Result<Vec<_>>>()?;
         let built_default = (job.settings.first().is_some_and(Settings::is_empty))
@@ -105,6 +105,7 @@ impl<S: Subject> Bench<'_, '_, S> {
             .transpose()?;
         let others = built.iter().map(|one| Verified::new(one, self.trial)).collect::<Result<Vec<_>>>()?;
         let verified: Vec<&Verified> = default.into_iter().chain(&others).collect();
+        let mode = self.subject.mode();
         let clock = || self.subject.clock(job.clock);
         match job.effort {
             Effort::CheckOnly => Ok(Measured::default()),
@@ -112,11 +113,12 @@ impl<S: Subject> Bench<'_, '_, S> {
                 let candidate = built.last().or(built_default);
                 let count = |candidate| self.subject.count(candidate, &self.trial.first.case, job.pass);
                 let counted = candidate.map(count).transpose()?;
-                Ok(Measured { counters: counted.as_ref().map(profile::total), ..Measured::default() })
+                let estimate = counted.as_ref().and_then(Estimated::of);
+                Ok(Measured { counters: counted.as_ref().map(profile::counts::total), estimate, ..Measured::default() })
             }
-            Effort::Screen { cutoff } => screen(workloads(&verified)?, job.pass, &mut *clock()?, cutoff),
+            Effort::Screen { cutoff } => screen(workloads(&verified, mode)?, job.pass, &mut *clock()?, cutoff),
             Effort::Final { seconds } => {
-                let measured = final_rounds(&verified, job.pass, &mut *clock()?, seconds)?;
+                let measured = final_rounds(&verified, (job.pass, mode), &mut *clock()?, seconds)?;
                 for finalist in &verified {
                     finalist.check_again().map_err(when(&finalist.implementation().identity().settings.to_string()))?;
                 }
@@ -136,30 +138,35 @@ fn screen(
     if let (Some(cutoff), [default, candidate]) = (cutoff, &samples[..])
         && median(default) / minimum(candidate) < cutoff
     {
-        return Ok(Measured { samples, stopped_early: true, counters: None });
+        return Ok(Measured { samples, stopped_early: true, ..Measured::default() });
     }
-    Ok(Measured { samples: sample(&mut workloads, pass, clock, &SCREEN)?, stopped_early: false, counters: None })
+    Ok(Measured { samples: sample(&mut workloads, pass, clock, &SCREEN)?, ..Measured::default() })
 }
 
 /// Where tensors lie in memory changes a time by a few percent, so each round places them afresh in another order.
-fn final_rounds(verified: &[&Verified], pass: Pass, clock: &mut dyn Clock, seconds: f64) -> Result<Measured, Halt> {
+fn final_rounds(
+    verified: &[&Verified],
+    (pass, mode): (Pass, Mode),
+    clock: &mut dyn Clock,
+    seconds: f64,
+) -> Result<Measured, Halt> {
     // A GPU's events leave out most of the time that a run takes, so the first round goes by a budget of real time.
     let budget = Runs::Budget { seconds: seconds / FINAL_ROUNDS as f64, least: 2, most: MOST_RUNS_IN_A_ROUND };
     let mut sampling = Sampling { warm_up_seconds: 0.01, runs: budget };
     let mut order = verified.to_vec();
     let mut samples = vec![Vec::new(); verified.len()];
     for round in 0..FINAL_ROUNDS {
-        for (place, found) in sample(&mut workloads(&order)?, pass, clock, &sampling)?.into_iter().enumerate() {
+        for (place, found) in sample(&mut workloads(&order, mode)?, pass, clock, &sampling)?.into_iter().enumerate() {
             sampling = Sampling { warm_up_seconds: 0.0, runs: Runs::Exactly(found.len()) };
             samples[(place + round) % verified.len()].extend(found);
         }
         order.rotate_left(1);
     }
-    Ok(Measured { samples, stopped_early: false, counters: None })
+    Ok(Measured { samples, ..Measured::default() })
 }
 
-fn workloads<'a>(verified: &[&Verified<'a>]) -> Result<Vec<Box<dyn Workload + 'a>>> {
-    verified.iter().map(|verified| verified.workload(Mode::Direct)).collect()
+fn workloads<'a>(verified: &[&Verified<'a>], mode: Mode) -> Result<Vec<Box<dyn Workload + 'a>>> {
+    verified.iter().map(|verified| verified.workload(mode)).collect()
 }
 
 fn sample(

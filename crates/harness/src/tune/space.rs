@@ -117,7 +117,8 @@ impl Request {
     }
 
     fn parse_conditions(&self, subject: &impl Subject, known: &[Parameter]) -> Result<Vec<Condition<'_>>> {
-        let sizes = subject.variables().into_iter().map(|(name, _)| name);
+        let variables = subject.variables();
+        let sizes = variables.iter().map(|(name, _)| name.as_str());
         let names: Vec<&str> = sizes.chain(known.iter().map(|found| &*found.name)).collect();
         let parsed = self.conditions.iter().map(|text| match Expression::parse(text, &names) {
             Ok(expression) => Ok(Condition { text, expression }),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{Entry, Event, Finalist, Key, Outcome, Pass, Tried};
+use super::{Entry, Estimated, Event, Finalist, Key, Outcome, Pass, Tried};
 use crate::report::statistics::{Design, Estimate, median};
 
 /// A gain must be surely above this. The best of several equals looks a little faster than it is.
@@ -79,6 +79,13 @@ impl Standing {
         let seconds = |tried: &Tried| tried.seconds().unwrap_or(0.0);
         timed.sort_by(|one, other| gain(other).total_cmp(&gain(one)).then(seconds(one).total_cmp(&seconds(other))));
         timed
+    }
+
+    /// Those that have an estimate, the least first.
+    pub fn by_estimate(&self) -> Vec<(&Tried, Estimated)> {
+        let mut estimated: Vec<_> = self.all().filter_map(|tried| Some((tried, tried.estimate?))).collect();
+        estimated.sort_by(|one, other| one.1.estimated_seconds.total_cmp(&other.1.estimated_seconds));
+        estimated
     }
 
     pub fn stopped_early(&self) -> usize {

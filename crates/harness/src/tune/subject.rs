@@ -6,14 +6,27 @@ use super::{Key, Outcome, Pass, Resources};
 use crate::{
     Result,
     check::Trial,
-    gpu::{self, Target, virtual_gpu::Profile},
-    op::{Case, Implementation, Parameter, Settings, Value},
+    gpu::{
+        self, Target,
+        virtual_gpu::{Card, Profile},
+    },
+    op::{Case, Implementation, Mode, Parameter, Settings, Value},
     report::ClockKind,
     timing::{Clock, WallClock, clock_of},
 };
 
 /// A candidate that is ready to run, or the outcome that it has without running.
 pub type Prepared = Result<Option<Resources>, Outcome>;
+
+/// What a [`Key`] calls a target. `estimated` is the card that times are estimated for.
+pub fn device_name(target: Target, estimated: Option<Card>) -> String {
+    let Target::Emulator { checked, card, .. } = target else { return gpu::device_name(target.device()) };
+    let kind = if checked { "checked" } else { "unchecked" };
+    match estimated {
+        Some(card) => format!("the {kind} emulator, with estimates for {}", card.name),
+        None => format!("the {kind} emulator, with resources for sm_{}", card.architecture),
+    }
+}
 
 /// An implementation with parameters, at one size and dtype.
 pub trait Subject: Sync {
@@ -26,10 +39,10 @@ pub trait Subject: Sync {
     fn size(&self) -> String;
 
     /// The sizes that a condition may name.
-    fn variables(&self) -> Vec<(&'static str, i64)>;
+    fn variables(&self) -> Vec<(String, i64)>;
 
-    /// The multiply-adds of one call.
-    fn products(&self) -> f64;
+    /// Seconds that a call may take beside the time limit.
+    fn allowance(&self) -> f64;
 
     fn clock_kind(&self) -> ClockKind;
 
@@ -44,13 +57,17 @@ pub trait Subject: Sync {
     fn settable(&self) -> Vec<Parameter>;
 
     /// What is searched unless the user says otherwise.
-    fn tunable(&self) -> Vec<Parameter>;
+    fn tunable(&self) -> Vec<Parameter> {
+        Vec::new()
+    }
 
     /// What must be set for the searched parameters to have an effect.
-    fn implied_by(&self, searched: &[Parameter]) -> Vec<Parameter>;
+    fn implied_by(&self, _searched: &[Parameter]) -> Vec<Parameter> {
+        Vec::new()
+    }
 
     /// Removes what has no effect, so that one candidate is not measured under many names.
-    fn remove_idle(&self, settings: &mut Settings);
+    fn remove_idle(&self, _settings: &mut Settings) {}
 
     fn validate(&self, name: &str, value: &Value) -> Result<()>;
 
@@ -60,10 +77,14 @@ pub trait Subject: Sync {
     /// What every candidate must pass before it is timed. Libraries that load on first use have loaded.
     fn trial(&self, seed: u64) -> Result<Trial>;
 
-    fn build(&self, settings: &Settings) -> Result<Self::Candidate>;
+    fn build(&self, settings: &Settings, trial: &Trial) -> Result<Self::Candidate>;
 
     /// The emulator's counts.
     fn count(&self, candidate: &Self::Candidate, case: &Case, pass: Pass) -> Result<Profile>;
+
+    fn mode(&self) -> Mode {
+        Mode::Direct
+    }
 
     fn device(&self) -> Device {
         self.target().map_or(Device::Cpu, Target::device)
@@ -77,11 +98,6 @@ pub trait Subject: Sync {
     /// Whether its times say nothing about a GPU, and so must not be ranked, shown or stored.
     fn is_emulated(&self) -> bool {
         self.is_on_emulator() || gpu::is_emulated(self.device())
-    }
-
-    /// Seconds that a call may take beside the time limit.
-    fn allowance(&self) -> f64 {
-        self.products() * self.target().map_or(gpu::SECONDS_PER_PRODUCT_ON_HARDWARE, Target::seconds_per_product)
     }
 
     fn clock(&self, kind: ClockKind) -> Result<Box<dyn Clock>> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Finalist, Outcome, Resources, Standing, Tried};
 use crate::report::{
     html::tuning::Search,
-    profile::against_ideal,
+    profile::{counts::against_ideal, estimates},
     table::Table,
     text::{duration, percent, printable},
 };
@@ -49,13 +49,18 @@ pub fn verdict(standing: &Standing) -> String {
         }
         Some(Finalist { settings, .. }) => format!("Chosen: {settings}{tied}. The default fails."),
         None if standing.all().all(|tried| tried.fault().is_some()) => "Nothing passed the check.".into(),
+        None if let Some((best, estimate)) = standing.by_estimate().first() => {
+            let (name, label) = (name(&best.settings), estimates::disclaimer(estimate.card));
+            let accuracy = estimates::accuracy(estimate.card);
+            format!("Likely fastest: {name}. Times are {label}, so no winner is stored. {accuracy}")
+        }
         None if standing.key.clock.is_none() => "The emulator gives no GPU time, so nothing is ranked.".into(),
         None => "No final was held, so this order is rough and nothing is chosen.".into(),
     })
 }
 
 /// The finalists, or else the best of the search. On the emulator, all that are right.
-pub fn ranking(standing: &Standing) -> Table {
+fn ranking(standing: &Standing) -> Table {
     let header = ["rank", "time", "speed-up", "95% interval", "registers", "shared", "spills", "occupancy", "settings"];
     let mut table = Table::new(header);
     let mut add =
@@ -81,13 +86,37 @@ pub fn ranking(standing: &Standing) -> Table {
         }
     }
     let mut verified: Vec<&Tried> = standing.all().filter(|tried| tried.outcome == Outcome::Verified).collect();
+    verified.retain(|tried| tried.resources.is_some() || tried.estimate.is_none());
     verified.sort_by_key(|tried| &tried.settings);
     verified.into_iter().for_each(|tried| add(String::new(), &tried.settings, None, None, None));
     table.without_empty_columns()
 }
 
+/// The order by estimated time.
+fn estimates(standing: &Standing) -> Table {
+    let mut table = Table::new(["rank", "estimate", "speed-up", "limited by", "settings"]);
+    let default = standing.default.as_ref().and_then(|default| default.estimate);
+    for (place, (tried, estimate)) in standing.by_estimate().into_iter().enumerate() {
+        let gain = default.map(|default| format!("{:.2}x", default.estimated_seconds / estimate.estimated_seconds));
+        table.row([
+            (place + 1).to_string(),
+            duration(estimate.estimated_seconds),
+            gain.unwrap_or_default(),
+            estimate.limiter.name().into(),
+            name(&tried.settings).into(),
+        ]);
+    }
+    table.without_empty_columns()
+}
+
+/// All that are not empty.
+pub fn tables(standing: &Standing) -> Vec<Table> {
+    let all = [ranking(standing), counters(standing), estimates(standing), failures(standing)];
+    all.into_iter().filter(|table| !table.rows.is_empty()).collect()
+}
+
 /// What the emulator counted, with sectors and wavefronts against their ideals.
-pub fn counters(standing: &Standing) -> Table {
+fn counters(standing: &Standing) -> Table {
     let mut counted: Vec<_> = standing.all().filter_map(|tried| Some((&tried.settings, tried.counters?))).collect();
     counted.sort_by_key(|&(settings, _)| settings);
     let mut table = Table::new(["instructions", "sectors", "wavefronts", "barriers", "settings"]);
@@ -107,7 +136,7 @@ fn resource_cells(Resources { registers, shared_bytes, spill_bytes, occupancy }:
     [registers.to_string(), format!("{shared_bytes} B"), format!("{spill_bytes} B"), percent(occupancy)]
 }
 
-pub fn failures(standing: &Standing) -> Table {
+fn failures(standing: &Standing) -> Table {
     let mut failed: Vec<_> = standing.all().filter_map(|tried| Some((tried.fault()?, name(&tried.settings)))).collect();
     failed.sort_by_key(|&((fault, _), settings)| (fault, settings));
     let mut table = Table::new(["failure", "settings", "cause"]);
@@ -140,6 +169,6 @@ pub fn for_page(standing: &Standing) -> Search {
         notes: format!("{}. {} Source {}; {}.", counts(standing, None), verdict(standing), key.source, key.compiler),
         has_speed_ups,
         values: standing.candidates.iter().map(value).collect(),
-        tables: vec![ranking(standing), counters(standing), failures(standing)],
+        tables: tables(standing),
     }
 }

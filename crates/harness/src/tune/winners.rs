@@ -51,9 +51,9 @@ pub fn load(key: &Key) -> Result<Option<Winner>> {
     }
 }
 
-/// The candidate with the stored settings, if they are not the defaults. An error says why they cannot be used
+/// The stored settings, if they are not the defaults. An error says why they cannot be used
 /// by the subject's clock. `key` need not name a compiler, since finding that is slow.
-pub fn tuned<S: Subject>(subject: &S, key: &Key) -> Result<Option<S::Candidate>> {
+pub fn tuned(subject: &impl Subject, key: &Key) -> Result<Option<Settings>> {
     let stored = load(key)?;
     let Some(Winner { key, settings, other_clocks, .. }) = stored.filter(|winner| !winner.settings.is_empty()) else {
         return Ok(None);
@@ -67,5 +67,5 @@ pub fn tuned<S: Subject>(subject: &S, key: &Key) -> Result<Option<S::Candidate>>
         let in_use = in_use.name();
         return Err(Error::Invalid(format!("they won by the {found_by} clock, and not by --clock {in_use}")));
     }
-    subject.build(&settings.parse()?).map(Some)
+    settings.parse().map(Some)
 }

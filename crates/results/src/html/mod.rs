@@ -5,6 +5,7 @@ mod figures;
 mod groups;
 mod page;
 pub mod plot;
+pub mod profile;
 mod scaling;
 pub mod tuning;
 mod verdicts;

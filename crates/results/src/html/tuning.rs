@@ -30,7 +30,7 @@ pub fn section(searches: Vec<Search>) -> Result<Section> {
     for search in searches {
         let figure = progress(&search)?;
         blocks.extend([Block::Heading(search.title), Block::Text(search.notes)].into_iter().chain(figure));
-        blocks.extend(search.tables.into_iter().filter(|table| !table.rows.is_empty()).map(Block::Table));
+        blocks.extend(search.tables.into_iter().map(Block::Table));
     }
     Ok(Section { title: "Tuning".into(), blocks })
 }

@@ -8,7 +8,7 @@ use crate::{
     gpu::{
         Function, LaunchConfig, Target,
         emulator::{self, Observation},
-        virtual_gpu::{FaultKind, Sample},
+        virtual_gpu::{FaultKind, Profiling, Sample},
     },
     interrupt,
 };
@@ -93,7 +93,8 @@ impl SparseLaunch<'_> {
         interrupt::check()?;
         let SparseArguments { forward, backward, extents } =
             SparseArguments::new(self.shape, self.dtype, self.workspace_bytes);
-        let observation = Observation { sampled: Some(sample), profiled, ..Observation::default() };
+        let profiling = if profiled { Profiling::Ptx } else { Profiling::Off };
+        let observation = Observation { sampled: Some(sample), profiling, ..Observation::default() };
         let (launched, findings) = emulator::observe(observation, || {
             // SAFETY: the target is the emulator, every extent is sparse, and each pass gets its own struct.
             unsafe {

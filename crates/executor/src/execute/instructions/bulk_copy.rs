@@ -217,7 +217,10 @@ impl Copy {
             let sectors =
                 layout.rows.iter().map(|row| (row.address + u64::from(row.bytes)).div_ceil(32) - row.address / 32);
             let ideal = layout.rows.iter().map(|row| u64::from(row.bytes)).sum::<u64>().div_ceil(32);
-            tally.count_sectors(&context.grid.kernel.program.sites[self.far_site], sectors.sum(), ideal);
+            let site = &context.grid.kernel.program.sites[self.far_site];
+            tally.count_sectors(site, sectors.sum(), ideal);
+            let rows = layout.rows.iter().map(|row| row.address..row.address + u64::from(row.bytes));
+            context.trace_ranges(site, rows, ideal.div_ceil(4));
         }
         Ok((layout, near))
     }

@@ -202,10 +202,19 @@ impl Transfer {
             let addresses = context.addresses(self.address, self.space);
             let pointers = context.locate(self.site, &addresses, lanes)?;
             for (&slot, offset) in self.slots.iter().zip((0..).step_by(kind.bytes() as usize)) {
-                for lane in each_lane(lanes) {
-                    // SAFETY: the site's whole vector is readable at each lane's pointer.
-                    let bits = unsafe { read(pointers[lane] + offset, kind.bytes()) };
-                    context.warp.registers.set(slot, lane, kind.extend(bits));
+                // SAFETY: the site's whole vector is readable at each lane's pointer.
+                let element = |lane: usize, bytes| unsafe { read(pointers[lane] + offset, bytes) };
+                let registers = &mut context.warp.registers;
+                match (slot.width, kind.bytes()) {
+                    (Width::Narrow, 1) if !kind.is_signed() => {
+                        registers.write(slot, lanes, for_all_lanes(|lane| element(lane, 1) as u32));
+                    }
+                    (Width::Narrow, 2) if !kind.is_signed() => {
+                        registers.write(slot, lanes, for_all_lanes(|lane| element(lane, 2) as u32));
+                    }
+                    (_, bytes) => {
+                        each_lane(lanes).for_each(|lane| registers.set(slot, lane, kind.extend(element(lane, bytes))))
+                    }
                 }
             }
             self.finish_load(context, &addresses, &pointers, lanes, kind.bytes());

@@ -1,5 +1,7 @@
 //! Barriers that live in shared memory, and count arrivals and bytes.
 
+use lltm_protocol::trace::{Barrier, Phase};
+
 use super::{
     async_copy::land,
     load_store::{take_ordering, take_scope},
@@ -138,6 +140,7 @@ impl Context<'_, '_> {
             now.inspect(|&now| barrier.gathered.join(&Clock::of_queue(block, Queue::mbarrier(place.offset), now)));
             barrier.completed = barrier.gathered.clone();
         }
+        self.trace_arrival(Phase { barrier: Barrier::InMemory(place.offset), round: phase as u32 });
         self.grid.activity.wrote_memory = true;
         self.grid.activity.made_progress = true;
         Ok(phase)
@@ -241,6 +244,7 @@ fn initialise(context: &mut Context, lanes: u32, operand: Operand, count: Option
 
 fn test(context: &mut Context, lanes: u32, operand: Operand, phase: Slot, target: Slot) -> Step {
     let places = operand.own_places(context, lanes)?;
+    context.trace_poll();
     let key = |context: &Context, (lane, place): (usize, Place)| {
         (place.rank, place.offset, context.warp.registers.get(phase, lane) % 2)
     };
@@ -252,6 +256,9 @@ fn test(context: &mut Context, lanes: u32, operand: Operand, phase: Slot, target
         rest = others;
         let barrier = context.mbarrier(lane, place)?;
         let completed = (barrier.phase % 2 != own.2).then(|| barrier.completed.clone());
+        if let Some(round) = (barrier.phase as u32).checked_sub(1).filter(|_| completed.is_some()) {
+            context.trace_wait(Phase { barrier: Barrier::InMemory(place.offset), round });
+        }
         let warp = &mut *context.warp;
         warp.registers.fill(target, alike, completed.is_some().into());
         if let Some(completed) = completed {

@@ -128,6 +128,10 @@ pub fn decode(decoder: &mut Decoder) -> Option<Action> {
         (Opcode::Cvt, [], [Type::F64, Type::F32]) => map!(decoder, |a: f32| -> f64 { a.into() }),
         (Opcode::Cvt, ["rn"], [Type::F32, Type::F64]) => map!(decoder, |a: f64| -> f32 { a as f32 }),
         (Opcode::Cvt, ["rn"], [Type::F32, Type::S32]) => map!(decoder, |a: i32| -> f32 { a as f32 }),
+        (Opcode::Cvt, ["rn"], [Type::F32, Type::U32]) => map!(decoder, |a: u32| -> f32 { a as f32 }),
+        (Opcode::Cvt, ["rn"], [Type::F32, Type::Unsigned(16)]) => map!(decoder, |a: u32| -> f32 { (a as u16).into() }),
+        (Opcode::Cvt, ["rzi"], [Type::S32, Type::F32]) => map!(decoder, |a: f32| -> i32 { a as i32 }),
+        (Opcode::Cvt, ["rzi"], [Type::U32, Type::F32]) => map!(decoder, |a: f32| -> u32 { a as u32 }),
         (Opcode::Cvt, ["sat"], [Type::F32, Type::F32]) => {
             map!(decoder, |a: f32| -> f32 { if a > 0.0 { a.min(1.0) } else { 0.0 } })
         }

@@ -8,8 +8,10 @@ use super::{Setup, interpreter::Interpreter, orders::Order};
 use crate::{
     Error, Result,
     gpu::{
-        Target, known_tools,
-        virtual_gpu::{self, Card, Journal, Options},
+        Target,
+        emulator::Observation,
+        known_tools,
+        virtual_gpu::{self, Journal, Options},
     },
     interrupt,
     worker::{Prints, Worker, placement},
@@ -34,17 +36,14 @@ impl IdleWorker {
         let folder = folder.map_err(|cause| Error::file(&std::env::temp_dir(), cause))?;
         let Interpreter { mut command, fallback_packages } =
             Interpreter::new(setup.interpreter.as_deref(), folder.path())?;
-        if let Some(Target::Emulator { checked, architecture, .. }) = setup.target {
-            let options = Options {
-                checked,
-                profiled: setup.is_profiled,
-                time_limit: setup.launch_limit(),
-                ..Options::default()
-            };
-            let card =
-                Card::of(architecture).ok_or_else(|| Error::Invalid(format!("there is no sm_{architecture}")))?;
+        if let Some(Target::Emulator { checked, card, .. }) = setup.target {
+            let Observation { profiling, skips_blocks, .. } = setup.observation;
+            let checked = checked && !skips_blocks;
+            let options =
+                Options { checked, profiling, skips_blocks, time_limit: setup.launch_limit(), ..Options::default() };
             let settings = virtual_gpu::Settings { card, devices: 1, options, tools: known_tools() };
             virtual_gpu::prepare(&mut command, &settings, folder.path())?;
+            Journal::pause_profile(folder.path(), true)?;
         }
         if setup.is_rival {
             placement::fix_layout(&mut command);

@@ -13,10 +13,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    gpu::{
-        Target,
-        virtual_gpu::{Counters, Profile},
-    },
+    gpu::{Target, virtual_gpu::Profile},
     op::{
         Abilities, Attempt, Call, Case, Defect, Fault, Identity, Implementation, Mode, NamedTensors, Op, Route,
         Signature, Stop, TimedCalls, Timetable, Value,
@@ -70,15 +67,17 @@ impl Module {
         self.call(&Call::through_autograd(case, &self.wanted())).err().map(Stop::into_fault).transpose().map(drop)
     }
 
-    /// The virtual GPU's counts of one forward and one backward.
+    /// The virtual GPU's counts of one forward and one backward. A second call adds to them.
     pub fn count(&self, case: &Case) -> Result<Profile> {
-        let before = self.session.journal()?.profile;
-        self.call(&Call::through_autograd(case, &self.wanted())).map_err(Error::from)?;
-        Ok(since(self.session.journal()?.profile, &before))
+        self.session.profile(|| Ok(self.call(&Call::through_autograd(case, &self.wanted())).map(drop)?))
     }
 
     fn wanted(&self) -> Vec<&str> {
-        self.differentiable.iter().map(String::as_str).filter(|_| self.has_backward()).collect()
+        self.differentiable
+            .iter()
+            .map(String::as_str)
+            .filter(|_| self.has_backward() && !self.session.setup.is_inference)
+            .collect()
     }
 
     /// With `rounding`, results are stored as a card's kernels store them in that type.
@@ -181,36 +180,5 @@ impl Implementation for Module {
 
     fn why_lost(&self) -> Option<String> {
         self.session.fatal_fault().map(|fault| format!("its process has ended, since {}", fault.message))
-    }
-}
-
-/// What was counted after `before`.
-fn since(mut total: Profile, before: &Profile) -> Profile {
-    for kernel in &mut total.kernels {
-        let Some(earlier) = before.kernels.iter().find(|earlier| earlier.name == kernel.name) else { continue };
-        kernel.launches -= earlier.launches;
-        kernel.counters = difference(kernel.counters, earlier.counters);
-        for line in &mut kernel.lines {
-            let same = earlier.lines.iter().find(|same| (&same.file, same.line) == (&line.file, line.line));
-            line.counters = difference(line.counters, same.map_or_else(Counters::default, |same| same.counters));
-        }
-        kernel.lines.retain(|line| line.counters != Counters::default());
-    }
-    total.kernels.retain(|kernel| kernel.launches > 0);
-    total
-}
-
-fn difference(total: Counters, part: Counters) -> Counters {
-    Counters {
-        instructions: total.instructions - part.instructions,
-        thread_instructions: total.thread_instructions - part.thread_instructions,
-        divergent_branches: total.divergent_branches - part.divergent_branches,
-        global_requests: total.global_requests - part.global_requests,
-        global_sectors: total.global_sectors - part.global_sectors,
-        ideal_global_sectors: total.ideal_global_sectors - part.ideal_global_sectors,
-        written_global_sectors: total.written_global_sectors - part.written_global_sectors,
-        shared_wavefronts: total.shared_wavefronts - part.shared_wavefronts,
-        ideal_shared_wavefronts: total.ideal_shared_wavefronts - part.ideal_shared_wavefronts,
-        barriers: total.barriers - part.barriers,
     }
 }

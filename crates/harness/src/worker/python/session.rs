@@ -24,7 +24,8 @@ use crate::{
     Error, Result,
     gpu::{
         Target,
-        virtual_gpu::{Journal, Options},
+        emulator::Observation,
+        virtual_gpu::{Journal, Options, Profile},
     },
     op::{Adapter, Attempt, Defect, Fault, Stop},
     worker::{Timeouts, Worker},
@@ -50,8 +51,8 @@ pub struct Setup {
     pub target: Option<Target>,
     pub time_limit: f64,
     pub seed: u64,
-    /// The virtual GPU keeps counts.
-    pub is_profiled: bool,
+    /// What [`Module::count`](super::Module::count) asks of the virtual GPU.
+    pub observation: Observation,
     /// Forward alone, in eval mode, with weights that are fixed before the module is built.
     pub is_inference: bool,
     /// The reference's sizes may be made smaller, if a check of them would take too much memory or time.
@@ -74,7 +75,7 @@ impl Default for Setup {
             target: None,
             time_limit: Target::DEFAULT_TIME_LIMIT,
             seed: 0,
-            is_profiled: false,
+            observation: Observation::default(),
             is_inference: false,
             may_shrink: false,
             is_peer: false,
@@ -232,6 +233,14 @@ impl Session {
     pub fn journal(&self) -> Result<Journal> {
         let has_its_own = matches!(self.setup.target, Some(Target::Emulator { .. }));
         Ok(if has_its_own { Journal::read(self.folder.path())? } else { Journal::default() })
+    }
+
+    /// The profile of all that has been run this way.
+    pub fn profile(&self, work: impl FnOnce() -> Result<()>) -> Result<Profile> {
+        Journal::pause_profile(self.folder.path(), false)?;
+        let worked = work();
+        Journal::pause_profile(self.folder.path(), true)?;
+        worked.and_then(|()| Ok(Profile { card: self.setup.observation.card, ..self.journal()?.profile }))
     }
 
     fn trace_path(&self) -> PathBuf {

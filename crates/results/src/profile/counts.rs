@@ -1,9 +1,10 @@
 //! The emulator's counts as tables, and where they show waste.
 
-use super::table::Table;
-use lltm_protocol::{Counters, LineProfile, Profile};
+use lltm_protocol::{Counters, KernelProfile, LineProfile, Profile};
 
-pub const CAVEAT: &str = "These are counts of PTX, not of machine code, and none of them is a time.";
+use super::{label, own_kernels};
+use crate::table::Table;
+
 const MOST_FINDINGS: usize = 8;
 /// A line within this ratio of its ideal is not worth a remark.
 const NOTABLE_RATIO: f64 = 1.25;
@@ -28,10 +29,7 @@ fn lanes_in_use(counters: &Counters) -> f64 {
 
 pub fn kernels(profile: &Profile) -> Table {
     let mut table = Table::new(["kernel", "instr.", "lanes", "sectors", "wavefronts", "barriers"]);
-    let rows = profile.kernels.iter().map(|kernel| match kernel.launches {
-        1 => (kernel.name.clone(), kernel.counters),
-        launches => (format!("{} ({launches}x)", kernel.name), kernel.counters),
-    });
+    let rows = own_kernels(profile).map(|kernel| (label(kernel), kernel.counters));
     for (name, counters) in rows.chain([("total".into(), total(profile))]) {
         table.row([
             name,
@@ -45,13 +43,30 @@ pub fn kernels(profile: &Profile) -> Table {
     table
 }
 
+/// It has no rows where the machine code was not at hand.
+pub fn machine_code(profile: &Profile) -> Table {
+    let mut table = Table::new(["kernel", "machine instr.", "registers", "local bytes", "local accesses", "occupancy"]);
+    for kernel @ KernelProfile { counters, .. } in &profile.kernels {
+        let Some(resources) = kernel.resources else { continue };
+        table.row([
+            label(kernel),
+            counters.machine_instructions.to_string(),
+            resources.registers.to_string(),
+            resources.local_bytes.to_string(),
+            counters.local_accesses.to_string(),
+            format!("{:.0}%", 100.0 * resources.occupancy),
+        ]);
+    }
+    table
+}
+
 /// The totals of two files, each with its name.
 pub fn side_by_side(sides: [(&str, &Profile); 2]) -> Table {
     let mut table = Table::new(["", sides[0].0, sides[1].0, "second / first"]);
     let [first, second] = sides.map(|(_, profile)| {
         let counters = total(profile);
         [
-            ("launches", profile.kernels.iter().map(|kernel| kernel.launches).sum()),
+            ("launches", own_kernels(profile).map(|kernel| kernel.launches).sum()),
             ("instructions", counters.instructions),
             ("divergent branches", counters.divergent_branches),
             ("global requests", counters.global_requests),
@@ -60,6 +75,7 @@ pub fn side_by_side(sides: [(&str, &Profile); 2]) -> Table {
             ("shared wavefronts", counters.shared_wavefronts),
             ("ideal shared wavefronts", counters.ideal_shared_wavefronts),
             ("barriers", counters.barriers),
+            ("machine instructions", counters.machine_instructions),
         ]
     });
     for ((name, first), (_, second)) in first.into_iter().zip(second) {
@@ -79,10 +95,10 @@ pub fn waste(profile: &Profile) -> Vec<String> {
     let whole = total(profile);
     let mut findings = Vec::new();
     for kernel in &profile.kernels {
-        for LineProfile { file, line, counters } in &kernel.lines {
+        for LineProfile { file, line, counters, .. } in &kernel.lines {
             let mut note = |count: u64, ideal: u64, of_all: u64, say: &dyn Fn(String) -> String| {
                 let ratio = count as f64 / ideal as f64;
-                let share = (count - ideal) as f64 / of_all as f64;
+                let share = count.saturating_sub(ideal) as f64 / of_all as f64;
                 if ratio >= NOTABLE_RATIO && share >= NOTABLE_SHARE {
                     findings.push((share, format!("{file}:{line} {}, in {}", say(times(ratio)), kernel.name)));
                 }
