@@ -35,7 +35,7 @@ fn machine_code_is_followed_through_unrolling_divergence_and_routines() {
         assert_eq!(["dot<3>", "dot<64>", "dot<1023>", "diverges"].map(multiply_adds), [3.0, 64.0, 1023.0, 700.0]);
         let instructions = |name| kernel(&profile, name).counters.machine_instructions;
         let [slow, fast] = ["divides<0>", "divides<2>"].map(instructions);
-        assert!(slow > fast + 10, "{slow} with the slow path, and {fast} without");
+        assert!(slow > fast + 15, "{slow} with the slow path, and {fast} without");
         assert_eq!(kernel(&profile, "neighbouring_words").counters.shared_wavefronts, 4 + 4);
         let spilling = kernel(&profile, "spills");
         let resources = spilling.resources.unwrap();
