@@ -1,213 +1,195 @@
-// Cooperative blocks each keep some columns of the recurrent weights in shared memory, and meet once
-// a step. The grid's x divides the columns. Its y divides the batch, as far as there are
-// multiprocessors to spare, since a block reads all of h for each of its rows.
+// Blocks each keep some columns of the recurrent weights in shared memory. The grid's x divides the
+// columns. Its y divides the batch's tiles of rows among groups, which never wait for each other.
 //
-// A warp takes a tile of 8 rows at a time. The cell state stays in the workspace, in the type of sums.
+// A step takes a block's tiles in rounds. Where a round has fewer tiles than there are warps, they share
+// each tile's sum. Their parts meet in shared memory, and then a thread finishes each element.
 
-constexpr int GRID_WARPS = 8, TILE_ROWS = 8;
-
-// Eight lanes share the sums of a column, and end with one row each.
+// For each thread. Doubles leave no registers for a second.
 template <typename T>
-struct ScalarTile {
-  static constexpr int COLUMNS = 4, ELEMENTS = 1, PADDING_BYTES = 16;
+constexpr int ELEMENTS_IN_A_ROUND = sizeof(T) == 8 ? 1 : 2;
 
-  __device__ static int row(int) { return threadIdx.x % 8; }
-  __device__ static int column(int) { return threadIdx.x % 32 / 8; }
-
-  // `weights` is [COLUMNS, 3, stride]. A gate's operand starts `gate_stride` after the last one's.
-  template <Pass PASS, bool ALIGNED>
-  __device__ static void multiply(const T* weights, int stride, const T* operand, int row_stride, int gate_stride,
-                                  int rows, int state, T (&product)[ELEMENTS][3]) {
-    const int lane = threadIdx.x % 8;
-    T sums[TILE_ROWS][3] = {};
-    // Backward has three times the loads in each turn, and no registers for more.
-#pragma unroll(PASS == Pass::FORWARD ? 2 : 1)
-    for (int k = lane * Pack<T>::SIZE; k < state; k += 8 * Pack<T>::SIZE) {
-#pragma unroll
-      for (int gate = 0; gate < 3; ++gate) {
-        const Pack<T> own = load_pack<true>(weights + (column(0) * 3 + gate) * stride + k, 0);
-#pragma unroll
-        for (int r = 0; r < TILE_ROWS; ++r) {
-          const Pack<T> x = load_pack<ALIGNED>(operand + min(r, rows - 1) * row_stride + gate * gate_stride + k, state - k);
-#pragma unroll
-          for (int n = 0; n < Pack<T>::SIZE; ++n) sums[r][gate] += own.word[n] * x.word[n];
-        }
-      }
-    }
-    // Each exchange halves the rows that a lane keeps: 7 shuffles for a gate, not 24.
-#pragma unroll
-    for (int gate = 0; gate < 3; ++gate) {
-#pragma unroll
-      for (int half = TILE_ROWS / 2; half > 0; half /= 2) {
-#pragma unroll
-        for (int r = 0; r < half; ++r) {
-          const T lower = sums[r][gate], upper = sums[r + half][gate];
-          sums[r][gate] = (lane & half ? upper : lower) + __shfl_xor_sync(0xffffffff, lane & half ? lower : upper, half);
-        }
-      }
-      product[0][gate] = sums[0][gate];
-    }
-  }
-};
-
-// One tensor-core fragment for each gate.
-template <typename T>
-struct FragmentTile {
-  static constexpr int COLUMNS = 16, ELEMENTS = 4, PADDING_BYTES = 64;
-
-  __device__ static int row(int element) { return 2 * lane_place() + element % 2; }
-  __device__ static int column(int element) { return lane_group() + element / 2 * 8; }
-
-  template <Pass PASS, bool ALIGNED>
-  __device__ static void multiply(const T* weights, int stride, const T* operand, int row_stride, int gate_stride,
-                                  int rows, int state, float (&product)[ELEMENTS][3]) {
-    operand += min(lane_group(), rows - 1) * row_stride;
-    float d[3][4] = {};
-#pragma unroll 4
-    for (int first = 0; first < state; first += 32) {
-      const int k = first + lane_place() * Pack<T>::SIZE;
-      Pack<T> x[3];
-#pragma unroll
-      for (int gate = 0; gate < 3; ++gate) x[gate] = load_pack_or_zeros<ALIGNED>(operand + gate * gate_stride + k, state - k);
-#pragma unroll
-      for (int gate = 0; gate < 3; ++gate) {
-        const T* top = weights + (lane_group() * 3 + gate) * stride + k;
-        mma_packs(d[gate], load_pack<true>(top, 0), load_pack<true>(top + 8 * 3 * stride, 0), x[gate]);
-      }
-    }
-#pragma unroll
-    for (int element = 0; element < ELEMENTS; ++element) {
-#pragma unroll
-      for (int gate = 0; gate < 3; ++gate) product[element][gate] = d[gate][element];
-    }
-  }
-};
-
-template <typename T, int BYTES = sizeof(T)>
-struct Tile : ScalarTile<T> {};
-template <typename T>
-struct Tile<T, 2> : FragmentTile<T> {};
-
-// This block's columns of the weights.
+// What a thread does in one round, which is the same at every step.
 template <Pass PASS, typename T>
-struct SharedWeights {
-  T* values;  // [column, gate, stride], with zeros beyond S.
-  int batch, state, stride, tiles, first_column;
+struct Round {
+  using Share = BlockShare<PASS, T>;
+  using Sum = LltmSum<T>;
+  static constexpr int NO_ROW = 0x7fffffff, MOST_TILES = ELEMENTS_IN_A_ROUND<T> * Share::THREADS / Share::TILE_ELEMENTS;
 
-  __device__ SharedWeights(const T* weights, int batch, int features, int state) : batch(batch), state(state) {
-    extern __shared__ __align__(16) unsigned char dynamic_shared[];
-    values = reinterpret_cast<T*>(dynamic_shared);
-    tiles = divide_up(divide_up(state, Tile<T>::COLUMNS), gridDim.x);
-    first_column = blockIdx.x * tiles * Tile<T>::COLUMNS;
-    const int packs = divide_up(state * sizeof(T), 128) * 8, columns = tiles * Tile<T>::COLUMNS;
-    stride = (packs * 16 + Tile<T>::PADDING_BYTES) / sizeof(T);
-    const bool is_aligned = PASS == Pass::FORWARD && packs_are_aligned<T>(features, state, weights);
-#pragma unroll 2
-    for (int index = threadIdx.x; index < 3 * columns * packs; index += GRID_WARPS * 32) {
-      // Neighbouring threads read neighbouring weights.
-      const int gate = index / (columns * packs), rest = index % (columns * packs);
-      const int column = PASS == Pass::FORWARD ? rest / packs : rest % columns;
-      const int k = (PASS == Pass::FORWARD ? rest % packs : rest / columns) * Pack<T>::SIZE;
-      *reinterpret_cast<Pack<T>*>(values + (column * 3 + gate) * stride + k) =
-          is_aligned ? recurrent_pack<PASS, true>(weights, features, state, gate, first_column + column, k)
-                     : recurrent_pack<PASS, false>(weights, features, state, gate, first_column + column, k);
-    }
-    __syncthreads();
-  }
+  struct Element {
+    int row = NO_ROW, column;
+    const Sum* partial;
+    T* operand;
+    Sum* carried;
+  } elements[ELEMENTS_IN_A_ROUND<T>];
+  int slices, top_row, chunks;
+  const Pack<T>* weights[Share::Tile::LANE_STRIPS];
+  const Pack<T>* operand;
+  // The next round's first tile, and that tile's first row.
+  int next_tile, next_row;
 
-  // Calls `work` with the first row and the first column of each of this warp's tiles.
-  template <typename Work>
-  __device__ __forceinline__ void for_each_tile(Work work) const {
-    for (int tile = threadIdx.x / 32;; tile += GRID_WARPS) {
-      const int row = (tile / tiles * gridDim.y + blockIdx.y) * TILE_ROWS;
-      const int column = first_column + tile % tiles * Tile<T>::COLUMNS;
-      if (row >= batch) return;
-      if (column < state) work(row, column);
-    }
-  }
+  __device__ Round(const Share& share, int batch, unsigned first_tile) {
+    const unsigned across = divide_up(share.strips, Share::Tile::STRIPS), warp = threadIdx.x / 32;
+    const unsigned tiles = across * divide_up(batch - Share::top_row(0), gridDim.y * TILE_ROWS);
+    const unsigned count = min(min(share.workers, MOST_TILES), tiles - first_tile);
+    next_tile = first_tile + count;
+    next_row = Share::top_row(next_tile / across);
+    slices = min(share.workers / count, share.chunks);
 
-  // `operand` is [B, S] forward, and [B, 3S] backward.
-  __device__ __forceinline__ void multiply(const T* operand, int row, int column, LltmSum<T> (&product)[Tile<T>::ELEMENTS][3]) const {
-    const int row_stride = PASS == Pass::FORWARD ? state : 3 * state, gate_stride = PASS == Pass::FORWARD ? 0 : state;
-    const T* own = values + (column - first_column) * 3 * stride;
-    operand += (long long)row * row_stride;
-    if (packs_are_aligned<T>(0, state, operand)) {
-      Tile<T>::template multiply<PASS, true>(own, stride, operand, row_stride, gate_stride, batch - row, state, product);
-    } else {
-      Tile<T>::template multiply<PASS, false>(own, stride, operand, row_stride, gate_stride, batch - row, state, product);
-    }
-  }
-
-  // Calls `work` with each of this thread's elements of a tile: its number, its row and its column.
-  template <typename Work>
-  __device__ __forceinline__ void for_each_element(int tile_row, int tile_column, Work work) const {
+    const unsigned tile = first_tile + warp / slices, slice = warp % slices, first_chunk = slice * share.chunks / slices;
+    top_row = tile < next_tile ? Share::top_row(tile / across) : NO_ROW;
+    chunks = (slice + 1) * share.chunks / slices - first_chunk;
 #pragma unroll
-    for (int element = 0; element < Tile<T>::ELEMENTS; ++element) {
-      const int row = tile_row + Tile<T>::row(element), column = tile_column + Tile<T>::column(element);
-      if (row < batch && column < state) work(element, row, column);
+    for (int own = 0; own < Share::Tile::LANE_STRIPS; ++own) {
+      // Strips past the end repeat the last one.
+      const int strip = min(tile % across * Share::Tile::STRIPS + Share::Tile::strip(own), share.strips - 1);
+      weights[own] = share.weights + strip * share.strip_packs + first_chunk * Share::OF_STRIP;
     }
+    operand = share.chunk(top_row, first_chunk * Share::CHUNK)->operands[0][0] + Share::Tile::first_slot();
+#pragma unroll
+    for (int n = 0; n < ELEMENTS_IN_A_ROUND<T>; ++n) {
+      const unsigned index = n * Share::THREADS + threadIdx.x, within = index % Share::TILE_ELEMENTS;
+      const unsigned place = index / Share::TILE_ELEMENTS, tile = first_tile + place;
+      const int row = Share::top_row(tile / across) + within / Share::COLUMNS;
+      const int column = share.first_column + tile % across * Share::COLUMNS + within % Share::COLUMNS;
+      elements[n] = {place < count && column < share.end_column ? row : NO_ROW, column,
+                     &share.partials[place * slices][0][within], share.operand(row, column), share.carried(row, column)};
+    }
+  }
+
+  // Gives a value to the product of that step.
+  __device__ static void publish(const Element& element, int step, int operand, Sum value) {
+    element.operand[Share::packs_to(step, operand) * Pack<T>::SIZE] = value;
   }
 };
 
-template <typename T>
-__device__ void forward_across_blocks(const LltmSequenceForward<T>& a) {
-  using Sum = LltmSum<T>;
-  const SharedWeights<Pass::FORWARD, T> weights(a.weights, a.batch, a.features, a.state);
-  Sum* carried = static_cast<Sum*>(a.scratch.workspace);
-  for (int step = 0; step < a.steps; ++step) {
-    if (step > 0) lltm_grid_sync(a.scratch);
-    const T* h = step > 0 ? a.new_h + (long long)(step - 1) * a.batch * a.state : a.old_h;
-    weights.for_each_tile([&](int tile_row, int tile_column) {
-      // These are asked for first, and arrive during the product.
-      Projected<Sum> projected[Tile<T>::ELEMENTS] = {};
-      Sum cell[Tile<T>::ELEMENTS] = {}, product[Tile<T>::ELEMENTS][3];
-      weights.for_each_element(tile_row, tile_column, [&](int element, int row, int column) {
-        const long long at = (long long)row * a.state + column;
-        projected[element] = load_projected(a, step, row, column);
-        cell[element] = step > 0 ? carried[at] : Sum(a.old_cell[at]);
-      });
-      weights.multiply(h, tile_row, tile_column, product);
-      weights.for_each_element(tile_row, tile_column, [&](int element, int row, int column) {
-        const long long at = (long long)row * a.state + column;
-        const Activated<Sum> next = activate(product[element], projected[element], cell[element]);
-        store_step(a, step, row, column, next);
-        carried[at] = next.cell;
-        if (step == a.steps - 1) a.new_cell[at] = next.cell;
-      });
-    });
+// One step of the batch's first `rows`, of which `multiplied_rows` have a product. For each element, `load`
+// asks for the rest of what it needs, `finish` publishes what other blocks wait for, and `store` does the rest.
+// So only `finish` lies between the product and the arrival.
+template <Pass PASS, typename T, typename Group, typename Load, typename Finish, typename Store>
+__device__ __forceinline__ void run_step(const BlockShare<PASS, T>& share, const Round<PASS, T>& first_round, Group& group,
+                                         int batch, int step, int rows, int multiplied_rows, Load load, Finish finish,
+                                         Store store) {
+  using Share = BlockShare<PASS, T>;
+  Round<PASS, T> round = first_round;
+  for (bool is_first = true;; is_first = false) {
+    decltype(load(round.elements[0])) loaded[ELEMENTS_IN_A_ROUND<T>];
+#pragma unroll
+    for (int n = 0; n < ELEMENTS_IN_A_ROUND<T>; ++n) {
+      if (round.elements[n].row < rows) loaded[n] = load(round.elements[n]);
+    }
+    if (is_first) {
+      group.wait();
+    } else {
+      __syncthreads();
+    }
+    if (round.top_row < multiplied_rows) share.multiply(round.weights, round.operand + Share::packs_to(step, 0), round.chunks);
+    __syncthreads();
+    LltmSum<T> products[ELEMENTS_IN_A_ROUND<T>][Share::RESULTS] = {};
+    decltype(finish(round.elements[0], loaded[0], products[0])) finished[ELEMENTS_IN_A_ROUND<T>];
+#pragma unroll
+    for (int n = 0; n < ELEMENTS_IN_A_ROUND<T>; ++n) {
+      if (round.elements[n].row >= rows) continue;
+      const int parts = round.elements[n].row < multiplied_rows ? round.slices : 0;
+#pragma unroll
+      for (int line = 0; line < GRID_WARPS * Share::RESULTS; ++line) {
+        const bool is_written = line / Share::RESULTS < parts;
+        products[n][line % Share::RESULTS] += is_written ? round.elements[n].partial[line * Share::TILE_ELEMENTS] : 0;
+      }
+      finished[n] = finish(round.elements[n], loaded[n], products[n]);
+    }
+    const bool is_last = round.next_row >= rows;
+    if (is_last) group.arrive();
+#pragma unroll
+    for (int n = 0; n < ELEMENTS_IN_A_ROUND<T>; ++n) {
+      if (round.elements[n].row < rows) store(round.elements[n], finished[n]);
+    }
+    if (is_last) return;
+    round = Round<PASS, T>(share, batch, round.next_tile);
   }
 }
 
-template <typename T>
-__device__ void backward_across_blocks(const LltmSequenceBackward<T>& a) {
+template <typename Group, typename T>
+__device__ __forceinline__ void forward_across(const LltmSequenceForward<T>& a) {
   using Sum = LltmSum<T>;
-  const SharedWeights<Pass::BACKWARD, T> weights(a.weights, a.batch, a.features, a.state);
-  Sum* carried = static_cast<Sum*>(a.scratch.workspace);
-  // Step -1 is the product alone, which gives d_old_h.
-  for (int step = a.steps - 1; step >= (a.d_old_h ? -1 : 0); --step) {
-    const bool is_last = step == a.steps - 1;
-    if (!is_last) lltm_grid_sync(a.scratch);
-    weights.for_each_tile([&](int tile_row, int tile_column) {
-      Incoming<Sum> incoming[Tile<T>::ELEMENTS] = {};
-      Sum grad_cell[Tile<T>::ELEMENTS] = {}, product[Tile<T>::ELEMENTS][3] = {};
-      weights.for_each_element(tile_row, tile_column, [&](int element, int row, int column) {
-        if (step < 0) return;
-        incoming[element] = load_incoming(a, step, row, column);
-        grad_cell[element] = is_last ? lltm_read(a.grad_cell, row, column) : carried[(long long)row * a.state + column];
-      });
-      if (!is_last) weights.multiply(a.d_gates + (long long)(step + 1) * a.batch * 3 * a.state, tile_row, tile_column, product);
-      weights.for_each_element(tile_row, tile_column, [&](int element, int row, int column) {
-        const long long at = (long long)row * a.state + column;
-        const Sum d_h_later = product[element][0] + product[element][1] + product[element][2];
-        if (step < 0) {
-          a.d_old_h[at] = d_h_later;
-          return;
-        }
-        const Derivatives<Sum> d = differentiate(incoming[element].slopes, incoming[element].grad_h + d_h_later, grad_cell[element]);
-        store_d_gates(a, (long long)step * a.batch + row, column, d);
-        carried[at] = d.cell;
-        if (step == 0 && a.d_old_cell) a.d_old_cell[at] = d.cell;
-      });
-    });
+  using Element = typename Round<Pass::FORWARD, T>::Element;
+  struct Loaded {
+    Projected<T> projected;
+    Sum cell;
+  };
+  const BlockShare<Pass::FORWARD, T> share(a);
+  share.clear_operands(a.old_h, a.batch, a.state);
+  Group group(share.count(), a.scratch);
+  share.load_weights(a);
+  const Round<Pass::FORWARD, T> first_round(share, a.batch, 0);
+  const int steps = steps_of_row(a, share.top_row(0));
+  long long first_row = 0, end_row = a.batch;
+  for (int step = 0; step < steps; ++step) {
+    const long long next_end_row = rows_before(a, step + 2);
+    const auto load = [&](const Element& at) -> Loaded {
+      if (step == 0) *at.carried = a.old_cell[(long long)at.row * a.state + at.column];
+      return {ForwardPlace<T>(a, first_row + at.row, at.column).load(), *at.carried};
+    };
+    const auto finish = [&](const Element& at, const Loaded& loaded, const Sum(&product)[3]) {
+      const T(&projected)[3] = loaded.projected.gate;
+      const auto next = activate(product[0] + projected[0], product[1] + projected[1], product[2] + projected[2], loaded.cell);
+      first_round.publish(at, step + 1, 0, next.h);
+      return next;
+    };
+    const auto store = [&](const Element& at, const Activated<Sum>& next) {
+      *at.carried = next.cell;
+      ForwardPlace<T>(a, first_row + at.row, at.column).store(next);
+      if (at.row >= next_end_row - end_row) a.new_cell[(long long)at.row * a.state + at.column] = next.cell;
+    };
+    const int rows = end_row - first_row;
+    run_step(share, first_round, group, a.batch, step, rows, rows, load, finish, store);
+    first_row = end_row;
+    end_row = next_end_row;
   }
+  group.leave();
+}
+
+template <typename Group, typename T>
+__device__ __forceinline__ void backward_across(const LltmSequenceBackward<T>& a) {
+  using Sum = LltmSum<T>;
+  using Element = typename Round<Pass::BACKWARD, T>::Element;
+  struct Loaded {
+    Incoming<T> incoming;
+    Sum grad_cell;
+  };
+  const BlockShare<Pass::BACKWARD, T> share(a);
+  share.clear_operands(nullptr, a.batch, a.state);
+  Group group(share.count(), a.scratch);
+  share.load_weights(a);
+  const Round<Pass::BACKWARD, T> first_round(share, a.batch, 0);
+  const int steps = steps_of_row(a, share.top_row(0));
+  long long first_row = rows_before(a, steps - 1), end_row = rows_before(a, steps);
+  int later_rows = 0;
+  // Step -1 is the product alone, which gives d_old_h.
+  for (int step = steps - 1; step >= (a.d_old_h ? -1 : 0); --step) {
+    const long long earlier_first_row = rows_before(a, step - 1);
+    const auto load = [&](const Element& at) -> Loaded {
+      if (step < 0) return {};
+      if (at.row >= later_rows) *at.carried = lltm_read(a.grad_cell, at.row, at.column);
+      return {BackwardPlace<T>(a, step, first_row, at.row, at.column).load(), *at.carried};
+    };
+    const auto finish = [&](const Element& at, const Loaded& loaded, const Sum(&product)[1]) {
+      const Derivatives<Sum> d = differentiate(loaded.incoming.slopes, loaded.incoming.grad_h + product[0], loaded.grad_cell);
+#pragma unroll
+      for (int gate = 0; gate < 3; ++gate) first_round.publish(at, step - 1, gate, d.gate[gate]);
+      if (step < 0) a.d_old_h[(long long)at.row * a.state + at.column] = product[0];
+      return d;
+    };
+    const auto store = [&](const Element& at, const Derivatives<Sum>& d) {
+      if (step < 0) return;
+      *at.carried = d.cell;
+      BackwardPlace<T>(a, step, first_row, at.row, at.column).store(d);
+      if (step == 0 && a.d_old_cell) a.d_old_cell[(long long)at.row * a.state + at.column] = d.cell;
+    };
+    const int rows = step < 0 ? a.batch : end_row - first_row;
+    run_step(share, first_round, group, a.batch, step, rows, later_rows, load, finish, store);
+    later_rows = rows;
+    end_row = first_row;
+    first_row = earlier_first_row;
+  }
+  group.leave();
 }

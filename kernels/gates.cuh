@@ -22,23 +22,53 @@ struct alignas(16) Derivatives {
 
 __device__ __forceinline__ int divide_up(int a, int b) { return (a + b - 1) / b; }
 
-// exp, expm1 and tanh are overloaded, so float stays float and double stays double.
+// In float these have no branch, since a sequence waits for them at every step. The card's own
+// approximations are within 2 ulp, and results below 2^-126 are 0.
+__device__ __forceinline__ float exponential(float x) {
+  constexpr float LOG2_E = 1.44269504f;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * LOG2_E));
+  return x;
+}
+
+__device__ __forceinline__ float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// For x <= 0. Near 0 the difference would cancel, and Taylor's series is within an ulp.
+__device__ __forceinline__ float exponential_minus_one(float x) {
+  const float rest = 1 / 2.f + x * (1 / 6.f + x * (1 / 24.f + x * (1 / 120.f + x * (1 / 720.f + x * (1 / 5040.f)))));
+  const float series = x + x * x * rest, difference = exponential(x) - 1;
+  return x > -0.4f ? series : difference;
+}
+
+__device__ __forceinline__ float squash(float x) {
+  const float below = exponential_minus_one(-2 * fabsf(x));
+  return copysignf(below * reciprocal(2 + below), x);
+}
+
+__device__ __forceinline__ double exponential(double x) { return exp(x); }
+__device__ __forceinline__ double reciprocal(double x) { return 1 / x; }
+__device__ __forceinline__ double exponential_minus_one(double x) { return expm1(x); }
+__device__ __forceinline__ double squash(double x) { return tanh(x); }
+
 template <typename Sum>
 __device__ __forceinline__ Sum sigmoid(Sum x) {
-  return Sum(1) / (Sum(1) + exp(-x));
+  return reciprocal(Sum(1) + exponential(-x));
 }
 
 template <typename Sum>
 __device__ __forceinline__ Activated<Sum> activate(Sum i, Sum o, Sum z, Sum old_cell) {
   const Sum input_gate = sigmoid(i), output_gate = sigmoid(o);
+  const Sum below_zero = exponential_minus_one(z), slope_below_zero = exponential(z);
   // Selects, not masks or min: those turn a large z into NaN, or swallow a NaN.
-  const Sum candidate = z > Sum(0) ? z : expm1(z);
+  const Sum candidate = z > Sum(0) ? z : below_zero;
   const Sum cell = old_cell + candidate * input_gate;
-  const Sum squashed = tanh(cell);
+  const Sum squashed = squash(cell);
   return {squashed * output_gate,
           cell,
           {candidate * input_gate * (Sum(1) - input_gate), squashed * output_gate * (Sum(1) - output_gate),
-           input_gate * (z > Sum(0) ? Sum(1) : exp(z)), output_gate * (Sum(1) - squashed * squashed)}};
+           input_gate * (z > Sum(0) ? Sum(1) : slope_below_zero), output_gate * (Sum(1) - squashed * squashed)}};
 }
 
 template <typename Sum>
@@ -47,27 +77,24 @@ __device__ __forceinline__ Derivatives<Sum> differentiate(const Slopes<Sum>& slo
   return {{d_cell * slopes.i, d_h * slopes.o, d_cell * slopes.z}, d_cell};
 }
 
-// Here and below, a sequence's rows are counted over all of its steps.
-template <typename Arguments, typename Sum>
-__device__ __forceinline__ void save_slopes(const Arguments& a, long long row, int column, const Slopes<Sum>& slopes) {
-  if (!a.saved) return;
-  Sum* saved = a.saved + row * 4 * a.state + column;
+// These three take the address of an element's first value.
+template <typename Sum>
+__device__ __forceinline__ void store_slopes(Sum* saved, int state, const Slopes<Sum>& slopes) {
   saved[0] = slopes.i;
-  saved[a.state] = slopes.o;
-  saved[2 * a.state] = slopes.z;
-  saved[3 * a.state] = slopes.cell;
+  saved[state] = slopes.o;
+  saved[2 * state] = slopes.z;
+  saved[3 * state] = slopes.cell;
 }
 
 template <typename Sum>
-__device__ __forceinline__ Slopes<Sum> load_slopes(const Sum* saved, int state, long long row, int column) {
-  saved += row * 4 * state + column;
+__device__ __forceinline__ Slopes<Sum> load_slopes(const Sum* saved, int state) {
   return {saved[0], saved[state], saved[2 * state], saved[3 * state]};
 }
 
-template <typename Arguments, typename Sum>
-__device__ __forceinline__ void store_d_gates(const Arguments& a, long long row, int column, const Derivatives<Sum>& d) {
+template <typename T>
+__device__ __forceinline__ void store_d_gates(T* d_gates, int state, const Derivatives<LltmSum<T>>& d) {
 #pragma unroll
-  for (int gate = 0; gate < 3; ++gate) a.d_gates[row * 3 * a.state + gate * a.state + column] = d.gate[gate];
+  for (int gate = 0; gate < 3; ++gate) d_gates[gate * state] = d.gate[gate];
 }
 
 // Finishes one element of a step, given its three products.
@@ -79,18 +106,18 @@ __device__ __forceinline__ void finish_forward(const LltmForward<T>& a, long lon
                              lltm_old_cell(a, row, column));
   a.new_h[row * a.state + column] = next.h;
   lltm_set_new_cell(a, row, column, next.cell);
-  save_slopes(a, row, column, next.slopes);
+  if (a.saved) store_slopes(a.saved + row * 4 * a.state + column, a.state, next.slopes);
 }
 
 template <typename T>
 __device__ __forceinline__ Derivatives<LltmSum<T>> derivatives(const LltmBackward<T>& a, long long row, int column) {
   const LltmSum<T> d_h = lltm_read(a.grad_h, row, column) + lltm_read(a.grad_h_later, row, column);
-  return differentiate(load_slopes(a.saved, a.state, row, column), d_h, lltm_grad_cell(a, row, column));
+  return differentiate(load_slopes(a.saved + row * 4 * a.state + column, a.state), d_h, lltm_grad_cell(a, row, column));
 }
 
 template <typename T>
 __device__ __forceinline__ void store_derivatives(const LltmBackward<T>& a, long long row, int column,
                                                   const Derivatives<LltmSum<T>>& d) {
-  store_d_gates(a, row, column, d);
+  store_d_gates(a.d_gates + row * 3 * a.state + column, a.state, d);
   lltm_set_d_old_cell(a, row, column, d.cell);
 }

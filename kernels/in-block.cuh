@@ -3,46 +3,79 @@
 //
 // Each thread has one element of the state, of which S is padded to WIDTH with zeros.
 
-// Two threads share a column of one row, and each holds half of its weights.
-template <typename T, int STATE>
+// A team of lanes shares some columns of one row, and each lane holds a part of their weights.
+// Backward's operand is three times as long, so its teams are larger, and read less of it for each product.
+template <Pass PASS, typename T, int STATE>
 struct ScalarWeights {
-  static constexpr int WIDTH = STATE, STRIDE = WIDTH, ROWS = 1, PACKS = WIDTH / Pack<T>::SIZE / 2;
-  Pack<T> packs[3][PACKS];
+  static constexpr int WIDTH = STATE, STRIDE = WIDTH, ROWS = 1;
+  static constexpr int HALVINGS = PASS == Pass::FORWARD ? 0 : 2, COLUMNS = 1 << HALVINGS, GATES = PASS == Pass::FORWARD ? 3 : 1;
+  static constexpr int MEMBERS = 2 * COLUMNS, TEAMS = 32 / MEMBERS, PACKS = WIDTH / Pack<T>::SIZE / MEMBERS;
+  Pack<T> packs[3][PACKS][COLUMNS];
 
+  __device__ static int member() { return threadIdx.x % 32 / TEAMS; }
   __device__ static int row() { return 0; }
-  __device__ static int column() { return threadIdx.x / 2; }
-  __device__ static bool stores() { return threadIdx.x % 2 == 0; }
-  __device__ static int k_of(int pack) { return (2 * pack + threadIdx.x % 2) * Pack<T>::SIZE; }
+  __device__ static int column() { return (threadIdx.x / 32 * TEAMS + threadIdx.x % TEAMS) * COLUMNS + member() / 2; }
+  __device__ static bool stores() { return member() % 2 == 0; }
+  __device__ static int k_of(int pack) { return (MEMBERS * pack + member()) * Pack<T>::SIZE; }
 
-  // `from` gives the pack that a column has at some k.
-  template <typename From>
-  __device__ void fetch(int gate, int pack, From from) {
-    packs[gate][pack] = from(column(), k_of(pack));
+  template <bool ALIGNED, typename Arguments>
+  __device__ void fetch(const Arguments& a, int gate) {
+#pragma unroll
+    for (int pack = 0; pack < PACKS; ++pack) {
+      Pack<T>(&own)[COLUMNS] = packs[gate][pack];
+      if constexpr (PASS == Pass::FORWARD) {
+        own[0] = recurrent_pack<PASS, ALIGNED>(a, gate, column(), k_of(pack));
+      } else {
+#pragma unroll
+        for (int n = 0; n < COLUMNS; n += Pack<T>::SIZE) {
+          load_transposed<ALIGNED>(own + n, a, gate, column() / COLUMNS * COLUMNS + n, k_of(pack));
+        }
+        order_for_sums(own);
+      }
+    }
+  }
+
+  // Place n gets column() ^ n, as sum_over_lanes needs.
+  __device__ static void order_for_sums(Pack<T> (&own)[COLUMNS]) {
+#pragma unroll
+    for (int bit = 1; bit < COLUMNS; bit *= 2) {
+#pragma unroll
+      for (int n = 0; n < COLUMNS; ++n) {
+        if (n & bit || !(column() & bit)) continue;
+        const Pack<T> lower = own[n];
+        own[n] = own[n + bit];
+        own[n + bit] = lower;
+      }
+    }
   }
 
   // Each gate's operand is ROWS rows of STRIDE, and starts `gate_stride` after the last one's.
-  __device__ void multiply(const T* operand, int gate_stride, T (&product)[3]) const {
-    T sums[3] = {};
+  __device__ void multiply(const T* operand, int gate_stride, T (&product)[GATES]) const {
+    T sums[COLUMNS * GATES] = {};
 #pragma unroll
     for (int pack = 0; pack < PACKS; ++pack) {
 #pragma unroll
       for (int gate = 0; gate < 3; ++gate) {
         const Pack<T> x = load_pack<true>(operand + gate * gate_stride + k_of(pack), 0);
 #pragma unroll
-        for (int n = 0; n < Pack<T>::SIZE; ++n) sums[gate] += packs[gate][pack].word[n] * x.word[n];
+        for (int own = 0; own < COLUMNS; ++own) add_product(sums[own * GATES + gate % GATES], packs[gate][pack][own], x);
       }
     }
+    sum_over_lanes<HALVINGS>(sums);
 #pragma unroll
-    for (int gate = 0; gate < 3; ++gate) product[gate] = sums[gate] + __shfl_xor_sync(0xffffffff, sums[gate], 1);
+    for (int gate = 0; gate < GATES; ++gate) product[gate] = sums[gate] + __shfl_xor_sync(0xffffffff, sums[gate], TEAMS);
   }
 };
 
 // A warp holds 16 columns as tensor-core fragments. B repeats two rows four times, so the four lanes
 // of a group get the same four sums and keep one each: gate maths then fills every lane.
-template <typename T>
+LLTM_CONSTANT(FRAGMENT_ROWS, 2);
+
+template <Pass PASS, typename T, int STATE>
 struct FragmentWeights {
   // The padding puts the two rows in different banks.
-  static constexpr int WIDTH = 128, STRIDE = WIDTH + 32, ROWS = 2, PACKS = WIDTH / 32;
+  static constexpr int WIDTH = STATE, STRIDE = WIDTH + 32, ROWS = FRAGMENT_ROWS, PACKS = WIDTH / 32;
+  static constexpr int GATES = PASS == Pass::FORWARD ? 3 : 1;
   Pack<T> top[3][PACKS], bottom[3][PACKS];
 
   __device__ static int top_column() { return threadIdx.x / 32 * 16 + lane_group(); }
@@ -51,13 +84,36 @@ struct FragmentWeights {
   __device__ static bool stores() { return true; }
   __device__ static int k_of(int pack) { return (4 * pack + lane_place()) * Pack<T>::SIZE; }
 
-  template <typename From>
-  __device__ void fetch(int gate, int pack, From from) {
-    top[gate][pack] = from(top_column(), k_of(pack));
-    bottom[gate][pack] = from(top_column() + 8, k_of(pack));
+  template <bool ALIGNED>
+  __device__ void fetch(const LltmSequenceForward<T>& a, int gate) {
+#pragma unroll
+    for (int pack = 0; pack < PACKS; ++pack) {
+      top[gate][pack] = recurrent_pack<PASS, ALIGNED>(a, gate, top_column(), k_of(pack));
+      bottom[gate][pack] = recurrent_pack<PASS, ALIGNED>(a, gate, top_column() + 8, k_of(pack));
+    }
   }
 
-  __device__ void multiply(const T* operand, int gate_stride, float (&product)[3]) const {
+  // Backward gathers single values, a few packs at a time. Unrolled, it would ask for them all at once, and spill.
+  template <bool ALIGNED>
+  __device__ void fetch(const LltmSequenceBackward<T>& a, int gate) {
+    auto& own = staged();
+#pragma unroll 4
+    for (int n = 0; n < 2 * PACKS; ++n) {
+      own[n][threadIdx.x] = recurrent_pack<PASS, false>(a, gate, top_column() + n % 2 * 8, k_of(n / 2));
+    }
+#pragma unroll
+    for (int pack = 0; pack < PACKS; ++pack) {
+      top[gate][pack] = own[2 * pack][threadIdx.x];
+      bottom[gate][pack] = own[2 * pack + 1][threadIdx.x];
+    }
+  }
+
+  __device__ static auto& staged() {
+    __shared__ Pack<T> packs[2 * PACKS][2 * WIDTH];
+    return packs;
+  }
+
+  __device__ void multiply(const T* operand, int gate_stride, float (&product)[GATES]) const {
     float d[3][4] = {};
 #pragma unroll
     for (int pack = 0; pack < PACKS; ++pack) {
@@ -69,122 +125,105 @@ struct FragmentWeights {
     }
 #pragma unroll
     for (int gate = 0; gate < 3; ++gate) {
-      product[gate] = lane_place() < 2 ? (row() ? d[gate][1] : d[gate][0]) : (row() ? d[gate][3] : d[gate][2]);
+      const float own = lane_place() < 2 ? (row() ? d[gate][1] : d[gate][0]) : (row() ? d[gate][3] : d[gate][2]);
+      product[gate % GATES] = gate < GATES ? own : product[0] + own;
     }
   }
 };
 
-template <bool ALIGNED, typename Weights, typename T>
-__device__ __forceinline__ void load_weights(Weights& weights, const LltmSequenceForward<T>& a) {
+template <typename Weights, template <typename> class Arguments, typename T>
+__device__ __forceinline__ void load_weights(Weights& weights, const Arguments<T>& a) {
+  if (packs_are_aligned<T>(a.features, a.state, a.weights)) {
 #pragma unroll
-  for (int index = 0; index < 3 * Weights::PACKS; ++index) {
-    const int gate = index / Weights::PACKS;
-    weights.fetch(gate, index % Weights::PACKS, [&](int column, int k) {
-      return recurrent_pack<Pass::FORWARD, ALIGNED>(a.weights, a.features, a.state, gate, column, k);
-    });
+    for (int gate = 0; gate < 3; ++gate) weights.template fetch<true>(a, gate);
+  } else {
+#pragma unroll
+    for (int gate = 0; gate < 3; ++gate) weights.template fetch<false>(a, gate);
   }
 }
 
-// It goes through shared memory, some rows at a time. Straight from the tensor, the addresses would make the weights spill.
-template <typename Weights, typename T>
-__device__ __forceinline__ void load_transposed_weights(Weights& weights, const LltmSequenceBackward<T>& a) {
-  constexpr int WIDTH = Weights::WIDTH, HEIGHT = 64, STRIDE = WIDTH + (sizeof(T) == 2 ? 2 : 4);
-  __shared__ T staged[HEIGHT][STRIDE];
-#pragma unroll
-  for (int index = 0; index < 3 * Weights::PACKS; ++index) {
-    const int gate = index / Weights::PACKS, pack = index % Weights::PACKS, first_k = pack * (WIDTH / Weights::PACKS);
-    if (first_k % HEIGHT == 0) {
-      __syncthreads();
-      // A block has two threads for each column.
-      const int column = threadIdx.x % WIDTH, rows = column < a.state ? a.state - first_k : 0;
-      const long long depth = a.state + a.features;
-      const T* source = a.weights + (gate * a.state + first_k) * depth + column;
-#pragma unroll 8
-      for (int k = threadIdx.x / WIDTH; k < HEIGHT; k += 2) staged[k][column] = k < rows ? source[k * depth] : T{};
-      __syncthreads();
-    }
-    weights.fetch(gate, pack, [&](int column, int k) {
-      return gather_pack(&staged[k - first_k / HEIGHT * HEIGHT][column], STRIDE, Pack<T>::SIZE);
-    });
-  }
-}
-
-template <typename Weights, typename T>
+template <template <Pass, typename, int> class Layout, int WIDTH, typename T>
 __device__ __forceinline__ void forward_in_block(const LltmSequenceForward<T>& a) {
   using Sum = LltmSum<T>;
+  using Weights = Layout<Pass::FORWARD, T, WIDTH>;
   // A step reads one half while it writes the other.
   __shared__ __align__(16) T h[2][Weights::ROWS][Weights::STRIDE];
   Weights weights;
-  if (packs_are_aligned<T>(a.features, a.state, a.weights)) {
-    load_weights<true>(weights, a);
-  } else {
-    load_weights<false>(weights, a);
-  }
+  load_weights(weights, a);
   const int column = Weights::column();
-  for (int first_row = blockIdx.x * Weights::ROWS; first_row < a.batch; first_row += gridDim.x * Weights::ROWS) {
-    const int row = first_row + Weights::row();
+  for (int top_row = blockIdx.x * Weights::ROWS; top_row < a.batch; top_row += gridDim.x * Weights::ROWS) {
+    const int row = top_row + Weights::row(), steps = steps_of_row(a, top_row);
+    const int own_steps = Weights::stores() && column < a.state ? steps_of_row(a, row) : 0;
     const long long element = (long long)row * a.state + column;
-    const bool is_live = Weights::stores() && row < a.batch && column < a.state;
-    Sum cell = 0, last_h = 0;
-    Projected<Sum> ahead = {};
-    if (is_live) {
+    Sum cell = 0;
+    ForwardPlace<T> place(a, row, column);
+    Projected<T> projected = {};
+    if (own_steps > 0) {
       cell = a.old_cell[element];
-      last_h = a.old_h[element];
-      ahead = load_projected(a, 0, row, column);
+      projected = place.load();
     }
-    for (int step = 0; step < a.steps; ++step) {
-      if (Weights::stores()) h[step % 2][Weights::row()][column] = last_h;
-      const Projected<Sum> projected = ahead;
-      if (is_live && step + 1 < a.steps) ahead = load_projected(a, step + 1, row, column);
+    if (Weights::stores()) h[0][Weights::row()][column] = h[1][Weights::row()][column] = own_steps > 0 ? a.old_h[element] : T{};
+    for (int step = 0; step < steps; ++step) {
       __syncthreads();
-      Sum product[3];
-      weights.multiply(h[step % 2][0], 0, product);
-      if (is_live) {
-        const Activated<Sum> next = activate(product, projected, cell);
-        store_step(a, step, row, column, next);
+      const int rows = rows_of_step(a, step);
+      Sum gates[3];
+      weights.multiply(h[step % 2][0], 0, gates);
+#pragma unroll
+      for (int gate = 0; gate < 3; ++gate) gates[gate] += projected.gate[gate];
+      place.move_input(rows);
+      if (step + 1 < own_steps) projected = place.load();
+      const Activated<Sum> next = activate(gates[0], gates[1], gates[2], cell);
+      if (step < own_steps) {
+        h[(step + 1) % 2][Weights::row()][column] = next.h;
+        place.store(next);
         cell = next.cell;
-        last_h = next.h;
       }
+      place.move_outputs(rows);
     }
-    if (is_live) a.new_cell[element] = cell;
+    if (own_steps > 0) a.new_cell[element] = cell;
     __syncthreads();
   }
 }
 
-template <typename Weights, typename T>
+template <template <Pass, typename, int> class Layout, int WIDTH, typename T>
 __device__ __forceinline__ void backward_in_block(const LltmSequenceBackward<T>& a) {
   using Sum = LltmSum<T>;
+  using Weights = Layout<Pass::BACKWARD, T, WIDTH>;
   __shared__ __align__(16) T d_gates[2][3][Weights::ROWS][Weights::STRIDE];
   Weights weights;
-  load_transposed_weights(weights, a);
+  load_weights(weights, a);
   const int column = Weights::column();
-  for (int first_row = blockIdx.x * Weights::ROWS; first_row < a.batch; first_row += gridDim.x * Weights::ROWS) {
-    const int row = first_row + Weights::row();
-    const bool is_live = Weights::stores() && row < a.batch && column < a.state;
+  for (int top_row = blockIdx.x * Weights::ROWS; top_row < a.batch; top_row += gridDim.x * Weights::ROWS) {
+    const int row = top_row + Weights::row(), steps = steps_of_row(a, top_row);
+    const int own_steps = Weights::stores() && column < a.state ? steps_of_row(a, row) : 0;
     Sum d_h_later = 0;
     Derivatives<Sum> d = {};
-    Incoming<Sum> ahead = {};
-    if (is_live) {
+    BackwardPlace<T> place(a, own_steps - 1, rows_before(a, own_steps - 1), row, column);
+    Incoming<T> incoming = {};
+    if (own_steps > 0) {
       d.cell = lltm_read(a.grad_cell, row, column);
-      ahead = load_incoming(a, a.steps - 1, row, column);
+      incoming = place.load();
     }
-    for (int step = a.steps - 1; step >= 0; --step) {
-      if (is_live) {
-        d = differentiate(ahead.slopes, ahead.grad_h + d_h_later, d.cell);
-        if (step > 0) ahead = load_incoming(a, step - 1, row, column);
-        store_d_gates(a, (long long)step * a.batch + row, column, d);
-      }
+    for (int step = steps - 1; step >= 0; --step) {
+      const bool is_live = step < own_steps;
+      const int earlier_rows = rows_of_step(a, max(step - 1, 0));
+      if (is_live) d = differentiate(incoming.slopes, incoming.grad_h + d_h_later, d.cell);
 #pragma unroll
       for (int gate = 0; gate < 3; ++gate) {
         if (Weights::stores()) d_gates[step % 2][gate][Weights::row()][column] = d.gate[gate];
       }
       __syncthreads();
-      Sum product[3];
+      if (is_live) {
+        place.store(d);
+        place.move_back(earlier_rows);
+        if (step > 0) incoming = place.load();
+      }
+      Sum product[1];
       weights.multiply(d_gates[step % 2][0][0], Weights::ROWS * Weights::STRIDE, product);
-      d_h_later = product[0] + product[1] + product[2];
+      if (is_live) d_h_later = product[0];
     }
-    if (is_live && a.d_old_h) a.d_old_h[(long long)row * a.state + column] = d_h_later;
-    if (is_live && a.d_old_cell) a.d_old_cell[(long long)row * a.state + column] = d.cell;
+    if (own_steps > 0 && a.d_old_h) a.d_old_h[(long long)row * a.state + column] = d_h_later;
+    if (own_steps > 0 && a.d_old_cell) a.d_old_cell[(long long)row * a.state + column] = d.cell;
     __syncthreads();
   }
 }

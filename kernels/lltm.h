@@ -1,4 +1,4 @@
-// The contract between lltm-bench and a kernel file, version 2. It only adds to version 1.
+// The contract between lltm-bench and a kernel file, version 3. Each version only adds to the last.
 //
 // With batch B, features F and state size S, one step is
 //
@@ -12,7 +12,7 @@
 #ifndef LLTM_H
 #define LLTM_H
 
-#define LLTM_CONTRACT_VERSION 2
+#define LLTM_CONTRACT_VERSION 3
 
 #ifdef __CUDACC__
 
@@ -103,6 +103,14 @@ struct LltmBackward {
   const LltmSum<T>* wide_grad_cell;  // [B, S]
   LltmSum<T>* wide_d_old_cell;
   LltmScratch scratch;
+  T* joined;  // [B, S + F], or null: see LLTM_GATES_BACKWARD.
+};
+
+// A packed batch has rows of different lengths, the longest first. Its tensors hold only the rows that
+// each step has, step after step. Only the layer has such batches, and it runs the built-in kernels.
+struct LltmPacking {
+  const long long* starts;   // [N + 1]: the rows before each step. Null if the batch is not packed.
+  const long long* lengths;  // [B]
 };
 
 // All N steps of a sequence. cuBLAS has projected the input, so only the weights' first S columns are needed.
@@ -119,6 +127,7 @@ struct LltmSequenceForward {
   LltmSum<T>* saved;
   int steps, batch, features, state;
   LltmScratch scratch;
+  LltmPacking packing;
 };
 
 // cuBLAS makes d_input, d_weights and d_bias from d_gates afterwards.
@@ -134,11 +143,12 @@ struct LltmSequenceBackward {
   T* d_old_cell;              // [B, S], or null
   int steps, batch, features, state;
   LltmScratch scratch;
+  LltmPacking packing;
 };
 
-static_assert(sizeof(LltmForward<float>) == 120 && sizeof(LltmBackward<float>) == 200 &&
-                  sizeof(LltmSequenceForward<float>) == 88 && sizeof(LltmSequenceBackward<float>) == 128,
-              "lltm-bench fills these structs, so their layout cannot change");
+static_assert(sizeof(LltmForward<float>) == 120 && sizeof(LltmBackward<float>) == 208 &&
+                  sizeof(LltmSequenceForward<float>) == 104 && sizeof(LltmSequenceBackward<float>) == 144,
+              "lltm-bench fills these structs, so their fields cannot move");
 
 #ifdef __CUDACC__
 
@@ -201,6 +211,13 @@ __device__ __forceinline__ void lltm_grid_sync(const LltmScratch& scratch) {
 // A condition on the parameters.
 #define LLTM_REQUIRE(condition) static_assert(condition, #condition)
 
+// A constant that kernels and launches both see. It may use parameters and earlier constants.
+#define LLTM_CONSTANT(name, ...)                       \
+  namespace lltm_geometry {                            \
+  [[maybe_unused]] constexpr int name = (__VA_ARGS__); \
+  }                                                    \
+  using lltm_geometry::name
+
 // A name for an expression, for the launches after it. Kernels do not see it.
 #define LLTM_SIZE(name, ...) static_assert(true, #name)
 
@@ -208,10 +225,10 @@ __device__ __forceinline__ void lltm_grid_sync(const LltmScratch& scratch) {
 // same for LltmBackward. A pass runs its launches in the order written:
 //
 //   LLTM_FORWARD(kernel, [types(f32, f64, f16, bf16),] block(x[, y[, z]]), grid(x[, y[, z]])
-//                [, shared(bytes)] [, workspace(bytes)] [, when(condition)] [, cooperative]);
+//                [, shared(bytes)] [, workspace(bytes)] [, when(condition)] [, cooperative or cluster(x)]);
 //
 // Without `types` it has f32 and f64. Sizes are C integer expressions with ceil_div, min and max.
-// `block` may use parameters. The others may also use batch, features, state, steps, element_bytes;
+// `block` may use parameters and constants. The others may also use batch, features, state, steps, element_bytes;
 // the device's architecture (90 for sm_90), multiprocessors and shared_limit (bytes for a block);
 // and, as 0 or 1, tf32, wants_input, wants_weights, wants_bias and wants_old_h. An empty grid is not
 // launched. A file with no backward launch is forward only.
@@ -219,7 +236,9 @@ __device__ __forceinline__ void lltm_grid_sync(const LltmScratch& scratch) {
 #define LLTM_BACKWARD(kernel, first, ...) LLTM_LAUNCH(kernel, LltmBackward, LLTM_FIRST_##first, __VA_ARGS__, )
 
 // The gates alone, for a pass that none of the launches above applies to. cuBLAS does the products:
-// forward finds each row's whole gates as its bias, and backward writes d_gates and d_old_cell only.
+// forward finds each row's whole gates as its bias, and backward writes d_gates and d_old_cell.
+// In a version 3 file, backward also writes d_bias, and copies [old_h, input] to `joined`, where those
+// are not null. wants_weights then says whether `joined` is wanted.
 #define LLTM_GATES_FORWARD LLTM_FORWARD
 #define LLTM_GATES_BACKWARD LLTM_BACKWARD
 

@@ -44,6 +44,12 @@ __device__ __forceinline__ Pack<T> load_pack_or_zeros(const T* source, int count
   return count > 0 ? load_pack<ALIGNED>(source, count) : Pack<T>{};
 }
 
+template <typename T>
+__device__ __forceinline__ void add_product(T& sum, const Pack<T>& left, const Pack<T>& right) {
+#pragma unroll
+  for (int n = 0; n < Pack<T>::SIZE; ++n) sum += left.word[n] * right.word[n];
+}
+
 template <typename T, typename... Pointers>
 __device__ __forceinline__ bool packs_are_aligned(int features, int state, Pointers... pointers) {
   return (features | state) % Pack<T>::SIZE == 0 && (reinterpret_cast<size_t>(pointers) | ...) % 16 == 0;

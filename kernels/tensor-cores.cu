@@ -2,14 +2,14 @@
 // 2,048 multiply-adds for each instruction in place of 32. Sums and gate maths stay in float.
 #include "lltm.h"
 
-LLTM_CONTRACT(2);
+LLTM_CONTRACT(3);
 
 #include "gates.cuh"
 #include "pack.cuh"
 #include "mma.cuh"
 
 // A block's tile is one fragment, D[16, 8], with a thread for each element. Its warps share the sum.
-constexpr int WARPS = 4;
+LLTM_CONSTANT(WARPS, 4);
 
 // Each warp's part of a tile. The 33rd column spreads a lane's four sums over the banks.
 struct PartialTile {
@@ -71,7 +71,7 @@ __device__ void forward_mma(const LltmForward<T>& a) {
   }
 }
 
-LLTM_FORWARD(forward_mma, types(f16, bf16), block(128), grid(ceil_div(state, 16) * ceil_div(batch, 8)));
+LLTM_FORWARD(forward_mma, types(f16, bf16), block(32 * WARPS), grid(ceil_div(state, 16) * ceil_div(batch, 8)));
 
 // In both backward products, k runs down the rows of A's matrix. These are a lane's four values of k.
 __device__ __forceinline__ int own_k(int index) { return 2 * lane_place() + index % 2 + index / 2 * 8; }
@@ -198,6 +198,6 @@ __device__ void backward_mma(const LltmBackward<T>& a) {
 }
 
 LLTM_SIZE(tiles, ceil_div(state, 16) + ceil_div(features, 16));
-LLTM_BACKWARD(backward_mma, types(f16, bf16), block(128),
+LLTM_BACKWARD(backward_mma, types(f16, bf16), block(32 * WARPS),
               grid((wants_old_h || wants_input ? tiles : 1) * ceil_div(batch, 8) +
-                   (wants_weights ? ceil_div(tiles, 4) : wants_bias) * ceil_div(state, 8)));
+                   (wants_weights ? ceil_div(tiles, WARPS) : wants_bias) * ceil_div(state, 8)));

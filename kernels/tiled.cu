@@ -1,10 +1,10 @@
 // Tiled: one launch for each pass, in f32 and f64, for shapes that are bound by latency. Over `gates`
-// it gains seven launches; over `naive`, coalesced 16-byte loads that several rows share.
+// it gains four launches; over `naive`, coalesced 16-byte loads that several rows share.
 // Work is cut finely so that a small batch still reaches every multiprocessor. Every sum has a
 // fixed order, so results repeat exactly. Grids use x alone, since y and z stop at 65,535.
 #include "lltm.h"
 
-LLTM_CONTRACT(2);
+LLTM_CONTRACT(3);
 
 #include "gates.cuh"
 #include "pack.cuh"
@@ -109,9 +109,10 @@ LLTM_FORWARD(forward_fused, block(FORWARD_THREADS),
              grid(ceil_div(state, FORWARD_THREADS / FORWARD_LANES) * ceil_div(batch, FORWARD_ROWS)));
 
 // Each backward block derives the gates' gradients that it needs, which costs less than a launch of their own.
-constexpr int BACKWARD_THREADS = BACKWARD_PACKS * BACKWARD_SLICES;
+LLTM_CONSTANT(BACKWARD_THREADS, BACKWARD_PACKS * BACKWARD_SLICES);
 // A block of d_weights. Eight columns of slopes fill a sector.
-constexpr int TILE_COLUMNS = BACKWARD_THREADS < 8 ? 1 : 8, TILE_PACKS = BACKWARD_THREADS / TILE_COLUMNS;
+LLTM_CONSTANT(TILE_COLUMNS, BACKWARD_THREADS < 8 ? 1 : 8);
+LLTM_CONSTANT(TILE_PACKS, BACKWARD_THREADS / TILE_COLUMNS);
 // The state columns whose gradients a block of d_old_h holds at a time.
 constexpr int CHUNK = BACKWARD_THREADS < 128 ? BACKWARD_THREADS : 128;
 
@@ -244,8 +245,6 @@ __device__ void backward_fused(const LltmBackward<T>& a) {
 }
 
 LLTM_SIZE(packs, ceil_div(state * element_bytes, 16) + ceil_div(features * element_bytes, 16));
-LLTM_SIZE(tile_columns, BACKWARD_PACKS * BACKWARD_SLICES < 8 ? 1 : 8);
 LLTM_SIZE(input_blocks, (wants_old_h || wants_input ? ceil_div(packs, BACKWARD_PACKS) : 1) * ceil_div(batch, BACKWARD_ROWS));
-LLTM_SIZE(parameter_blocks, (wants_weights ? ceil_div(packs, BACKWARD_PACKS * BACKWARD_SLICES / tile_columns) : wants_bias) *
-                                ceil_div(state, tile_columns));
-LLTM_BACKWARD(backward_fused, block(BACKWARD_PACKS * BACKWARD_SLICES), grid(input_blocks + parameter_blocks));
+LLTM_SIZE(parameter_blocks, (wants_weights ? ceil_div(packs, TILE_PACKS) : wants_bias) * ceil_div(state, TILE_COLUMNS));
+LLTM_BACKWARD(backward_fused, block(BACKWARD_THREADS), grid(input_blocks + parameter_blocks));

@@ -59,11 +59,13 @@ pub(super) struct Call<'a> {
     /// With one, tensors have no time axis, and `new_cell` is of each row's own last step.
     pub packing: Option<&'a Packing>,
     pub allocator: Option<&'a dyn Allocator>,
+    /// Otherwise `d_old_h` and `d_input` may be views of one tensor.
+    pub needs_dense_gradients: bool,
 }
 
 impl<'a> Call<'a> {
     pub fn new(problem: Problem) -> Self {
-        Self { problem, packing: None, allocator: None }
+        Self { problem, packing: None, allocator: None, needs_dense_gradients: false }
     }
 
     pub fn timeline(&self) -> Timeline<'a> {

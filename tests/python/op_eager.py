@@ -113,6 +113,14 @@ class Packed(unittest.TestCase):
             with self.subTest(batch_sizes=batch_sizes, sizes=sizes, dtype=dtype):
                 assert_agrees(cell, packed_inputs(batch_sizes, *sizes, dtype=dtype))
 
+    def test_states_that_take_each_kind_of_sequence_kernel(self):
+        # On an H100: one block, a cluster or cooperative blocks, cooperative blocks, and step by step.
+        dtypes = {torch.float32: 200, torch.bfloat16: 2}
+        for state, (dtype, epsilons) in itertools.product((100, 131, 264), dtypes.items()):
+            with self.subTest(state=state, dtype=dtype):
+                assert_agrees(cell, packed_inputs([19, 17, 9, 8, 1], 8, state, dtype=dtype), epsilons=epsilons)
+        assert_agrees(cell, packed_inputs([3, 2, 1, 1], 1, 1200))
+
     def test_each_gradient_and_output_alone(self):
         for index, used in itertools.product(range(5), ((0,), (1,))):
             assert_agrees(cell, packed_inputs([4, 2, 1], grad=[index == other for other in range(5)]), used)

@@ -74,7 +74,6 @@ struct Warp<'a> {
     taken_events: usize,
     scoreboards: [Scoreboard; SCOREBOARDS],
     copies_land_at: f64,
-    writes_land_at: f64,
     /// When it could issue, but for a barrier.
     unblocked_at: f64,
 }
@@ -129,6 +128,8 @@ struct Block {
     shift: u64,
     /// Its place among the resident blocks, whose local memory the next there takes over.
     slot: usize,
+    /// A fence waits for all warps' writes, since a barrier may have ordered them before it.
+    writes_land_at: f64,
 }
 
 pub struct Replay<'a> {
@@ -194,7 +195,13 @@ impl<'a> Replay<'a> {
         let block = self.blocks.len();
         let streams = self.traces[block % self.traces.len()];
         let shift = (block / self.traces.len()) as u64 * REPETITION_SHIFT;
-        self.blocks.push(Block { barriers: Barriers::new(streams), live_warps: streams.len(), shift, slot });
+        self.blocks.push(Block {
+            barriers: Barriers::new(streams),
+            live_warps: streams.len(),
+            shift,
+            slot,
+            writes_land_at: 0.0,
+        });
         for (index, stream) in streams.iter().enumerate() {
             let scheduler = (slot * streams.len() + index) % SCHEDULERS;
             let next = stream.runs[0].start as usize;
@@ -211,7 +218,6 @@ impl<'a> Replay<'a> {
                 taken_events: 0,
                 scoreboards: Default::default(),
                 copies_land_at: 0.0,
-                writes_land_at: 0.0,
                 unblocked_at: 0.0,
             });
         }
@@ -316,7 +322,7 @@ impl<'a> Replay<'a> {
             Kind::Shuffle => *served = self.memory.shared(now, 1.0, 0, usage),
             Kind::AfterCopies => served.ended = warp.copies_land_at.max(now),
             Kind::Fence { is_for_device: true } => {
-                return Some(warp.writes_land_at.max(now) + self.hardware.coherent_latency());
+                return Some(self.blocks[warp.block].writes_land_at.max(now) + self.hardware.coherent_latency());
             }
             Kind::Fence { is_for_device: false } => return Some(now + L1_LATENCY),
             Kind::InvalidateL1 => self.memory.invalidate_l1(),
@@ -364,7 +370,7 @@ impl<'a> Replay<'a> {
                         Request { lines, shift: block.shift, wavefronts, access, skips_l1, is_strong, is_local: false };
                     let part = self.memory.global(now, &request, usage);
                     if access != Access::Read {
-                        warp.writes_land_at = warp.writes_land_at.max(part.ended);
+                        block.writes_land_at = block.writes_land_at.max(part.ended);
                     }
                     part
                 }

@@ -3,7 +3,7 @@
 use std::iter::Peekable;
 
 /// Bounds the depth of recursion.
-pub const MOST_TOKENS: usize = 500;
+const MOST_TOKENS: usize = 500;
 
 type Operation = fn(i64, i64) -> Option<i64>;
 
@@ -53,11 +53,11 @@ impl Expression {
         parser.tokens.next().map_or(Ok(expression), |extra| Err(format!("unexpected `{extra}`")))
     }
 
-    /// None on overflow or division by zero.
-    pub fn evaluate(&self, values: &[i64]) -> Option<i64> {
+    /// None on overflow or division by zero, or if it uses a value that is None.
+    pub fn evaluate(&self, values: &[impl Copy + Into<Option<i64>>]) -> Option<i64> {
         match self {
             Self::Number(number) => Some(*number),
-            Self::Variable(index) => values.get(*index).copied(),
+            Self::Variable(index) => values.get(*index).copied()?.into(),
             Self::Binary(operation, sides) => operation(sides[0].evaluate(values)?, sides[1].evaluate(values)?),
             Self::Conditional(parts) => parts[if parts[0].evaluate(values)? != 0 { 1 } else { 2 }].evaluate(values),
         }

@@ -24,7 +24,8 @@ extern "C" fn register() {
 fn prepare<'a>(inputs: PerInput<&Tensor>, packing: Option<&'a Packing>) -> Result<(Call<'a>, &'static dyn Fused)> {
     let problem = Problem::packed_as(inputs, packing)?;
     let kernels = Cell::fastest(problem.device)?.fused.as_deref().expect("the fastest cell is a fused one");
-    Ok((Call { packing, ..Call::new(problem) }, kernels))
+    // A compiler holds the gradients' strides to those of op_shapes.cpp.
+    Ok((Call { packing, needs_dense_gradients: true, ..Call::new(problem) }, kernels))
 }
 
 fn required<'a>(tensor: Option<&'a Tensor>, name: &str) -> Result<&'a Tensor> {

@@ -2,9 +2,9 @@
 
 use std::{ffi::c_void, ptr};
 
-use tch::Device;
+use tch::{Device, Kind, Tensor};
 
-use super::contract::LltmGradient;
+use super::contract::{LltmGradient, LltmPacking};
 use crate::{
     Result,
     cell::{Dtype, Shape, misfit, slab::Slab},
@@ -40,12 +40,12 @@ impl Addresses {
         &mut self,
         name: &'static str,
         tensor: Option<Slab>,
-        (elements, dtype): (usize, Dtype),
+        (elements, kind): (usize, Kind),
         contents: ExtentContents,
     ) -> Result<*mut u8> {
         let Some(tensor) = tensor else { return Ok(ptr::null_mut()) };
         let view = tensor.view(name)?;
-        if !view.holds(elements, dtype.kind(), self.device) {
+        if !view.holds(elements, kind, self.device) {
             return Err(misfit(name));
         }
         self.tensors.push((name, view, contents));
@@ -58,7 +58,7 @@ impl Addresses {
         tensor: impl Into<Option<Slab<'a>>>,
         elements: usize,
     ) -> Result<*const u8> {
-        Ok(self.dense(name, tensor.into(), (elements, self.dtype), ExtentContents::ReadOnly)?)
+        Ok(self.dense(name, tensor.into(), (elements, self.dtype.kind()), ExtentContents::ReadOnly)?)
     }
 
     pub fn output<'a>(
@@ -67,16 +67,25 @@ impl Addresses {
         tensor: impl Into<Option<Slab<'a>>>,
         elements: usize,
     ) -> Result<*mut u8> {
-        self.dense(name, tensor.into(), (elements, self.dtype), ExtentContents::Uninitialised)
+        self.dense(name, tensor.into(), (elements, self.dtype.kind()), ExtentContents::Uninitialised)
     }
 
     /// In the dtype of sums.
     pub fn wide_input(&mut self, name: &'static str, tensor: Option<Slab>, elements: usize) -> Result<*const u8> {
-        Ok(self.dense(name, tensor, (elements, self.dtype.of_sums()), ExtentContents::ReadOnly)?)
+        Ok(self.dense(name, tensor, (elements, self.dtype.of_sums().kind()), ExtentContents::ReadOnly)?)
     }
 
     pub fn wide_output(&mut self, name: &'static str, tensor: Option<Slab>, elements: usize) -> Result<*mut u8> {
-        self.dense(name, tensor, (elements, self.dtype.of_sums()), ExtentContents::Uninitialised)
+        self.dense(name, tensor, (elements, self.dtype.of_sums().kind()), ExtentContents::Uninitialised)
+    }
+
+    /// `counts` has the starts of a packed batch's steps, and then its rows' lengths.
+    pub fn packing(&mut self, counts: Option<&Tensor>) -> Result<LltmPacking> {
+        let Some(counts) = counts else { return Ok(LltmPacking::default()) };
+        let start_count = self.shape.step_count() + 1;
+        let size = (start_count + self.shape.batch, Kind::Int64);
+        let starts = self.dense("packing", Some(counts.into()), size, ExtentContents::ReadOnly)?.cast::<i64>();
+        Ok(LltmPacking { starts, lengths: starts.wrapping_add(start_count) })
     }
 
     /// Puts a cell state, or its gradient, second if it is wider than the other tensors, and otherwise first.
@@ -93,20 +102,19 @@ impl Addresses {
 
     /// `[B, S]`, with any strides.
     pub fn gradient(&mut self, name: &'static str, tensor: Option<Slab>) -> Result<LltmGradient<u8>> {
-        self.strided(name, tensor, None).map(|(gradient, _)| gradient)
+        self.strided(name, tensor, &[self.shape.batch, self.shape.state]).map(|(gradient, _)| gradient)
     }
 
-    /// `[steps, B, S]` or `[B, S]`, with any strides, and its stride between steps.
+    /// A gradient of two or three axes, with any strides, and its stride between steps if it has three.
     pub fn strided(
         &mut self,
         name: &'static str,
         tensor: Option<Slab>,
-        steps: Option<usize>,
+        sizes: &[usize],
     ) -> Result<(LltmGradient<u8>, i64)> {
         let Some(tensor) = tensor else { return Ok(Default::default()) };
         let view = tensor.view(name)?;
-        let fits = view.sizes().iter().copied().eq(steps.into_iter().chain([self.shape.batch, self.shape.state]))
-            && view.has_elements_of(self.dtype.kind(), self.device);
+        let fits = view.sizes() == sizes && view.has_elements_of(self.dtype.kind(), self.device);
         let (true, &[ref earlier @ .., row_stride, column_stride]) = (fits, view.strides()) else {
             return Err(misfit(name));
         };

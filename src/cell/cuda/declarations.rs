@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use super::geometry::{Direction, Launch, Scope, VARIABLES, VARIABLES_IN_VERSION_1};
 use crate::cell::Dtype;
-use crate::expression::{Expression, MOST_TOKENS, tokens};
+use crate::expression::{Expression, tokens};
 
-const CONTRACT_VERSION: i64 = 2;
+const CONTRACT_VERSION: i64 = 3;
 /// Each macro, and the version of the contract that brought it.
-const WORDS: [(&str, Word, i64); 10] = [
+const WORDS: [(&str, Word, i64); 11] = [
     ("LLTM_CONTRACT", Word::Contract, 1),
     ("LLTM_PARAM", Word::Parameter, 1),
     ("LLTM_REQUIRE", Word::Requirement, 1),
@@ -19,20 +19,25 @@ const WORDS: [(&str, Word, i64); 10] = [
     ("LLTM_GATES_BACKWARD", Word::Launch(Direction::Backward, Scope::Gates), 2),
     ("LLTM_SEQUENCE_FORWARD", Word::Launch(Direction::Forward, Scope::Sequence), 2),
     ("LLTM_SEQUENCE_BACKWARD", Word::Launch(Direction::Backward, Scope::Sequence), 2),
+    ("LLTM_CONSTANT", Word::Constant, 3),
 ];
-const NEEDS_VERSION_2: &str = "it needs LLTM_CONTRACT(2) before it";
+
+fn needs_version(version: i64) -> String {
+    format!("it needs LLTM_CONTRACT({version}) before it")
+}
 
 #[derive(Clone, Copy)]
 enum Word {
     Contract,
     Parameter,
     Requirement,
+    Constant,
     Size,
     Launch(Direction, Scope),
 }
 
 #[derive(Debug, Clone)]
-pub struct Constant {
+pub struct DeclaredParameter {
     pub name: String,
     /// The default comes first.
     pub values: Vec<i64>,
@@ -40,13 +45,23 @@ pub struct Constant {
     pub place: Range<usize>,
 }
 
+/// A name for a value, which is worked out for each launch.
+#[derive(Debug, Clone)]
+pub struct Definition {
+    name: String,
+    /// Over [`VARIABLES`] and the earlier definitions.
+    pub value: Expression,
+    /// Whether it is known when the file is compiled.
+    is_fixed: bool,
+}
+
 #[derive(Debug, Clone, Default)]
 pub struct Declarations {
-    pub constants: Vec<Constant>,
+    pub parameters: Vec<DeclaredParameter>,
     pub conditions: Vec<(String, Expression)>,
     pub launches: Vec<Launch>,
-    /// Each name of an `LLTM_SIZE`, and its text with earlier names replaced.
-    sizes: Vec<(String, String)>,
+    /// Its parameters, constants and sizes, in order.
+    pub definitions: Vec<Definition>,
     version: Option<i64>,
 }
 
@@ -58,7 +73,7 @@ impl Declarations {
         for (offset, token) in tokens(&code) {
             let Some(&(_, word, since)) = WORDS.iter().find(|(name, ..)| *name == token) else { continue };
             let added = match since > declarations.version() {
-                true => Err(NEEDS_VERSION_2.into()),
+                true => Err(needs_version(since)),
                 false => arguments(&code, offset + token.len()).and_then(|found| declarations.add(word, &code, &found)),
             };
             added.map_err(|cause| format!("{}: {token}: {cause}", line_of(&code, offset)))?;
@@ -66,7 +81,7 @@ impl Declarations {
         Ok(declarations)
     }
 
-    fn version(&self) -> i64 {
+    pub fn version(&self) -> i64 {
         self.version.unwrap_or(1)
     }
 
@@ -97,17 +112,21 @@ impl Declarations {
     }
 
     pub fn defaults(&self) -> Vec<i64> {
-        self.constants.iter().map(|constant| constant.values[0]).collect()
+        self.parameters.iter().map(|parameter| parameter.values[0]).collect()
     }
 
     fn parameter_names(&self) -> Vec<&str> {
-        self.constants.iter().map(|constant| constant.name.as_str()).collect()
+        self.parameters.iter().map(|parameter| parameter.name.as_str()).collect()
     }
 
     fn variable_names(&self) -> Vec<&str> {
         let is_known = |place: usize| self.version() > 1 || place < VARIABLES_IN_VERSION_1;
         let variables = VARIABLES.into_iter().enumerate().map(|(place, name)| if is_known(place) { name } else { "" });
-        variables.chain(self.parameter_names()).collect()
+        variables.chain(self.definitions.iter().map(|definition| definition.name.as_str())).collect()
+    }
+
+    fn define(&mut self, name: &str, value: Expression, is_fixed: bool) {
+        self.definitions.push(Definition { name: name.into(), value, is_fixed });
     }
 
     fn add(&mut self, word: Word, code: &str, places: &[Range<usize>]) -> Result<(), String> {
@@ -120,20 +139,21 @@ impl Declarations {
                     return Err(format!("this lltm-bench knows version {CONTRACT_VERSION}, not {version}; upgrade it"));
                 }
             }
-            (Word::Parameter | Word::Size, [name, ..]) if self.version() > 1 && self.is_taken(name) => {
+            (Word::Parameter | Word::Constant | Word::Size, [name, ..])
+                if self.version() > 1 && self.variable_names().contains(name) =>
+            {
                 return Err(format!("the name `{name}` is taken"));
             }
             (Word::Parameter, [name, values @ ..]) if !values.is_empty() => {
-                let values = values.iter().map(number).collect::<Result<_, _>>()?;
-                self.constants.push(Constant { name: (*name).into(), values, place: places[1].clone() });
+                let values: Vec<i64> = values.iter().map(number).collect::<Result<_, _>>()?;
+                self.define(name, Expression::Number(values[0]), true);
+                self.parameters.push(DeclaredParameter { name: (*name).into(), values, place: places[1].clone() });
             }
             (Word::Requirement, [condition]) => {
                 self.conditions.push(((*condition).into(), Expression::parse(condition, &self.parameter_names())?))
             }
-            (Word::Size, [name, text]) => {
-                self.expression(text)?;
-                self.sizes.push(((*name).into(), format!("({})", self.expanded(text))));
-            }
+            (Word::Constant, [name, text]) => self.define(name, self.fixed_expression(text)?, true),
+            (Word::Size, [name, text]) => self.define(name, self.expression(text)?, false),
             (Word::Launch(direction, scope), [kernel, parts @ ..]) => {
                 self.launches.push(self.launch(kernel, direction, scope, parts)?)
             }
@@ -142,18 +162,14 @@ impl Declarations {
         Ok(())
     }
 
-    fn is_taken(&self, name: &str) -> bool {
-        self.variable_names().contains(&name) || self.sizes.iter().any(|(size, _)| size == name)
-    }
-
-    fn expanded(&self, text: &str) -> String {
-        let size = |token: &str| self.sizes.iter().find(|(name, _)| name == token).map(|(_, text)| text.as_str());
-        // One more than is allowed is enough to be refused.
-        tokens(text).take(MOST_TOKENS + 1).map(|(_, token)| size(token).unwrap_or(token)).collect::<Vec<_>>().join(" ")
-    }
-
     fn expression(&self, text: &str) -> Result<Expression, String> {
-        Expression::parse(&self.expanded(text), &self.variable_names())
+        Expression::parse(text, &self.variable_names())
+    }
+
+    /// Over parameters and constants alone.
+    fn fixed_expression(&self, text: &str) -> Result<Expression, String> {
+        let fixed = self.definitions.iter().map(|own| if own.is_fixed { own.name.as_str() } else { "" });
+        Expression::parse(text, &VARIABLES.map(|_| "").into_iter().chain(fixed).collect::<Vec<_>>())
     }
 
     fn launch(&self, kernel: &str, direction: Direction, scope: Scope, parts: &[&str]) -> Result<Launch, String> {
@@ -161,22 +177,23 @@ impl Declarations {
         let [block, grid, options @ ..] = parts else { return Err(WRONG_COUNT.into()) };
         if let Some(newer) = types.iter().chain(options).find(|part| self.version() == 1 && !part.starts_with("shared"))
         {
-            return Err(format!("`{newer}` is not in version 1: {NEEDS_VERSION_2}"));
+            return Err(format!("`{newer}` is not in version 1: {}", needs_version(2)));
         }
         let dtype = |name| Dtype::named(name).ok_or_else(|| format!("`{name}` is not one of f32, f64, f16 and bf16"));
         let names = types.first().map_or(Ok(vec!["f32", "f64"]), |types| items("types", types, Dtype::ALL.len()))?;
-        let in_parameters = |text| Expression::parse(text, &self.parameter_names());
+        let fixed = |text| self.fixed_expression(text);
         let mut launch = Launch {
             kernel: kernel.into(),
             direction,
             scope,
             dtypes: names.into_iter().map(dtype).collect::<Result<_, _>>()?,
             is_cooperative: false,
-            block: items("block", block, 3)?.into_iter().map(in_parameters).collect::<Result<_, _>>()?,
+            block: items("block", block, 3)?.into_iter().map(fixed).collect::<Result<_, _>>()?,
             grid: items("grid", grid, 3)?.into_iter().map(|text| self.expression(text)).collect::<Result<_, _>>()?,
             shared: None,
             workspace: None,
             condition: None,
+            cluster: None,
         };
         for option in options {
             let name = tokens(option).next().map_or("", |(_, name)| name);
@@ -184,19 +201,24 @@ impl Declarations {
                 "shared" => &mut launch.shared,
                 "workspace" => &mut launch.workspace,
                 "when" => &mut launch.condition,
+                "cluster" if self.version() < 3 => return Err(format!("`{option}`: {}", needs_version(3))),
+                "cluster" => &mut launch.cluster,
                 _ if *option == "cooperative" => {
                     launch.is_cooperative = true;
                     continue;
                 }
                 _ => {
                     return Err(format!(
-                        "expected shared(...), workspace(...), when(...) or cooperative, not `{option}`"
+                        "expected shared(...), workspace(...), when(...), cluster(...) or cooperative, not `{option}`"
                     ));
                 }
             };
             if place.replace(self.expression(items(name, option, 1)?[0])?).is_some() {
                 return Err(format!("{name}(...) is given twice"));
             }
+        }
+        if launch.is_cooperative && launch.cluster.is_some() {
+            return Err("a launch may have cluster(...) or cooperative, but not both".into());
         }
         Ok(launch)
     }

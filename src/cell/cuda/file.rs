@@ -9,6 +9,7 @@ use super::{
     Source,
     addresses::Addresses,
     contract::LltmScratch,
+    declarations::Definition,
     geometry::{Direction, Launch, Scope, Variables},
 };
 use crate::{
@@ -41,8 +42,10 @@ pub struct KernelFile {
     /// What the emulator runs, unless the build has compiled the file.
     pub ptx: Option<String>,
     pub fingerprint: Option<String>,
-    limits: Limits,
-    parameters: Vec<i64>,
+    pub limits: Limits,
+    /// Of the contract.
+    pub version: i64,
+    definitions: Vec<Definition>,
     kernels: Vec<Kernel>,
 }
 
@@ -75,7 +78,8 @@ impl KernelFile {
             ptx: image.ptx,
             fingerprint: image.fingerprint,
             limits: Limits::of(target)?,
-            parameters: source.declarations.defaults(),
+            version: source.declarations.version(),
+            definitions: source.declarations.definitions.clone(),
             kernels: each.map(kernel).collect::<Result<_>>()?,
         })
     }
@@ -87,7 +91,7 @@ impl KernelFile {
         dtype: Dtype,
         wanted: PerInput<bool>,
     ) -> Result<Launches<'_>> {
-        let variables = Variables::new(shape, dtype, wanted, self.limits, &self.parameters);
+        let variables = Variables::new(shape, dtype, wanted, self.limits, &self.definitions);
         let mut kernels = Vec::new();
         for kernel in
             self.kernels.iter().filter(|one| one.dtype == dtype && (one.launch.scope, one.launch.direction) == role)
@@ -175,7 +179,7 @@ impl Launches<'_> {
                 if launch.is_cooperative {
                     function.clear(scratch.pointers.arrivals.cast(), size_of::<u32>())?;
                 }
-                function.try_launch(config, launch.is_cooperative, &arguments)?
+                function.try_launch(config, launch.cooperation(&self.variables)?, &arguments)?
             };
             if launched.is_err() {
                 return Ok(launched);

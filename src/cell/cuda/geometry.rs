@@ -1,10 +1,11 @@
 //! Turns a declared launch into sizes for one shape, within what a GPU accepts.
 
+use super::declarations::Definition;
 use crate::expression::Expression;
 use crate::{
     Error, Result,
     cell::{Dtype, PerInput, Shape},
-    gpu::{LaunchConfig, Limits},
+    gpu::{Cooperation, LaunchConfig, Limits},
     torch,
 };
 
@@ -28,6 +29,8 @@ pub const VARIABLES_IN_VERSION_1: usize = 8;
 
 /// An H100's. A card with less refuses the launch itself.
 const MOST_SHARED_BYTES: i64 = 227 << 10;
+/// More need a permission that only some cards give.
+const MOST_CLUSTER_BLOCKS: i64 = 8;
 const MOST_WORKSPACE_BYTES: i64 = 1 << 40;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -52,30 +55,32 @@ pub struct Launch {
     pub scope: Scope,
     pub dtypes: Vec<Dtype>,
     pub is_cooperative: bool,
-    /// Over the parameters.
+    /// These are all over [`Variables`].
     pub(super) block: Vec<Expression>,
-    /// The rest are over [`VARIABLES`] and then the parameters.
     pub(super) grid: Vec<Expression>,
     pub(super) shared: Option<Expression>,
     pub(super) workspace: Option<Expression>,
     pub(super) condition: Option<Expression>,
+    pub(super) cluster: Option<Expression>,
 }
 
 /// What a launch's sizes depend on.
 pub struct Variables {
     dtype: Dtype,
-    /// Of [`VARIABLES`], and then of the parameters.
-    values: Vec<i64>,
+    /// Of [`VARIABLES`], and then of the file's definitions. One that overflows is None, and may go unused.
+    values: Vec<Option<i64>>,
 }
 
 impl Variables {
-    pub fn new(shape: Shape, dtype: Dtype, wanted: PerInput<bool>, limits: Limits, parameters: &[i64]) -> Self {
+    pub fn new(shape: Shape, dtype: Dtype, wanted: PerInput<bool>, limits: Limits, definitions: &[Definition]) -> Self {
         let sizes = [shape.batch, shape.features, shape.state, dtype.bytes()].map(|size| size as i64);
         let wants = [wanted.input, wanted.weights, wanted.bias, wanted.old_h].map(i64::from);
         let device = [limits.architecture, limits.multiprocessors, limits.shared_bytes].map(i64::from);
         let steps = [shape.step_count() as i64];
         let tf32 = [torch::tf32_is_chosen().into()];
-        Self { dtype, values: [&sizes[..], &wants, &steps, &device, &tf32, parameters].concat() }
+        let mut values: Vec<_> = [&sizes[..], &wants, &steps, &device, &tf32].concat().into_iter().map(Some).collect();
+        definitions.iter().for_each(|definition| values.push(definition.value.evaluate(&values)));
+        Self { dtype, values }
     }
 }
 
@@ -103,7 +108,7 @@ impl Launch {
     }
 
     pub fn block(&self, variables: &Variables) -> Result<(u32, u32, u32)> {
-        let block = self.sizes("block", &self.block, &variables.values[VARIABLES.len()..], 1, [1024, 1024, 64])?;
+        let block = self.sizes("block", &self.block, &variables.values, 1, [1024, 1024, 64])?;
         let threads = block.iter().product::<i64>();
         if threads > 1024 {
             return Err(self.refusal(format!("its block has {threads} threads, and the limit is 1024")));
@@ -118,6 +123,25 @@ impl Launch {
         Ok(LaunchConfig { grid_dim: grid.map(|size| size as u32).into(), block_dim, shared_mem_bytes })
     }
 
+    /// Whether a block may wait for another.
+    pub fn has_waiting_blocks(&self) -> bool {
+        self.is_cooperative || self.cluster.is_some()
+    }
+
+    pub fn cooperation(&self, variables: &Variables) -> Result<Cooperation> {
+        if self.cluster.is_none() {
+            return Ok(if self.is_cooperative { Cooperation::Grid } else { Cooperation::None });
+        }
+        let [blocks, ..] =
+            self.sizes("cluster", self.cluster.as_slice(), &variables.values, 1, [MOST_CLUSTER_BLOCKS; 3])?;
+        match self.config(variables)?.grid_dim.0 {
+            across if across % blocks as u32 == 0 => Ok(Cooperation::Cluster(blocks as u32)),
+            across => {
+                Err(self.refusal(format!("its grid x is {across}, which is not a multiple of its cluster, {blocks}")))
+            }
+        }
+    }
+
     pub fn workspace_bytes(&self, variables: &Variables) -> Result<usize> {
         self.bytes("workspace", &self.workspace, variables, MOST_WORKSPACE_BYTES)
     }
@@ -127,7 +151,14 @@ impl Launch {
         Ok(if given.is_some() { bytes as usize } else { 0 })
     }
 
-    fn sizes(&self, what: &str, given: &[Expression], values: &[i64], least: i64, most: [i64; 3]) -> Result<[i64; 3]> {
+    fn sizes(
+        &self,
+        what: &str,
+        given: &[Expression],
+        values: &[Option<i64>],
+        least: i64,
+        most: [i64; 3],
+    ) -> Result<[i64; 3]> {
         let mut sizes = [1; 3];
         for (axis, expression) in given.iter().enumerate() {
             let name = || if given.len() == 1 { what.into() } else { format!("{what} {}", ["x", "y", "z"][axis]) };

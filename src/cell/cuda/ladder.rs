@@ -6,8 +6,18 @@ macro_rules! texts {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../kernels/", $name)))),*] };
 }
 
-const HEADERS: [(&str, &str); 7] =
-    texts!["gates.cuh", "gates-only.cuh", "pack.cuh", "mma.cuh", "recurrent.cuh", "in-block.cuh", "across-blocks.cuh"];
+const HEADERS: [(&str, &str); 10] = texts![
+    "gates.cuh",
+    "gates-only.cuh",
+    "pack.cuh",
+    "mma.cuh",
+    "recurrent.cuh",
+    "in-block.cuh",
+    "warp-tiles.cuh",
+    "block-share.cuh",
+    "row-groups.cuh",
+    "across-blocks.cuh"
+];
 
 /// The text of one of the files that the build has compiled.
 pub fn built_in_text(name: &str) -> Option<&'static str> {

@@ -1,6 +1,8 @@
 //! Fills the contract's structs with a pass's tensors, and launches.
 #![allow(unsafe_code)]
 
+use tch::Tensor;
+
 use super::{
     addresses::Addresses,
     contract::{LltmBackward, LltmForward, LltmSequenceBackward, LltmSequenceForward},
@@ -12,7 +14,7 @@ use crate::{
     cell::{
         Call, PerInput, Shape, misfit,
         slab::Slab,
-        stepwise::{Step, StepBackward, StepForward},
+        stepwise::{self, Step, StepBackward, StepForward},
     },
 };
 
@@ -30,9 +32,18 @@ impl StepLauncher<'_> {
         }
         Ok(Addresses::new(shape, call.problem.dtype, self.file.target.device()))
     }
+
+    /// The gates' kernels get none in a sequence, where no dense copy of the recurrent part is made for them.
+    fn weights<'a>(&self, weights: Slab<'a>, input: Option<Slab>) -> Option<Slab<'a>> {
+        (self.scope == Scope::Step || input.is_some()).then_some(weights)
+    }
 }
 
 impl Step for StepLauncher<'_> {
+    fn joins(&self) -> bool {
+        self.scope == Scope::Gates && self.file.version >= 3
+    }
+
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
         let mut tensors = self.addresses(call, step.shape, step.input)?;
         let Shape { batch, features, state, .. } = step.shape;
@@ -41,7 +52,11 @@ impl Step for StepLauncher<'_> {
         let (new_cell, wide_new_cell) = tensors.by_width(step.new_cell)?;
         let arguments = LltmForward {
             input: tensors.input("input", step.input, batch * features)?,
-            weights: tensors.input("weights", step.weights, 3 * state * step.shape.depth())?,
+            weights: tensors.input(
+                "weights",
+                self.weights(step.weights, step.input),
+                3 * state * step.shape.depth(),
+            )?,
             bias: tensors.input("bias", step.bias, bias_rows * 3 * state)?,
             old_h: tensors.input("old_h", step.old_h, batch * state)?,
             old_cell: tensors.input("old_cell", old_cell, batch * state)?,
@@ -71,7 +86,7 @@ impl Step for StepLauncher<'_> {
         let (d_old_cell, wide_d_old_cell) = tensors.by_width(gradients.old_cell)?;
         let arguments = LltmBackward {
             input: tensors.input("input", step.input, batch * features)?,
-            weights: tensors.input("weights", step.weights, weight_count)?,
+            weights: tensors.input("weights", self.weights(step.weights, step.input), weight_count)?,
             old_h: tensors.input("old_h", step.old_h, batch * state)?,
             saved: tensors.wide_input("saved", Some(step.saved), batch * 4 * state)?,
             grad_h: tensors.gradient("grad_h", step.grad_h)?,
@@ -88,13 +103,23 @@ impl Step for StepLauncher<'_> {
             state: state as i32,
             wide_grad_cell: tensors.wide_input("wide_grad_cell", wide_grad_cell, batch * state)?,
             wide_d_old_cell: tensors.wide_output("wide_d_old_cell", wide_d_old_cell, batch * state)?,
+            joined: tensors.output("joined", step.joined, batch * step.shape.depth())?,
             ..LltmBackward::default()
         };
-        let wanted = gradients.map(|gradient| gradient.is_some());
+        let mut wanted = gradients.map(|gradient| gradient.is_some());
+        wanted.weights |= step.joined.is_some();
         let launches = self.file.launches((self.scope, Direction::Backward), step.shape, tensors.dtype, wanted)?;
         // SAFETY: backward kernels take this struct, and its addresses come from `tensors`.
         unsafe { launches.run_all(call, &tensors, |scratch| LltmBackward { scratch, ..arguments }) }
     }
+}
+
+/// What `LltmPacking` points to, on the device.
+fn packing_counts(call: &Call) -> Result<Option<Tensor>> {
+    let timeline = call.timeline();
+    let starts = (0..=timeline.steps).map(|time| timeline.first_row(time));
+    let counts = starts.chain((0..timeline.batch).map(|row| timeline.length(row)));
+    timeline.is_packed().then(|| stepwise::upload(call, counts)).transpose()
 }
 
 /// These return whether a kernel has run all the steps.
@@ -102,19 +127,22 @@ impl KernelFile {
     pub(super) fn forward_sequence(&self, call: &Call, whole: StepForward) -> Result<bool> {
         let shape @ Shape { batch, features, state, .. } = whole.shape;
         let dtype = call.problem.dtype;
+        let rows = call.timeline().rows();
+        let counts = packing_counts(call)?;
         let mut tensors = Addresses::new(shape, dtype, self.target.device());
         let arguments = LltmSequenceForward {
-            projected: tensors.input("projected", whole.bias, shape.rows() * 3 * state)?,
+            projected: tensors.input("projected", whole.bias, rows * 3 * state)?,
             weights: tensors.input("weights", whole.weights, 3 * state * shape.depth())?,
             old_h: tensors.input("old_h", whole.old_h, batch * state)?,
             old_cell: tensors.input("old_cell", whole.old_cell, batch * state)?,
-            new_h: tensors.output("new_h", whole.new_h, shape.rows() * state)?,
+            new_h: tensors.output("new_h", whole.new_h, rows * state)?,
             new_cell: tensors.output("new_cell", whole.new_cell, batch * state)?,
-            saved: tensors.wide_output("saved", whole.saved, shape.rows() * 4 * state)?,
+            saved: tensors.wide_output("saved", whole.saved, rows * 4 * state)?,
             steps: shape.step_count() as i32,
             batch: batch as i32,
             features: features as i32,
             state: state as i32,
+            packing: tensors.packing(counts.as_ref())?,
             ..LltmSequenceForward::default()
         };
         let launches = self.launches((Scope::Sequence, Direction::Forward), shape, dtype, PerInput::all(false))?;
@@ -125,21 +153,24 @@ impl KernelFile {
     pub(super) fn backward_sequence(&self, call: &Call, whole: StepBackward) -> Result<bool> {
         let shape @ Shape { batch, features, state, .. } = whole.shape;
         let dtype = call.problem.dtype;
+        let rows = call.timeline().rows();
+        let counts = packing_counts(call)?;
         let mut tensors = Addresses::new(shape, dtype, self.target.device());
-        let (grad_h, step_stride) = tensors.strided("grad_h", whole.grad_h, Some(shape.step_count()))?;
+        let (grad_h, step_stride) = tensors.strided("grad_h", whole.grad_h, &call.per_step(state))?;
         let arguments = LltmSequenceBackward {
             weights: tensors.input("weights", whole.weights, 3 * state * shape.depth())?,
-            saved: tensors.wide_input("saved", Some(whole.saved), shape.rows() * 4 * state)?,
+            saved: tensors.wide_input("saved", Some(whole.saved), rows * 4 * state)?,
             grad_h,
             step_stride,
             grad_cell: tensors.gradient("grad_cell", whole.grad_cell)?,
-            d_gates: tensors.output("d_gates", whole.d_gates, shape.rows() * 3 * state)?,
+            d_gates: tensors.output("d_gates", whole.d_gates, rows * 3 * state)?,
             d_old_h: tensors.output("d_old_h", whole.gradients.old_h, batch * state)?,
             d_old_cell: tensors.output("d_old_cell", whole.gradients.old_cell, batch * state)?,
             steps: shape.step_count() as i32,
             batch: batch as i32,
             features: features as i32,
             state: state as i32,
+            packing: tensors.packing(counts.as_ref())?,
             ..LltmSequenceBackward::default()
         };
         let wanted = whole.gradients.map(|gradient| gradient.is_some());

@@ -8,6 +8,7 @@ mod huge;
 mod image;
 mod ladder;
 mod launcher;
+mod plan;
 mod resources;
 mod source;
 
@@ -35,12 +36,6 @@ use crate::{
 
 /// The architectures in the embedded fatbin, separated by spaces; none if the build had no nvcc.
 pub const ARCHITECTURES: &str = env!("LLTM_ARCHITECTURES");
-
-/// Multiply-adds in a step, up to which it is bound by latency and one launch beats cuBLAS's three.
-/// An estimate from the bytes that the fused kernels read; `tune cuda` measures it on a real card.
-const MOST_FUSED_PRODUCTS: usize = 1 << 24;
-/// A thread of the fused backward sums over the whole batch alone.
-const MOST_FUSED_BATCH: usize = 256;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Plan {
@@ -113,14 +108,17 @@ impl Kernels {
         Ok(None)
     }
 
-    fn choose(&self, plan: Plan, direction: Direction, Problem { shape, dtype, .. }: Problem) -> Result<Choice<'_>> {
+    fn choose(&self, plan: Plan, direction: Direction, call: &Call) -> Result<Choice<'_>> {
+        let Problem { shape, dtype, .. } = call.problem;
         gpu::announce_work(shape.products());
-        let is_large = plan == Plan::Auto && self.is_built_in && has_large_steps(shape);
+        let is_large = plan == Plan::Auto
+            && self.is_built_in
+            && plan::is_library_faster(shape, dtype, direction, self.files[0].limits);
         let scopes = if plan == Plan::Library || is_large { &[Scope::Gates][..] } else { &[Scope::Step, Scope::Gates] };
         let step = if shape.steps.is_some() { shape.of_recurrence() } else { shape };
         for &scope in scopes {
             let Some(file) = self.first_with((scope, direction), step, dtype)? else { continue };
-            let is_whole = shape.steps.is_some() && plan == Plan::Auto;
+            let is_whole = shape.steps.is_some() && plan == Plan::Auto && (self.is_built_in || call.packing.is_none());
             let whole = if is_whole { self.first_with((Scope::Sequence, direction), shape, dtype)? } else { None };
             return Ok(Choice { whole, steps: StepLauncher { file, scope } });
         }
@@ -143,6 +141,14 @@ struct Choice<'a> {
 }
 
 impl Step for Choice<'_> {
+    fn joins(&self) -> bool {
+        self.steps.joins()
+    }
+
+    fn reads_weights_by_stride(&self) -> bool {
+        self.steps.scope == Scope::Gates
+    }
+
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
         match self.steps.scope {
             Scope::Gates => WithLibrary(&self.steps).forward(call, step),
@@ -166,20 +172,13 @@ impl Step for Choice<'_> {
     }
 }
 
-/// Whether the library plan is the faster one.
-fn has_large_steps(shape: Shape) -> bool {
-    // A sequence projects its input beforehand and sums the weights' gradient afterwards, so its steps do neither.
-    let (depth, sums_batch) = if shape.steps.is_some() { (shape.state, false) } else { (shape.depth(), true) };
-    (sums_batch && shape.batch > MOST_FUSED_BATCH) || shape.batch * 3 * shape.state * depth > MOST_FUSED_PRODUCTS
-}
-
 impl Fused for Kernels {
     fn forward(&self, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
-        stepwise::forward(&self.choose(self.forward_plan, Direction::Forward, call.problem)?, call, inputs, save)
+        stepwise::forward(&self.choose(self.forward_plan, Direction::Forward, call)?, call, inputs, save)
     }
 
     fn backward(&self, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
-        stepwise::backward(&self.choose(self.backward_plan, Direction::Backward, call.problem)?, call, pass)
+        stepwise::backward(&self.choose(self.backward_plan, Direction::Backward, call)?, call, pass)
     }
 
     fn has_backward(&self) -> bool {
@@ -199,20 +198,5 @@ impl Fused for Kernels {
             }
         }
         Ok(has_run)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::{Shape, has_large_steps};
-
-    #[test]
-    fn the_plan_of_a_sequence_follows_the_size_of_one_step() {
-        let [single, sequence] = [None, Some(128)].map(|steps| {
-            let shapes = [(16, 32, 128), (256, 1024, 1024), (16, 1 << 16, 128), (300, 2, 2)];
-            shapes.map(|(batch, features, state)| has_large_steps(Shape::new(batch, features, state).over(steps)))
-        });
-        assert_eq!(single, [false, true, true, true]);
-        assert_eq!(sequence, [false, true, false, false]);
     }
 }

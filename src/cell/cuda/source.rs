@@ -80,17 +80,21 @@ impl Source {
     }
 
     pub fn parameters(&self) -> Vec<Parameter> {
-        self.declarations.constants.iter().map(|constant| Parameter::new(&constant.name, &constant.values)).collect()
+        self.declarations
+            .parameters
+            .iter()
+            .map(|parameter| Parameter::new(&parameter.name, &parameter.values))
+            .collect()
     }
 
     /// The file with the settings that it has parameters for as their defaults, if its conditions then hold.
     pub fn with(&self, settings: &Settings) -> Result<Self> {
         let mut source = self.clone();
-        for constant in self.declarations.constants.iter().rev() {
-            let value = settings.number(&constant.name, i32::MIN.into()..=i32::MAX.into())?;
-            if let Some(value) = value.filter(|&value| value != constant.values[0]) {
-                let lines = "\n".repeat(self.text[constant.place.clone()].matches('\n').count());
-                source.text.replace_range(constant.place.clone(), &format!(" {value}{lines}"));
+        for parameter in self.declarations.parameters.iter().rev() {
+            let value = settings.number(&parameter.name, i32::MIN.into()..=i32::MAX.into())?;
+            if let Some(value) = value.filter(|&value| value != parameter.values[0]) {
+                let lines = "\n".repeat(self.text[parameter.place.clone()].matches('\n').count());
+                source.text.replace_range(parameter.place.clone(), &format!(" {value}{lines}"));
                 source.fatbin = None;
             }
         }
@@ -112,7 +116,7 @@ impl Source {
     }
 
     pub(super) fn variables(&self, shape: Shape, dtype: Dtype, limits: Limits) -> Variables {
-        Variables::new(shape, dtype, PerInput::all(true), limits, &self.declarations.defaults())
+        Variables::new(shape, dtype, PerInput::all(true), limits, &self.declarations.definitions)
     }
 
     /// Fails if a launch that a step needs has sizes that no GPU takes.

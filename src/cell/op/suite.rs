@@ -32,12 +32,13 @@ const MEDIUM_SHAPES: [Shape; 4] =
 const LARGE_SHAPES: [Shape; 4] =
     [Shape::new(2, 3, 1025), Shape::new(70_000, 1, 2), Shape::new(2, 4100, 4), Shape::new(3, 4099, 2)];
 /// For kernels that run a whole sequence: states that need a larger block, and more than a block; aligned and not; and
-/// more rows than a GPU has blocks.
-const SEQUENCE_SHAPES: [Shape; 4] = [
+/// more rows than a GPU has blocks, with a state that fits a block and with one that does not.
+const SEQUENCE_SHAPES: [Shape; 5] = [
     Shape::new(3, 8, 72).over(Some(3)),
     Shape::new(9, 3, 131).over(Some(2)),
     Shape::new(2, 8, 136).over(Some(3)),
     Shape::new(530, 1, 2).over(Some(2)),
+    Shape::new(181, 1, 130).over(Some(2)),
 ];
 /// Each row tensor of the first, and the weights of the second, have nearly 2³² elements, so that a signed index is
 /// negative throughout most of their second half. Only addresses are checked.

@@ -63,3 +63,18 @@ pub fn dense(tensor: &Tensor) -> Result<Tensor> {
     }
     Ok(tensor.f_contiguous()?)
 }
+
+pub fn select_rows(matrix: &Tensor, rows: &Tensor) -> Result<Tensor> {
+    let selected = matrix.f_index_select(0, rows)?;
+    note("index_select", &[&selected, &selected], 0).map(|()| selected)
+}
+
+/// Zeros, if there are no values.
+pub fn fill(target: &Tensor, values: Option<&Tensor>) -> Result<()> {
+    let mut target = target.shallow_clone();
+    note(if values.is_some() { "copy_" } else { "zero_" }, &[&target], 0)?;
+    match values {
+        Some(values) => Ok(target.f_copy_(values)?),
+        None => Ok(target.f_zero_().map(drop)?),
+    }
+}

@@ -1,8 +1,10 @@
 //! Runs steps and sequences with kernels that do the recurrence, leaving a sequence's large products to libtorch.
 
 mod library;
-mod padded;
+mod products;
+mod sequence;
 
+pub use products::WithLibrary;
 use tch::Tensor;
 
 use super::{Backward, Call, Forward, PerInput, Shape, slab::Slab};
@@ -47,11 +49,25 @@ pub struct StepBackward<'a> {
     pub grad_cell: Option<Slab<'a>>,
     pub d_gates: Slab<'a>,
     pub gradients: PerInput<Option<Slab<'a>>>,
+    /// For a copy of `[old_h, input]`. Only a [`Step`] that joins gets it.
+    pub joined: Option<Slab<'a>>,
+    /// `[d_old_h, d_input]`, in place of the two in `gradients`.
+    pub d_joined: Option<Slab<'a>>,
 }
 
 pub trait Step {
     fn forward(&self, call: &Call, step: StepForward) -> Result<()>;
     fn backward(&self, call: &Call, step: StepBackward) -> Result<()>;
+
+    /// Whether its pointwise backward also fills `joined` and `d_bias`, which saves a launch for each.
+    fn joins(&self) -> bool {
+        false
+    }
+
+    /// Whether a sequence's steps can do without a dense copy of the recurrent weights.
+    fn reads_weights_by_stride(&self) -> bool {
+        false
+    }
 
     /// Returns whether it has run all the steps. Otherwise it has run none.
     fn forward_sequence(&self, _: &Call, _whole: StepForward) -> Result<bool> {
@@ -65,60 +81,25 @@ pub trait Step {
 }
 
 pub fn forward(kernels: &dyn Step, call: &Call, inputs: PerInput<&Tensor>, save: bool) -> Result<Forward> {
-    let shape = call.problem.shape;
-    let project = |input: &Tensor| -> Result<Tensor> {
-        library::biased_product(inputs.bias, input, &split_weights(inputs.weights, shape)?.1.f_tr()?)
-    };
-    if call.packing.is_some() {
-        return padded::forward(kernels, call, inputs, &project(inputs.input)?, save);
-    }
     let outputs = call.empty_outputs(save)?;
-    let whole = StepForward::whole(shape, inputs, &outputs);
-    match shape.steps {
+    let whole = StepForward::whole(call.problem.shape, inputs, &outputs);
+    match whole.shape.steps {
         None => kernels.forward(call, whole)?,
-        Some(steps) => {
-            let sizes = [steps, shape.batch, 3 * shape.state].map(|size| size as i64);
-            recur_forward(kernels, call, whole, &project(&flatten(inputs.input)?)?.f_view(sizes)?)?;
-        }
+        Some(_) => sequence::forward(kernels, call, whole, inputs.input)?,
     }
     Ok(outputs)
 }
 
-/// `projected` is the input's part of the gates, with the bias, as `[T, B, 3S]`.
-fn recur_forward(kernels: &dyn Step, call: &Call, whole: StepForward, projected: &Tensor) -> Result<()> {
-    let whole = StepForward { input: None, bias: projected.into(), ..whole };
-    if kernels.forward_sequence(call, whole)? {
-        return Ok(());
-    }
-    let shape = whole.shape;
-    let steps = whole.shape.step_count();
-    let recurrent = library::dense(&split_weights(&whole.weights.tensor()?, shape)?.0)?;
-    // A step reads what the one before it wrote, so even and odd steps write to different buffers.
-    let buffer = || call.empty_wide("new_cell", &[shape.batch, shape.state]);
-    let cells = [buffer()?, buffer()?];
-    let mut old_h = whole.old_h;
-    let mut old_cell = whole.old_cell;
-    for time in 0..steps {
-        let step = StepForward {
-            shape: shape.of_recurrence(),
-            input: None,
-            weights: (&recurrent).into(),
-            bias: whole.bias.at(time),
-            old_h,
-            old_cell,
-            new_h: whole.new_h.at(time),
-            new_cell: if time + 1 == steps { whole.new_cell } else { (&cells[time % 2]).into() },
-            saved: whole.saved.map(|saved| saved.at(time)),
-        };
-        kernels.forward(call, step)?;
-        (old_h, old_cell) = (step.new_h, step.new_cell);
-    }
-    Ok(())
-}
-
 pub fn backward(kernels: &dyn Step, call: &Call, pass: Backward) -> Result<PerInput<Option<Tensor>>> {
     let shape = call.problem.shape;
-    let gradients = call.empty_gradients(pass.wanted)?;
+    let mut wanted = pass.wanted;
+    let is_joined =
+        kernels.joins() && shape.steps.is_none() && wanted.old_h && wanted.input && !call.needs_dense_gradients;
+    let d_joined = is_joined.then(|| call.empty("d_joined", &[shape.batch, shape.depth()])).transpose()?;
+    if is_joined {
+        (wanted.old_h, wanted.input) = (false, false);
+    }
+    let mut gradients = call.empty_gradients(wanted)?;
     let d_gates = call.empty("d_gates", &call.per_step(3 * shape.state))?;
     let whole = StepBackward {
         shape,
@@ -131,122 +112,28 @@ pub fn backward(kernels: &dyn Step, call: &Call, pass: Backward) -> Result<PerIn
         grad_cell: pass.grad_cell.map(Slab::from),
         d_gates: (&d_gates).into(),
         gradients: gradients.each_ref().map(|gradient| gradient.as_ref().map(Slab::from)),
+        joined: None,
+        d_joined: d_joined.as_ref().map(Slab::from),
     };
-    if call.packing.is_some() {
-        padded::backward(kernels, call, whole, pass.new_h)?;
-    } else if shape.steps.is_some() {
-        recur_backward(kernels, call, whole)?;
-        sequence_products(whole, pass.new_h)?;
-    } else {
-        kernels.backward(call, whole)?;
+    match shape.steps {
+        None => kernels.backward(call, whole)?,
+        Some(_) => sequence::backward(kernels, call, whole, pass.new_h)?,
+    }
+    if let Some(d_joined) = d_joined {
+        let (d_old_h, d_input) = split_columns(&d_joined, shape)?;
+        (gradients.old_h, gradients.input) = (Some(d_old_h), Some(d_input));
     }
     Ok(gradients)
 }
 
-/// Fills `d_gates`, `d_old_h` and `d_old_cell`.
-fn recur_backward(kernels: &dyn Step, call: &Call, whole: StepBackward) -> Result<()> {
-    if kernels.backward_sequence(call, whole)? {
-        return Ok(());
-    }
-    let shape = whole.shape;
-    let recurrent = library::dense(&split_weights(&whole.weights.tensor()?, shape)?.0)?;
-    let sizes = [shape.batch, shape.state];
-    let buffers = || Ok::<_, crate::Error>((call.empty("d_old_h", &sizes)?, call.empty_wide("d_old_cell", &sizes)?));
-    let buffers = [buffers()?, buffers()?];
-    let mut grad_h_later = None;
-    let mut grad_cell = whole.grad_cell;
-    for time in (0..shape.step_count()).rev() {
-        let (d_old_h, d_old_cell) = match &buffers[time % 2] {
-            _ if time == 0 => (whole.gradients.old_h, whole.gradients.old_cell),
-            (d_h, d_cell) => (Some(d_h.into()), Some(d_cell.into())),
-        };
-        let step = StepBackward {
-            shape: shape.of_recurrence(),
-            input: None,
-            weights: (&recurrent).into(),
-            // It is read for `d_weights` alone, which no step is asked for.
-            old_h: whole.old_h,
-            saved: whole.saved.at(time),
-            grad_h: whole.grad_h.map(|grad_h| grad_h.at(time)),
-            grad_h_later,
-            grad_cell,
-            d_gates: whole.d_gates.at(time),
-            gradients: PerInput { old_h: d_old_h, old_cell: d_old_cell, ..PerInput::default() },
-        };
-        kernels.backward(call, step)?;
-        (grad_h_later, grad_cell) = (d_old_h, d_old_cell);
-    }
-    Ok(())
+/// As Int64, on the call's device.
+pub fn upload(call: &Call, numbers: impl Iterator<Item = usize>) -> Result<Tensor> {
+    let numbers: Vec<i64> = numbers.map(|number| number as i64).collect();
+    Ok(Tensor::f_from_slice(&numbers)?.f_to_device(call.problem.device)?)
 }
 
-/// `d_input`, `d_weights` and `d_bias`, each over all steps at once.
-fn sequence_products(whole: StepBackward, new_h: Option<&Tensor>) -> Result<()> {
-    let earlier_h = match new_h.filter(|_| whole.gradients.weights.is_some()) {
-        Some(new_h) => library::join(&whole.old_h.tensor()?, &flatten(&new_h.f_slice(0, 0, -1, 1)?)?, 0)?,
-        None => whole.old_h.tensor()?,
-    };
-    let flat = |slab: Slab| flatten(&slab.tensor()?);
-    let input = whole.input.map(flat).transpose()?;
-    let d_input = whole.gradients.input.map(flat).transpose()?;
-    products(StepBackward {
-        input: input.as_ref().map(Slab::from),
-        old_h: (&earlier_h).into(),
-        d_gates: (&flat(whole.d_gates)?).into(),
-        gradients: PerInput { input: d_input.as_ref().map(Slab::from), old_h: None, old_cell: None, ..whole.gradients },
-        ..whole
-    })
-}
-
-/// Every wanted gradient that follows from `d_gates`, by libtorch.
-fn products(step: StepBackward) -> Result<()> {
-    let PerInput { input: d_input, weights: d_weights, bias: d_bias, old_h: d_old_h, .. } =
-        step.gradients.try_map(Slab::tensor_if_any)?;
-    let d_gates = step.d_gates.tensor()?;
-    let (recurrent, projection) = split_weights(&step.weights.tensor()?, step.shape)?;
-    for (gradient, weights) in [(d_old_h, recurrent), (d_input, projection)] {
-        gradient.map(|gradient| library::product(&gradient, &d_gates, &weights)).transpose()?;
-    }
-    if let Some(d_weights) = d_weights {
-        let transposed = d_gates.f_tr()?;
-        let (d_recurrent, d_projection) = split_weights(&d_weights, step.shape)?;
-        library::product(&d_recurrent, &transposed, &step.old_h.tensor()?)?;
-        Slab::tensor_if_any(step.input)?
-            .map(|input| library::product(&d_projection, &transposed, &input))
-            .transpose()?;
-    }
-    d_bias.map(|d_bias| library::sum_rows(&d_bias, &d_gates)).transpose()?;
-    Ok(())
-}
-
-/// Makes whole steps of pointwise kernels, which get each row's gates as its bias, by leaving the products to libtorch.
-pub struct WithLibrary<'a>(pub &'a dyn Step);
-
-impl Step for WithLibrary<'_> {
-    fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
-        let (recurrent, projection) = split_weights(&step.weights.tensor()?, step.shape)?;
-        // In a sequence, the bias is this step's projected input, which nothing else reads.
-        let gates = match step.input {
-            Some(input) => library::biased_product(&step.bias.tensor()?, &input.tensor()?, &projection.f_tr()?)?,
-            None => step.bias.tensor()?,
-        };
-        library::add_product(&gates, &step.old_h.tensor()?, &recurrent.f_tr()?)?;
-        self.0.forward(call, StepForward { input: None, bias: (&gates).into(), ..step })
-    }
-
-    fn backward(&self, call: &Call, step: StepBackward) -> Result<()> {
-        let gradients = PerInput { old_cell: step.gradients.old_cell, ..PerInput::default() };
-        self.0.backward(call, StepBackward { gradients, ..step })?;
-        products(step)
-    }
-}
-
-/// The columns that multiply `old_h`, and those that multiply `input`.
-fn split_weights(weights: &Tensor, shape: Shape) -> Result<(Tensor, Tensor)> {
+/// The columns that go with `old_h`, and those that go with `input`.
+fn split_columns(matrix: &Tensor, shape: Shape) -> Result<(Tensor, Tensor)> {
     let state = shape.state as i64;
-    Ok((weights.f_narrow(1, 0, state)?, weights.f_narrow(1, state, shape.features as i64)?))
-}
-
-/// `[T, B, N]` as `[T * B, N]`.
-fn flatten(tensor: &Tensor) -> Result<Tensor> {
-    Ok(tensor.f_flatten(0, 1)?)
+    Ok((matrix.f_narrow(1, 0, state)?, matrix.f_narrow(1, state, shape.features as i64)?))
 }

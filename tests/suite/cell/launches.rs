@@ -1,8 +1,8 @@
 //! What reaches the CUDA driver.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
-use lltm::unstable::gpu::emulator;
+use lltm::unstable::gpu::{emulator, virtual_gpu::Profile};
 
 use super::*;
 use crate::support::{bench, expect, program, skip};
@@ -36,6 +36,64 @@ fn a_pass_is_one_launch() {
     for plan in [FUSED, LIBRARY] {
         assert_eq!(launches(plan, shape.over(Some(6)), all), [6, 6]);
     }
+}
+
+fn estimated(arguments: &str) -> Profile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    expect(bench(&format!("profile --unchecked {arguments} --json")).arg(file.path()), 0, &[]);
+    serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap()
+}
+
+fn launches_by_name(profile: &Profile) -> BTreeMap<&str, u64> {
+    profile.kernels.iter().map(|kernel| (&*kernel.name, kernel.launches)).collect()
+}
+
+#[test]
+fn libtorch_is_asked_for_products_and_nothing_is_copied_for_a_step() {
+    let library = "--card h100 -b 4 -f 8 -s 12 --plan library";
+    let forward = |steps| [("aten::addmm", 1), ("aten::addmm_", steps), ("forward_gates_f32", steps)];
+    let step = forward(1).into_iter().chain([("backward_gates_f32", 1), ("aten::mm", 2)]);
+    assert_eq!(launches_by_name(&estimated(library)), step.collect());
+
+    let over_all_steps = [("aten::cat", 1), ("aten::sum", 1)];
+    let by_steps = forward(6).into_iter().chain(over_all_steps).chain([("backward_gates_f32", 6), ("aten::mm", 6 + 3)]);
+    assert_eq!(launches_by_name(&estimated(&format!("{library} --steps 6"))), by_steps.collect());
+
+    let whole = [("aten::addmm", 1), ("forward_block_64_f32", 1), ("backward_block_64_f32", 1), ("aten::mm", 3)];
+    let found = estimated("--card h100 -b 4 -f 8 -s 12 --steps 6");
+    assert_eq!(launches_by_name(&found), whole.into_iter().chain(over_all_steps).collect());
+}
+
+#[test(slow)]
+fn the_plan_that_is_chosen_is_estimated_to_be_near_the_best() {
+    for card in ["t4", "a100", "rtx3090", "h100"] {
+        for shape in [
+            "-b 16 -f 32 -s 128",
+            "-b 64 -f 128 -s 256",
+            "-b 64 -f 128 -s 256 --dtype f16",
+            "-b 16 -f 8 -s 256 --steps 4",
+        ] {
+            let seconds = |plan| estimated(&format!("--card {card} {shape} --plan {plan}")).estimated_seconds();
+            let [chosen, fused, library] = ["auto", "fused", "library"].map(seconds);
+            assert!(chosen <= 1.1 * fused.min(library), "{card} {shape}: {chosen} against {fused} and {library}");
+        }
+    }
+}
+
+#[test(slow)]
+fn blocks_that_take_their_tiles_in_rounds_or_have_room_for_few_warps_are_right() {
+    let check = |arguments| {
+        expect(
+            &mut bench(&format!("profile --steps 3 -f 1 {arguments}")),
+            0,
+            &["forward_across_blocks", "backward_across_blocks"],
+        )
+    };
+    for dtype in ["f32", "f64", "bf16"] {
+        check(format!("-b 1061 -s 129 --dtype {dtype}"));
+    }
+    check("-b 9 -s 416 --arch sm_75".into());
+    check("-b 19 -s 639 --arch sm_75 --dtype f16".into());
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! PyTorch, Triton and an extension on the virtual GPU.
 
+use lltm::unstable::gpu::virtual_gpu::Profile;
+
 use super::emulate;
 use crate::support::{expect, program, python};
 
@@ -30,6 +32,24 @@ fn missing_waits_and_stale_graphs_are_found_with_their_python_lines() {
     ];
     run("", "torch", "tests/python/emulate_order.py", 1, &phrases);
     run("--strict", "torch", "tests/python/emulate_order.py fixed", 0, &[]);
+}
+
+#[test]
+fn a_profile_has_libtorchs_launches_beside_the_ops_own() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let flags = format!("--card h100 --sample --profile {}", file.path().display());
+    let (Some(python), Some(mut command)) = (python("torch"), emulate(&flags)) else { return };
+    let library = std::env::current_exe().unwrap().with_file_name("liblltm.so");
+    command.env("LLTM_LIBRARY", library).env("LLTM_TEST_DEVICE", "cuda").arg(python.get_program());
+    expect(command.arg("tests/python/emulate_launches.py"), 0, &["library: roofline only"]);
+    let profile: Profile = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    let mut found: Vec<_> = profile.kernels.iter().map(|kernel| (&*kernel.name, kernel.launches)).collect();
+    found.sort();
+    // The op's gradients are dense, so `d_old_h` and `d_input` have a product each.
+    let products = [("aten::addmm", 1), ("aten::addmm_", 1), ("aten::mm", 3)];
+    assert_eq!(found, [&products[..], &[("backward_gates_f32", 1), ("forward_gates_f32", 1)]].concat());
+    let library = profile.kernels.iter().filter(|kernel| kernel.is_library()).flat_map(|kernel| &kernel.estimate);
+    assert_eq!(library.map(|estimate| estimate.flops).sum::<f64>(), 3.0 * 2.0 * 64.0 * 768.0 * 1536.0);
 }
 
 #[test]

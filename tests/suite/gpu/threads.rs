@@ -36,7 +36,7 @@ fn a_small_launch_does_not_take_shared_memory_from_a_large_one() {
     let launch = |shared_mem_bytes| {
         let config = LaunchConfig { grid_dim: (1, 1, 1), block_dim: (1, 1, 1), shared_mem_bytes };
         // SAFETY: its one parameter is a u32, and it touches no memory.
-        unsafe { kernel.try_launch(config, false, &0_u32) }.unwrap()
+        unsafe { kernel.try_launch(config, lltm::unstable::gpu::Cooperation::None, &0_u32) }.unwrap()
     };
     thread::scope(|scope| {
         for bytes in [30 << 10, 60 << 10] {

@@ -1,9 +1,10 @@
-//! Version 2 of the contract. Its fixture must never be edited.
+//! Versions 2 and 3 of the contract. Their fixtures must never be edited.
 
 use super::Kernel;
 use crate::support::expect;
 
 const FIXTURE: &str = "tests/fixtures/kernels/sequence-v2.cu";
+const THIRD_FIXTURE: &str = "tests/fixtures/kernels/cluster-v3.cu";
 const SEQUENCE: &str = "-b 5 -f 3 -s 20 --steps 3";
 
 fn edited(old: &str, new: &str) -> Kernel {
@@ -77,6 +78,8 @@ fn bad_declarations_are_named() {
         ("cooperative);", "together);", "not `together`"),
         ("when(steps > 1)", "when(1), when(1)", "given twice"),
         ("LLTM_SIZE(blocks,", "LLTM_SIZE(steps,", "`steps` is taken"),
+        ("LLTM_SIZE(blocks,", "LLTM_CONSTANT(blocks,", "it needs LLTM_CONTRACT(3)"),
+        ("cooperative);", "cluster(2));", "it needs LLTM_CONTRACT(3)"),
     ] {
         expect(&mut edited(old, new).command("check"), 2, &[cause]);
     }
@@ -94,4 +97,24 @@ fn a_version_1_file_keeps_the_names_that_version_2_took() {
     let kernel = Kernel::edited(super::PER_ELEMENT, &edits);
     kernel.passes("-b 2 -f 3 -s 9", &[]);
     expect(&mut kernel.command("check --dtype bf16"), 2, &["--dtype may be f32 or f64"]);
+}
+
+#[test]
+fn version_3_has_constants_clusters_and_a_joined_copy() {
+    let edited = |old, new| Kernel::edited(THIRD_FIXTURE, &[(old, new)]);
+    let kernel = Kernel::edited(THIRD_FIXTURE, &[]);
+    kernel.passes("--skip-huge", &[]);
+    expect(&mut kernel.command(&format!("profile {SEQUENCE}")), 0, &["whole_forward_f32  "]);
+    expect(&mut kernel.command(&format!("profile {SEQUENCE} --arch sm_86")), 0, &["gates_forward_f32 (3x)"]);
+    let step = "-b 5 -f 3 -s 20";
+    edited("k < a.state ? a.old_h", "k < a.state - 1 ? a.old_h").is_rejected(step, &[]);
+    edited("if (a.d_bias) a.d_bias", "if (a.d_bias && gate < 2) a.d_bias").is_rejected(step, &["`d_bias`"]);
+    edited("barrier.cluster.arrive; barrier.cluster.wait;", "bar.sync 0;").is_rejected(SEQUENCE, &["`new_h`"]);
+    edited("cluster(BLOCKS)", "cluster(BLOCKS + 1)").is_rejected(SEQUENCE, &["not a multiple of its cluster"]);
+    for (old, new, cause) in [
+        ("cluster(BLOCKS)", "cluster(BLOCKS), cooperative", "but not both"),
+        ("LLTM_CONSTANT(BLOCKS, 2)", "LLTM_CONSTANT(BLOCKS, batch)", "`batch` is neither a number nor one of: WARPS"),
+    ] {
+        expect(&mut edited(old, new).command("check"), 2, &[cause]);
+    }
 }

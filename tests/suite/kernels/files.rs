@@ -80,7 +80,7 @@ fn a_missing_entry_point_is_named() {
 #[test]
 fn bad_declarations_have_their_line() {
     for (old, new, cause) in [
-        ("LLTM_CONTRACT(1)", "LLTM_CONTRACT(3)", "LLTM_CONTRACT: this lltm-bench knows version 2, not 3"),
+        ("LLTM_CONTRACT(1)", "LLTM_CONTRACT(4)", "LLTM_CONTRACT: this lltm-bench knows version 3, not 4"),
         ("FORWARD_ROWS, 4,", "FORWARD_ROWS, four,", "LLTM_PARAM: `four` is not a whole number"),
         (
             "grid(ceil_div(batch * state,",

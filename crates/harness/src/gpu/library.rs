@@ -49,6 +49,7 @@ pub const DRIVER_FUNCTIONS: &[&str] = &[
     "cuLaunchCooperativeKernel",
     "cuLaunchHostFunc",
     "cuLaunchKernel",
+    "cuLaunchKernelEx",
     "cuMemsetD8Async",
     "cuModuleGetFunction",
     "cuModuleLoad",

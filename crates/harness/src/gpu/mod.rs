@@ -21,6 +21,6 @@ pub use fault::{Launches, blame_fault, blame_unseen_fault, known_fault, launches
 pub use library::{DRIVER_FUNCTIONS, bind_cudarc_to_driver, installed_driver};
 pub use limits::Limits;
 pub use lltm_emulate as virtual_gpu;
-pub use module::{EmptyKernel, Function, Module};
+pub use module::{Cooperation, EmptyKernel, Function, Module};
 pub use throttle::Throttle;
 pub use timer::{Method, Timer};

@@ -3,14 +3,16 @@
 
 use std::{
     ffi::CStr,
+    ptr,
     sync::{Arc, OnceLock},
 };
 
 use cudarc::{
     driver::{
-        CudaContext, CudaFunction, CudaModule, DeviceRepr, DriverError, LaunchConfig, PushKernelArg, result,
+        CudaContext, CudaFunction, CudaModule, CudaStream, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
+        result,
         sys::{
-            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            self, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
             CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUresult,
         },
     },
@@ -24,11 +26,21 @@ use crate::{Error, Result};
 const SHARED_BYTES_WITHOUT_OPT_IN: u32 = 24 << 10;
 
 /// A device that is shared through MPS may have no cooperative launches at all.
-const NO_ROOM: [CUresult; 3] = [
+const NO_ROOM: [CUresult; 4] = [
+    CUresult::CUDA_ERROR_INVALID_CLUSTER_SIZE,
     CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
     CUresult::CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES,
     CUresult::CUDA_ERROR_NOT_SUPPORTED,
 ];
+
+/// Which blocks of a launch run at once, and so may wait for each other.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Cooperation {
+    None,
+    Grid,
+    /// So many along x.
+    Cluster(u32),
+}
 
 pub struct Module {
     target: Target,
@@ -84,7 +96,7 @@ impl Function {
     /// The kernel takes one parameter, laid out as `T`. What it points to stays valid until the kernel has run.
     pub unsafe fn launch<T: Copy>(&self, config: LaunchConfig, argument: &T) -> Result<()> {
         // SAFETY: the caller vouches for the argument.
-        unsafe { self.try_launch(config, false, argument) }?
+        unsafe { self.try_launch(config, Cooperation::None, argument) }?
     }
 
     /// The inner error says that the device has no room for the launch. Nothing has then been queued.
@@ -94,7 +106,7 @@ impl Function {
     pub unsafe fn try_launch<T: Copy>(
         &self,
         config: LaunchConfig,
-        is_cooperative: bool,
+        cooperation: Cooperation,
         argument: &T,
     ) -> Result<Result<()>> {
         let refusal =
@@ -116,12 +128,50 @@ impl Function {
             let mut launch = stream.launch_builder(&self.function);
             launch.arg(&argument);
             // SAFETY: the caller vouches for the argument.
-            let queued =
-                unsafe { if is_cooperative { launch.launch_cooperative(config) } else { launch.launch(config) } };
+            let queued = unsafe {
+                match cooperation {
+                    Cooperation::None => launch.launch(config).map(drop),
+                    Cooperation::Grid => launch.launch_cooperative(config).map(drop),
+                    Cooperation::Cluster(blocks) => self.launch_clusters(config, blocks, &stream, &argument),
+                }
+            };
             has_no_room = queued.as_ref().is_err_and(|cause| NO_ROOM.contains(&cause.0));
-            queued.map(drop).map_err(refusal)
+            queued.map_err(refusal)
         });
         if has_no_room { Ok(launched) } else { launched.map(Ok) }
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    unsafe fn launch_clusters<T>(
+        &self,
+        config: LaunchConfig,
+        blocks: u32,
+        stream: &CudaStream,
+        argument: &Argument<T>,
+    ) -> Result<(), DriverError> {
+        self.context.bind_to_thread()?;
+        // SAFETY: it is plain data.
+        let mut cluster: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (blocks, 1, 1);
+        let LaunchConfig { grid_dim, block_dim, shared_mem_bytes } = config;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid_dim.0,
+            gridDimY: grid_dim.1,
+            gridDimZ: grid_dim.2,
+            blockDimX: block_dim.0,
+            blockDimY: block_dim.1,
+            blockDimZ: block_dim.2,
+            sharedMemBytes: shared_mem_bytes,
+            hStream: stream.cu_stream(),
+            attrs: &raw mut cluster,
+            numAttrs: 1,
+        };
+        let mut arguments = [ptr::from_ref(argument).cast_mut().cast()];
+        // SAFETY: the caller vouches for the argument, which the driver only copies.
+        unsafe { sys::cuLaunchKernelEx(&config, self.function.cu_function(), arguments.as_mut_ptr(), ptr::null_mut()) }
+            .result()
     }
 
     /// The limit belongs to the function and not to a launch, so one thread's must never lower another's.

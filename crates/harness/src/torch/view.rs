@@ -87,6 +87,14 @@ impl View {
         (std::mem::replace(&mut self.raw.rank, 2) == 3 && step < steps as usize).then_some(self)
     }
 
+    /// Some rows of a matrix.
+    pub fn rows(mut self, first: usize, count: usize) -> Option<Self> {
+        let fits = self.raw.rank == 2 && first + count <= self.sizes[0];
+        self.raw.data = self.raw.data.wrapping_byte_add(first * self.raw.strides[0] as usize * self.element_bytes());
+        (self.raw.sizes[0], self.sizes[0]) = (count as i64, count);
+        fits.then_some(self)
+    }
+
     pub fn device(&self) -> Device {
         usize::try_from(self.raw.device).map_or(Device::Cpu, Device::Cuda)
     }

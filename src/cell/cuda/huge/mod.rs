@@ -48,9 +48,9 @@ impl KernelFile {
         let (Ok(forwards), Ok(backwards)) = (launches(Direction::Forward), launches(Direction::Backward)) else {
             return Ok(false);
         };
-        // A few blocks of a cooperative grid would wait for the rest.
+        // A few blocks of a cooperative grid or a cluster would wait for the rest.
         let mut kernels = [forwards.kernels, backwards.kernels].concat();
-        kernels.retain(|kernel| !kernel.launch.is_cooperative);
+        kernels.retain(|kernel| !kernel.launch.has_waiting_blocks());
         let ptx = self.ptx.as_deref().filter(|_| !kernels.is_empty());
         // SAFETY: the image is PTX that ends with a zero.
         let load = |ptx| unsafe { Module::load(self.target, (loops::shorten(ptx) + "\0").as_bytes()) };

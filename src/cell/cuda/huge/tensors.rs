@@ -81,6 +81,7 @@ impl SparseArguments {
             d_bias: tensors.add("d_bias", 3 * state),
             d_old_h: tensors.add("d_old_h", cells),
             d_old_cell: tensors.add("d_old_cell", cells),
+            joined: tensors.add("joined", batch * shape.depth()),
             batch: forward.batch,
             features: forward.features,
             state: forward.state,
