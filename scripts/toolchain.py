@@ -47,6 +47,7 @@ NINJA = Component("ninja", "0.2 MB, 0.5 MB on disk", ("ninja>=1.11,<2",))
 OPTIONAL = {
     "tests": (
         Component("tests", "40 MB, 130 MB on disk", ("numpy>=2,<3", "pandas>=2,<4", "pillow", "safetensors")),
+        Component("onnx", "35 MB, 140 MB on disk", ("onnx>=1.18,<2", "onnxruntime>=1.22,<2", "onnxscript>=0.5,<1")),
         # Its dependencies would be a second PyTorch.
         Component("torchvision", "8 MB, 25 MB on disk", ("torchvision==0.26.0",), False),
     ),

@@ -8,7 +8,11 @@ from collections.abc import Sequence
 import lltm_bench
 import torch
 from torch import Tensor
+from torch._jit_internal import is_scripting
+from torch.jit._trace import is_tracing
 from torch.utils.flop_counter import flop_registry, register_flop_formula
+
+from ._onnx import exported_cell
 
 # The program may already have called torch.ops.load_library.
 if not hasattr(torch.ops.lltm, "cell"):
@@ -24,8 +28,17 @@ def cell(
     `input` is [B, F] for one step, [T, B, F] for a sequence, or the `data` of a `PackedSequence` whose `batch_sizes`
     are given. `weights` is [3S, S+F], `bias` is [1, 3S] or [3S], and `old_h` and `old_cell` are [B, S].
     """
-    outputs: tuple[Tensor, Tensor] = torch.ops.lltm.cell.default(input, weights, bias, old_h, old_cell, batch_sizes)
+    # TorchScript skips a branch only where this is its whole condition.
+    if not is_scripting():  # noqa: SIM102
+        if is_exporting_to_onnx():
+            return exported_cell(input, weights, bias, old_h, old_cell, batch_sizes)
+    outputs: tuple[Tensor, Tensor] = torch.ops.lltm.cell(input, weights, bias, old_h, old_cell, batch_sizes)
     return outputs
+
+
+def is_exporting_to_onnx() -> bool:
+    # The first two spare other programs the import of torch.onnx.
+    return (torch.compiler.is_exporting() or is_tracing()) and torch.onnx.is_in_onnx_export()  # type: ignore[no-untyped-call]
 
 
 def forward_flops(input: Sequence[int], weights: Sequence[int], *_: object, **__: object) -> int:

@@ -1,7 +1,5 @@
 """One step, as `torch.nn.LSTMCell`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ class LLTMCell(nn.Module):
     Its parameters are `weights` and `bias`, as in PyTorch's extension tutorial.
     """
 
-    bias: nn.Parameter | None
+    bias: Tensor | None
 
     def __init__(
         self,
@@ -55,7 +53,7 @@ class LLTMCell(nn.Module):
         if input.size(-1) != self.input_size:
             raise RuntimeError(f"input has inconsistent input_size: got {input.size(-1)} expected {self.input_size}")
         if hx is None:
-            zeros = input.new_zeros(*input.shape[:-1], self.hidden_size)
+            zeros = input.new_zeros(list(input.shape[:-1]) + [self.hidden_size])  # noqa: RUF005
             hx = (zeros, zeros)
         for index, state in enumerate(hx):
             if state.dim() not in (1, 2):

@@ -71,7 +71,19 @@ class Training(unittest.TestCase):
             found, (_, state) = gradients(model, narrow), model(narrow)
             model(narrow, state)
         self.assertEqual(narrow.dtype, torch.bfloat16)
-        assert_close(found, gradients(model, narrow.float()))
+        expected = gradients(copy.deepcopy(model).bfloat16(), narrow)
+        assert_close(found, expected, check_dtype=False, rtol=0.02, atol=0.02)
+
+    def test_autocast_gives_the_dtypes_that_torch_nn_gives(self):
+        _, input = model_and_input()
+        for narrow in (torch.bfloat16, torch.float16):
+            with torch.autocast(DEVICE, narrow):
+                for dtype in (torch.float32, narrow):
+                    ours, theirs = (kind(3, 4, device=DEVICE)(input[0].to(dtype)) for kind in (lltm.LLTMCell, torch.nn.LSTMCell))
+                    self.assertEqual([one.dtype for one in ours], [one.dtype for one in theirs])
+                # On some CPUs torch.nn.LSTM fails here, so it cannot be asked.
+                output, (h_n, c_n) = lltm.LLTM(3, 4, 2, device=DEVICE)(input)
+                self.assertEqual({output.dtype, h_n.dtype, c_n.dtype}, {narrow})
 
     def test_compile(self):
         model, input = model_and_input()

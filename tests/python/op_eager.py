@@ -75,14 +75,13 @@ class Answers(unittest.TestCase):
             detached = [tensor.detach() for tensor in tensors]
             torch.library.opcheck(torch.ops.lltm.cell_forward.default, detached, test_utils="test_faketensor")
 
-    def test_autocast_leaves_it_in_f32(self):
-        for tensors in (inputs(dtype=torch.float32, **LARGE), inputs(dtype=torch.float32, steps=4)):
-            expected = answers(cell, tensors)
-            narrow = tensors[0].bfloat16()
+    def test_autocast_gives_16_bits_except_to_a_step_with_an_f32_state_on_the_cpu(self):
+        for steps, dtype in itertools.product(STEP_AND_SEQUENCE, (torch.float32, torch.float64)):
+            tensors = inputs(dtype=dtype, steps=steps)
+            is_cast = dtype == torch.float32 and (steps or DEVICE != "cpu")
+            expected = answers(lambda *given: cell(*(one.bfloat16() if is_cast else one for one in given)), tensors)  # noqa: B023
             with torch.autocast(DEVICE, torch.bfloat16):
                 assert_close(answers(cell, tensors), expected)
-                widened = cell(narrow, *tensors[1:])
-            assert_close(widened, cell(narrow.float(), *tensors[1:]))
 
     def test_from_several_threads(self):
         with ThreadPoolExecutor(3) as pool:

@@ -1,4 +1,5 @@
 // The op under autograd, autocast and torch.func: its node, and the choice between the fused and the plain passes.
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
@@ -98,9 +99,6 @@ void require_defined(std::initializer_list<const Tensor*> inputs) {
   for (const Tensor* tensor : inputs) TORCH_CHECK(tensor->defined(), "the fused LLTM cell needs all five tensors, and one is None");
 }
 
-// Under autocast, the layers before this one hand it 16-bit floats.
-Tensor widened(const Tensor& tensor) { return tensor.defined() ? tensor.to(wide_dtype(tensor)) : tensor; }
-
 }  // namespace
 
 Outputs with_autograd(const Tensor& input, const Tensor& weights, const Tensor& bias, const Tensor& old_h,
@@ -131,8 +129,14 @@ Outputs with_autograd(const Tensor& input, const Tensor& weights, const Tensor& 
 
 Outputs with_autocast(const Tensor& input, const Tensor& weights, const Tensor& bias, const Tensor& old_h,
                       const Tensor& old_cell, const Maybe& batch_sizes) {
+  require_defined({&input, &weights, &bias, &old_h, &old_cell});
   const WithoutAutocast without_autocast;
-  return cell_operator().call(widened(input), widened(weights), widened(bias), widened(old_h), widened(old_cell), batch_sizes);
+  const c10::DeviceType device = input.is_cuda() ? at::kCUDA : at::kCPU;
+  // As with torch.nn.LSTMCell, a step on the CPU keeps an f32 state in f32.
+  const bool stays_wide = device == at::kCPU && input.dim() == 2 && !is_given(batch_sizes) && old_cell.scalar_type() == at::kFloat;
+  const at::ScalarType dtype = stays_wide ? at::kFloat : at::autocast::get_autocast_dtype(device);
+  const auto cast = [&](const Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, device); };
+  return cell_operator().call(cast(input), cast(weights), cast(bias), cast(old_h), cast(old_cell), batch_sizes);
 }
 
 // torch.func's key comes before autocast's.

@@ -62,6 +62,13 @@ fn the_python_layer_agrees_with_a_plain_loop_on_a_gpu() {
 }
 
 #[test(slow)]
+fn the_python_layer_is_scripted_and_exported_to_onnx() {
+    if python("torch,onnx,onnxruntime,onnxscript").is_some() {
+        run("layer_export", "cpu");
+    }
+}
+
+#[test(slow)]
 fn the_python_layer_trains_on_the_cpu() {
     run("layer_training", "cpu");
 }
