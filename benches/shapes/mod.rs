@@ -17,7 +17,12 @@ const USUAL_SHAPES: [Shape; 5] = [
     Shape::new(256, 1024, 1024),
     Shape::new(16, 32, 128).over(Some(128)),
 ];
-const CPU_SHAPES: [Shape; 2] = [Shape::new(64, 256, 512).over(Some(32)), Shape::new(4096, 64, 64)];
+const CPU_SHAPES: [Shape; 4] = [
+    Shape::new(200, 700, 900),
+    Shape::new(4096, 64, 64),
+    Shape::new(24, 100, 200).over(Some(50)),
+    Shape::new(64, 256, 512).over(Some(32)),
+];
 const LARGE_SEQUENCE: Shape = Shape::new(256, 1024, 1024).over(Some(16));
 
 #[derive(clap::Args)]

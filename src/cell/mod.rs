@@ -13,7 +13,6 @@ mod slab;
 mod stepwise;
 mod tensor_ops;
 mod timeline;
-mod widened;
 
 use std::sync::Arc;
 

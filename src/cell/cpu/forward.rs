@@ -11,17 +11,18 @@ use super::{
         operands::Operands,
         panels::{Product, panel_elements},
         simd::{Real, Simd, lanes},
+        stored::copy,
     },
     plan::{ForwardPlan, Method},
-    tensors::{Element, dense, dense_if_any},
+    tensors::{Element, dense_if_any, stored},
+    threads::parallel,
 };
 use crate::{
     Result,
-    cell::{Call, Forward, PerInput, Shape, Timeline},
-    torch::parallel,
+    cell::{Call, Forward, PerInput, Problem, Shape, Timeline},
 };
 
-/// It fails unless the inputs are contiguous tensors of `T` that fit the call's shape.
+/// It fails unless the inputs are contiguous tensors that fit the call, and its sums are `T`s.
 pub fn run<T: Element, S: Simd>(
     simd: S,
     plan: ForwardPlan,
@@ -30,7 +31,7 @@ pub fn run<T: Element, S: Simd>(
     save: bool,
 ) -> Result<Forward> {
     let PerInput { input, weights, bias, old_h, old_cell } = inputs;
-    let shape = call.problem.shape;
+    let Problem { shape, dtype, .. } = call.problem;
     let timeline = call.timeline();
     let Shape { batch, features, state, .. } = shape;
     let rows = timeline.rows();
@@ -39,34 +40,39 @@ pub fn run<T: Element, S: Simd>(
     // An allocator may do anything to any tensor, so no address is taken until all are allocated.
     let mut packed = None;
     let mut projection = None;
+    let mut wide_cell = None;
     if shape.step_count() != 1 {
-        packed = Some(call.empty("the packed weights", &[packed_elements])?);
+        packed = Some(call.empty_wide("the packed weights", &[packed_elements])?);
         projection =
-            (plan.projects && !save).then(|| call.empty("the projection", &[rows, GATES * state])).transpose()?;
+            (plan.projects && !save).then(|| call.empty_wide("the projection", &[rows, GATES * state])).transpose()?;
+        wide_cell = dtype.is_16_bit().then(|| call.empty_wide("the cell state", &[batch, state])).transpose()?;
     }
     let operands = Operands::<T> {
         state,
         features,
-        old_h: dense("old_h", old_h, batch, state)?,
-        input: dense("input", input, rows, features)?,
-        weights: dense("weights", weights, GATES * state, shape.depth())?,
+        old_h: stored(dtype, "old_h", old_h, batch, state)?,
+        input: stored(dtype, "input", input, rows, features)?,
+        weights: stored(dtype, "weights", weights, GATES * state, shape.depth())?,
     };
     let gates = ForwardGates {
         state,
-        bias: dense("bias", bias, 1, GATES * state)?.with_stride(0),
-        old_cell: dense("old_cell", old_cell, batch, state)?,
-        new_h: dense("new_h", &outputs.new_h, rows, state)?,
-        new_cell: dense("new_cell", &outputs.new_cell, batch, state)?,
+        bias: stored(dtype, "bias", bias, 1, GATES * state)?.with_stride(0),
+        old_cell: stored(dtype, "old_cell", old_cell, batch, state)?,
+        new_h: stored(dtype, "new_h", &outputs.new_h, rows, state)?,
+        new_cell: stored(dtype, "new_cell", &outputs.new_cell, batch, state)?,
         saved: dense_if_any("saved", outputs.saved.as_ref(), rows, SLOPES * state)?,
     };
     let projected = dense_if_any("the projection", projection.as_ref(), rows, GATES * state)?.or(gates.saved);
-    let pass = Pass { shape, plan, operands, gates };
-    // SAFETY: `dense` has checked every size, and the outputs and the working tensors are new.
+    let wide_cell = dense_if_any("the cell state", wide_cell.as_ref(), batch, state)?.map(Into::into);
+    let pass =
+        Pass { shape, plan, operands, gates: ForwardGates { new_cell: wide_cell.unwrap_or(gates.new_cell), ..gates } };
+    // SAFETY: every size has been checked, and the outputs and the working tensors are new.
     unsafe {
         match dense_if_any("the packed weights", packed.as_ref(), 1, packed_elements)? {
             None => pass.step(simd),
             Some(packed) => pass.sequence(simd, timeline, packed, projected.filter(|_| plan.projects)),
         }
+        wide_cell.inspect(|&wide_cell| copy(simd, wide_cell, gates.new_cell, batch, state));
     }
     Ok(outputs)
 }
@@ -134,7 +140,7 @@ impl<T: Real> Pass<T> {
             let first_row = timeline.first_row(time);
             let mut operands = Operands { input: operands.input.at(first_row, 0), ..operands };
             let mut of_step = ForwardGates {
-                bias: projected.unwrap_or(gates.bias).at(first_row, 0),
+                bias: projected.map_or(gates.bias, Into::into).at(first_row, 0),
                 new_h: gates.new_h.at(first_row, 0),
                 saved: gates.saved.map(|saved| saved.at(first_row, 0)),
                 ..gates

@@ -1,4 +1,4 @@
-//! `cpp` on the CPU: SIMD kernels with one generic body for every instruction set, in f32 and f64.
+//! `cpp` on the CPU: SIMD kernels with one generic body for every instruction set. They sum in f32 or f64.
 #![allow(unsafe_code)]
 
 mod backward;
@@ -12,6 +12,7 @@ mod split;
 mod tensors;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 use kernels::simd::{InstructionSet, Simd, with_simd};
 use plan::Planner;
@@ -24,7 +25,6 @@ use tensors::Element;
 use super::{
     Backward, Call, Dtype, Forward, Fused, PerInput, Settings,
     stepwise::{self, WithLibrary},
-    widened::Widened,
 };
 use crate::Result;
 
@@ -66,11 +66,10 @@ impl Kernels {
     ) -> Result<Forward> {
         let plan = Planner::new::<T, S>(call.problem.shape, self.forward.forced).forward();
         let pointwise = Pointwise::<T, S>::new(simd, plan.split);
-        match (self.forward.plan.uses_library(call.problem), call.problem.dtype.is_16_bit()) {
-            (false, false) => forward::run::<T, S>(simd, plan, call, inputs, save),
-            (false, true) => Fused::forward(&Widened(self), call, inputs, save),
-            (true, false) => stepwise::forward(&WithLibrary(&pointwise), call, inputs, save),
-            (true, true) => stepwise::forward(&WithLibrary(&Widened(&pointwise)), call, inputs, save),
+        if self.forward.plan.uses_library(call.problem) {
+            stepwise::forward(&WithLibrary(&pointwise), call, inputs, save)
+        } else {
+            forward::run::<T, S>(simd, plan, call, inputs, save)
         }
     }
 
@@ -82,11 +81,10 @@ impl Kernels {
     ) -> Result<PerInput<Option<Tensor>>> {
         let plan = Planner::new::<T, S>(call.problem.shape, self.backward.forced).backward();
         let pointwise = Pointwise::<T, S>::new(simd, plan.split);
-        match (self.backward.plan.uses_library(call.problem), call.problem.dtype.is_16_bit()) {
-            (false, false) => backward::run::<T, S>(simd, plan, call, pass),
-            (false, true) => Fused::backward(&Widened(self), call, pass),
-            (true, false) => stepwise::backward(&WithLibrary(&pointwise), call, pass),
-            (true, true) => stepwise::backward(&WithLibrary(&Widened(&pointwise)), call, pass),
+        if self.backward.plan.uses_library(call.problem) {
+            stepwise::backward(&WithLibrary(&pointwise), call, pass)
+        } else {
+            backward::run::<T, S>(simd, plan, call, pass)
         }
     }
 }

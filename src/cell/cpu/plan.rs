@@ -26,9 +26,23 @@ const GATE_WORK: usize = 186;
 const LIBRARY_BF16_FROM: usize = 1 << 23;
 /// With fewer batch rows the work is bound by memory, and the CPU's own prefetcher does better than ours.
 const PREFETCH_FROM_BATCH: usize = 5;
-/// The bytes of one row of A in a block.
-const FORWARD_KC_BYTES: usize = 2048;
-const BACKWARD_KC_BYTES: usize = 1024;
+/// How a block of B is cut.
+#[derive(Clone, Copy)]
+struct BlockSize {
+    /// Of one row of A.
+    kc_bytes: usize,
+    sixteenths_of_l2: usize,
+}
+
+/// Where the next block is prefetched, it needs room too.
+const fn block_sizes<S: Simd>() -> [BlockSize; 2] {
+    if S::OUTRUNS_MEMORY {
+        [BlockSize { kc_bytes: 2048, sixteenths_of_l2: 4 }, BlockSize { kc_bytes: 1024, sixteenths_of_l2: 5 }]
+    } else {
+        [BlockSize { kc_bytes: 1536, sixteenths_of_l2: 9 }, BlockSize { kc_bytes: 2048, sixteenths_of_l2: 10 }]
+    }
+}
+
 const LANES_KC: usize = 512;
 /// From this many rows, transposing the weights costs less than transposing the batch and its sums.
 const PANELS_FROM_ROWS: usize = 200;
@@ -45,7 +59,7 @@ static L2_BYTES: LazyLock<usize> = LazyLock::new(|| {
     if reported > 0 { (reported as usize).clamp(256 << 10, 2 << 20) } else { USUAL_L2_BYTES }
 });
 
-/// libtorch's bf16 GEMM has the CPU's dot-product instructions, and needs no f32 copy of the weights.
+/// libtorch's bf16 GEMM has the CPU's dot-product instructions.
 pub fn library_is_faster(Problem { shape, dtype, .. }: Problem) -> bool {
     let weights = GATES * shape.state * shape.depth();
     dtype == Dtype::Bf16 && has_bf16_products() && weights * shape.batch.max(16) >= LIBRARY_BF16_FROM
@@ -111,6 +125,9 @@ pub struct Planner {
     /// The most batch rows in a micro-panel of [`Method::Lanes`].
     lanes_height: usize,
     element_bytes: usize,
+    forward_block: BlockSize,
+    backward_block: BlockSize,
+    outruns_memory: bool,
     /// In elements, as is `weights`.
     l2: usize,
     weights: usize,
@@ -125,7 +142,20 @@ impl Planner {
         let threads = forced.threads.unwrap_or_else(|| (work / WORK_PER_THREAD).clamp(1, torch::threads()));
         let element_bytes = size_of::<T>();
         let lanes_height = batch_lanes::most_vectors::<S>() * lanes;
-        Self { shape, forced, threads, lanes, lanes_height, element_bytes, l2: *L2_BYTES / element_bytes, weights }
+        let [forward_block, backward_block] = block_sizes::<S>();
+        Self {
+            shape,
+            forced,
+            threads,
+            lanes,
+            lanes_height,
+            element_bytes,
+            forward_block,
+            backward_block,
+            outruns_memory: S::OUTRUNS_MEMORY,
+            l2: *L2_BYTES / element_bytes,
+            weights,
+        }
     }
 
     fn streams(&self) -> bool {
@@ -140,6 +170,10 @@ impl Planner {
         Blocking { kc, nc: self.forced.nc, block_bytes, streams: self.streams() }
     }
 
+    fn blocking_of(&self, size: BlockSize) -> Blocking {
+        self.blocking(size.kc_bytes / self.element_bytes, self.l2 * size.sixteenths_of_l2 / 16)
+    }
+
     /// Whether the state's vectors divide among the threads better than the batch's rows.
     fn columns_divide(&self) -> bool {
         let vectors = self.shape.state.div_ceil(self.lanes);
@@ -150,7 +184,10 @@ impl Planner {
     pub fn forward(&self) -> ForwardPlan {
         let Self { shape, threads, lanes, l2, weights, .. } = *self;
         let suits_rows = match shape.step_count() {
-            1 => shape.batch >= threads * ROWS_PER_THREAD,
+            // Each thread then reads all the weights, which costs little if they are prefetched or small.
+            1 => {
+                shape.batch >= threads * ROWS_PER_THREAD && (self.outruns_memory || shape.batch >= GATES * shape.state)
+            }
             _ => weights <= l2 && shape.batch >= threads * 3,
         };
         let by_rows = threads == 1 || suits_rows || !self.columns_divide();
@@ -166,7 +203,7 @@ impl Planner {
         });
         let blocking = match method {
             Method::Lanes if shape.step_count() == 1 => self.blocking(LANES_KC, l2 / 2),
-            _ => self.blocking(FORWARD_KC_BYTES / self.element_bytes, l2 / 4),
+            _ => self.blocking_of(self.forward_block),
         };
         // It pays while a step has too few rows to hide its reading of the weights.
         let projects = shape.features > 0 && rows < if weights <= l2 / 2 { 6 } else { 32 };
@@ -192,7 +229,7 @@ impl Planner {
             }
             Axis::Columns => (Sharing::Gradients, threads),
         };
-        let blocking = self.blocking(BACKWARD_KC_BYTES / self.element_bytes, l2 * 5 / 16);
+        let blocking = self.blocking_of(self.backward_block);
         BackwardPlan { sharing, split: Split { axis, parts }, blocking }
     }
 }

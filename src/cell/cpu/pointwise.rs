@@ -8,18 +8,19 @@ use super::{
         simd::Simd,
     },
     split::Split,
-    tensors::{Element, dense, dense_if_any, incoming_step},
+    tensors::{Element, dense, dense_if_any, incoming_step, stored, stored_if_any},
+    threads::parallel,
 };
 use crate::{
     Result,
     cell::{
-        Call, Shape,
+        Call, Dtype, Shape,
+        slab::Slab,
         stepwise::{Step, StepBackward, StepForward},
     },
-    torch::parallel,
 };
 
-/// A step fails unless its tensors are of type `T`.
+/// A step fails unless its tensors are of the call's dtype, whose sums are `T`s.
 pub struct Pointwise<T, S> {
     simd: S,
     split: Split,
@@ -36,33 +37,48 @@ impl<T: Element, S: Simd> Pointwise<T, S> {
     }
 }
 
+/// Between the steps of a sequence, the cell state and its gradient have the dtype of sums.
+fn dtype_of_state(call: &Call, state: Option<Slab>) -> Result<Dtype> {
+    let dtype = call.problem.dtype;
+    let kind = state.map(|state| state.view("the cell state")).transpose()?.and_then(|view| view.kind());
+    Ok(if kind == Some(dtype.kind()) { dtype } else { dtype.of_sums() })
+}
+
 impl<T: Element, S: Simd> Step for Pointwise<T, S> {
-    fn forward(&self, _: &Call, step: StepForward) -> Result<()> {
+    fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
         let Shape { batch, state, .. } = step.shape;
+        let dtype = call.problem.dtype;
         let gates = ForwardGates::<T> {
             state,
-            bias: dense("gates", step.bias, batch, 3 * state)?,
-            old_cell: dense("old_cell", step.old_cell, batch, state)?,
-            new_h: dense("new_h", step.new_h, batch, state)?,
-            new_cell: dense("new_cell", step.new_cell, batch, state)?,
+            bias: stored(dtype, "gates", step.bias, batch, 3 * state)?,
+            old_cell: stored(dtype_of_state(call, Some(step.old_cell))?, "old_cell", step.old_cell, batch, state)?,
+            new_h: stored(dtype, "new_h", step.new_h, batch, state)?,
+            new_cell: stored(dtype_of_state(call, Some(step.new_cell))?, "new_cell", step.new_cell, batch, state)?,
             saved: dense_if_any("saved", step.saved, batch, 4 * state)?,
         };
-        // SAFETY: `dense` has checked every size, and each row has one thread.
+        // SAFETY: every size has been checked, and each row has one thread.
         self.for_rows(batch, |rows| unsafe { gates.activate(self.simd, rows, 0..state, None) });
         Ok(())
     }
 
-    fn backward(&self, _: &Call, step: StepBackward) -> Result<()> {
+    fn backward(&self, call: &Call, step: StepBackward) -> Result<()> {
         let Shape { batch, state, .. } = step.shape;
+        let dtype = call.problem.dtype;
         let gates = BackwardGates::<T> {
             state,
             saved: dense("saved", step.saved, batch, 4 * state)?,
-            grad_h: incoming_step("grad_h", step.grad_h, step.shape)?,
-            grad_h_later: incoming_step("grad_h_later", step.grad_h_later, step.shape)?,
-            grad_cell: incoming_step("grad_cell", step.grad_cell, step.shape)?,
-            d_old_cell: dense_if_any("d_old_cell", step.gradients.old_cell, batch, state)?,
+            grad_h: incoming_step(dtype, "grad_h", step.grad_h, step.shape)?,
+            grad_h_later: incoming_step(dtype, "grad_h_later", step.grad_h_later, step.shape)?,
+            grad_cell: incoming_step(dtype_of_state(call, step.grad_cell)?, "grad_cell", step.grad_cell, step.shape)?,
+            d_old_cell: stored_if_any(
+                dtype_of_state(call, step.gradients.old_cell)?,
+                "d_old_cell",
+                step.gradients.old_cell,
+                batch,
+                state,
+            )?,
         };
-        let d_gates = dense::<T>("d_gates", step.d_gates, batch, 3 * state)?;
+        let d_gates = stored::<T>(dtype, "d_gates", step.d_gates, batch, 3 * state)?;
         // SAFETY: as in forward, and the incoming gradients are read by their own strides.
         self.for_rows(batch, |rows| unsafe { gates.run(self.simd, rows.clone(), 0..state, d_gates.at(rows.start, 0)) });
         Ok(())

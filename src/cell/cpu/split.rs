@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use crate::{cell::Shape, torch::parallel};
+use super::threads::parallel;
+use crate::cell::Shape;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Axis {

@@ -46,13 +46,19 @@ fn every_plan_is_right_and_stays_within_its_buffers() {
     // Its weights are too large for half of any L2, so backward shares it by gates.
     let large = Shape::new(5, 500, 211);
     let shapes = steps.into_iter().flat_map(|shape| [shape, shape.over(Some(3))]).chain([large]);
-    for (shape, kind) in shapes.flat_map(|shape| [(shape, Kind::Float), (shape, Kind::Double)]) {
+    let kinds = [(Kind::Float, 1e-3), (Kind::Double, 1e-3), (Kind::Half, 2e-2), (Kind::BFloat16, 0.2)];
+    for (shape, (kind, tolerance)) in shapes.flat_map(|shape| kinds.map(|kind| (shape, kind))) {
         let inputs = random_inputs(shape, kind);
-        let expected = both_passes(&Cell::naive(Device::Cpu), inputs.each_ref());
+        let wide = inputs.each_ref().map(|input| input.detach().to_kind(Kind::Double).set_requires_grad(true));
+        let expected = both_passes(&Cell::naive(Device::Cpu), wide.each_ref());
         for settings in every_plan() {
             let cell = Cell::fused(Device::Cpu, &settings).unwrap();
             for (found, expected) in both_passes(&cell, inputs.each_ref()).iter().zip(&expected) {
-                assert!(found.allclose(expected, 1e-3, 1e-3, false), "{shape} {kind:?} {settings}");
+                let scale =
+                    if kind.elt_size_in_bytes() == 2 { expected.abs().mean(None).double_value(&[]) } else { 1.0 };
+                let is_near = found.numel() == 0
+                    || found.to_kind(Kind::Double).allclose(expected, tolerance, tolerance * scale.max(1.0), false);
+                assert!(is_near, "{shape} {kind:?} {settings}");
             }
         }
     }

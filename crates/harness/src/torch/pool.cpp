@@ -4,6 +4,7 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <mutex>
@@ -19,6 +20,15 @@ constexpr size_t HEADER_BYTES = 64;
 void* header_of(void* data) { return static_cast<char*>(data) - HEADER_BYTES; }
 size_t& size_of(void* data) { return *static_cast<size_t*>(header_of(data)); }
 
+// A product touches many rows at once, and with small pages each misses the TLB. Only whole huge pages within the
+// block are asked for, so it takes no more memory.
+void ask_for_huge_pages(void* data, size_t bytes) {
+  constexpr uintptr_t HUGE_PAGE = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t first = (start + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE, end = (start + bytes) / HUGE_PAGE * HUGE_PAGE;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
+
 class Pool final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t bytes) override {
@@ -26,6 +36,7 @@ class Pool final : public c10::Allocator {
     if (!data) {
       data = static_cast<char*>(c10::alloc_cpu(HEADER_BYTES + bytes)) + HEADER_BYTES;
       size_of(data) = bytes;
+      ask_for_huge_pages(data, bytes);
     }
     c10::profiledCPUMemoryReporter().New(data, bytes);
     return {data, data, raw_deleter(), c10::Device(c10::kCPU)};

@@ -5,16 +5,18 @@ use super::{
     super::{
         kernels::{
             gates::GATES,
-            gemm::{Gemm, OperandA, OperandB, sum_rows},
+            gemm::{Gemm, OperandA, OperandB},
             matrix::{Matrix, spread_stride},
             scratch::with_scratch,
             simd::{Real, Simd, lanes},
+            sums::sum_rows,
         },
         split::Split,
+        threads::parallel,
     },
     Pass,
 };
-use crate::{cell::Shape, torch::parallel};
+use crate::cell::Shape;
 
 /// A reduction of this many elements or more is shared among all threads.
 const PARALLEL_REDUCTION_FROM: usize = 1 << 13;
@@ -33,14 +35,15 @@ impl<T: Real> Pass<'_, T> {
             // SAFETY: each thread has its own columns, and its own rows of the scratch.
             parallel(split.parts, |part| unsafe {
                 let columns = split.columns(part, state, lanes::<T, S>());
-                self.gates(0).run(simd, 0..batch, columns.clone(), d_gates);
+                self.gates(0).run(simd, 0..batch, columns.clone(), d_gates.into());
                 let of_gate = |gate| gate * state + columns.start..gate * state + columns.end;
                 // Forward read the last gate last.
                 for (index, gates) in (0..GATES).rev().map(of_gate).enumerate() {
                     let a = OperandA::row_major(d_gates.at(0, gates.start));
                     let b = OperandB::in_place::<S>(self.weights.at(gates.start, first));
                     let c = partial.at(part * batch, first);
-                    Gemm { m: batch, n, k: gates.len(), a, b, c, accumulate: index > 0 }.run(simd, self.plan.blocking);
+                    Gemm { m: batch, n, k: gates.len(), a, b, c: c.into(), addend: (index > 0).then_some(c) }
+                        .run(simd, self.plan.blocking);
                 }
                 (0..GATES).for_each(|gate| self.parameter_gradients(simd, d_gates, None, of_gate(gate)));
             });

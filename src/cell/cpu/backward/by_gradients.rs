@@ -7,15 +7,14 @@ use super::{
             gemm::{Gemm, OperandB},
             matrix::Matrix,
             simd::{Real, Simd, lanes},
+            stored::{Stored, copy},
         },
         plan::BackwardPlan,
+        threads::parallel,
     },
     Pass,
 };
-use crate::{
-    cell::{Shape, Timeline},
-    torch::parallel,
-};
+use crate::cell::{Call, Shape};
 
 /// From this many steps on, the recurrent weights are packed once for all of them.
 const PACK_FROM_STEPS: usize = 3;
@@ -29,27 +28,21 @@ fn packed_elements_of_part<T: Real, S: Simd>(shape: Shape, plan: BackwardPlan) -
     }
 }
 
-/// Each part's packed weights, and for a packed batch a copy of `old_h` at every step but the first.
-pub fn workspace_elements<T: Real, S: Simd>(shape: Shape, timeline: Timeline, plan: BackwardPlan) -> usize {
-    let copied_rows = if timeline.is_packed() { timeline.rows() - shape.batch } else { 0 };
-    plan.split.parts * packed_elements_of_part::<T, S>(shape, plan) + copied_rows * shape.state
+/// Whether one product must have every step's `old_h`: a packed batch's rows are not those of `new_h`, and a 16-bit
+/// gradient cannot be added to.
+fn copies_old_h(shape: Shape, is_packed: bool, is_16_bit: bool) -> bool {
+    shape.step_count() > 1 && (is_packed || is_16_bit)
+}
+
+/// Each part's packed weights, and any copy of every step's `old_h`.
+pub fn workspace_elements<T: Real, S: Simd>(call: &Call, plan: BackwardPlan) -> usize {
+    let (shape, timeline) = (call.problem.shape, call.timeline());
+    let is_copied = copies_old_h(shape, timeline.is_packed(), call.problem.dtype.is_16_bit());
+    plan.split.parts * packed_elements_of_part::<T, S>(shape, plan)
+        + usize::from(is_copied) * timeline.rows() * shape.state
 }
 
 impl<T: Real> Pass<'_, T> {
-    /// The `old_h` of each later step is the `new_h` of the step before, less the rows that ended there.
-    ///
-    /// # Safety
-    /// `target` has room for the rows of every step but the first, and no other thread has these steps'.
-    unsafe fn copy_old_h(&self, new_h: Matrix<T>, times: impl Iterator<Item = usize>, target: Matrix<T>) {
-        let timeline = self.timeline;
-        for time in times {
-            let count = timeline.batch_at(time) * self.shape.state;
-            let from = new_h.at(timeline.first_row(time - 1), 0).address(count);
-            // SAFETY: the step before has at least as many rows, and the caller vouches for the target.
-            unsafe { target.at(timeline.first_row(time) - timeline.batch, 0).address(count).copy_from(from, count) }
-        }
-    }
-
     /// # Safety
     /// As for [`run`](Self::run), and `workspace` has [`workspace_elements`].
     pub(super) unsafe fn by_gradients<S: Simd>(&self, simd: S, d_gates: Matrix<T>, workspace: Matrix<T>) {
@@ -63,17 +56,21 @@ impl<T: Real> Pass<'_, T> {
         let k = GATES * state;
         let is_packed = packed.stride > 0;
         let of_step = |time| d_gates.at(timeline.first_row(time), 0);
-        let copy = self.new_h.filter(|_| timeline.is_packed()).map(|_| packed.at(split.parts, 0).with_stride(state));
+        let is_copied = copies_old_h(self.shape, timeline.is_packed(), self.weights.wide().is_none());
+        let every_old_h = is_copied.then(|| packed.at(split.parts, 0).with_stride(state));
         // SAFETY: each thread has its own rows of `d_gates`, its own row of `packed`, and its own steps of the copy.
         parallel(split.parts, |part| unsafe {
             let rows = split.rows(part, timeline.batch_at(steps - 1));
             let columns = split.columns(part, state, lanes);
-            self.gates(steps - 1).run(simd, rows.clone(), 0..state, of_step(steps - 1).at(rows.start, 0));
+            self.gates(steps - 1).run(simd, rows.clone(), 0..state, of_step(steps - 1).at(rows.start, 0).into());
             if is_packed {
                 OperandB::pack(simd, self.weights.at(0, columns.start), k, columns.len(), packed.at(part, 0));
             }
-            if let Some((new_h, copy)) = self.new_h.zip(copy) {
-                self.copy_old_h(new_h, (1 + part..steps).step_by(split.parts), copy);
+            if let Some(target) = every_old_h.filter(|_| self.d_weights.is_some()) {
+                for time in (part..steps).step_by(split.parts) {
+                    let own = target.at(timeline.first_row(time), 0).into();
+                    copy(simd, self.operands(time).old_h, own, timeline.batch_at(time), state);
+                }
             }
         });
         let recurrent = |time, part| {
@@ -90,12 +87,12 @@ impl<T: Real> Pass<'_, T> {
             parallel(split.parts, |part| unsafe {
                 recurrent(time, part).inspect(|gemm| gemm.run(simd, blocking));
                 let rows = 0..timeline.batch_at(time - 1);
-                self.gates(time - 1).run(simd, rows, split.columns(part, state, lanes), of_step(time - 1));
+                self.gates(time - 1).run(simd, rows, split.columns(part, state, lanes), of_step(time - 1).into());
             });
         }
         parallel(split.parts, |part| {
             // A thread's share is cut from the longer side.
-            let share = |m: usize, first: usize, n: usize, c: Matrix<T>| {
+            let share = |m: usize, first: usize, n: usize, c: Stored<T>| {
                 let (rows, columns) =
                     if m > n { (split.rows(part, m), 0..n) } else { (0..m, split.columns(part, n, lanes)) };
                 let b = OperandB::in_place::<S>(self.weights.at(0, first + columns.start));
@@ -112,7 +109,7 @@ impl<T: Real> Pass<'_, T> {
             // SAFETY: all of `d_gates` is finished, and the shares do not overlap.
             unsafe {
                 [d_old_h, d_input].into_iter().flatten().for_each(|gemm: Gemm<T>| gemm.run(simd, blocking));
-                self.parameter_gradients(simd, d_gates, copy.or(self.new_h), split.rows(part, k));
+                self.parameter_gradients(simd, d_gates, every_old_h, split.rows(part, k));
             }
         });
     }

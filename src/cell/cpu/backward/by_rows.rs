@@ -7,27 +7,30 @@ use super::{
     super::{
         kernels::{
             gates::{GATES, SLOPES},
-            gemm::{Blocking, Gemm, OperandA, OperandB, even_pieces, sum_rows},
+            gemm::{Blocking, Gemm, OperandA, OperandB, even_pieces},
             matrix::Matrix,
             operands::Operands,
             prefetch::Prefetch,
             scratch::with_scratch,
             simd::{MOST_LANES, Real, Simd},
+            stored::Stored,
+            sums::sum_rows,
         },
         plan::BackwardPlan,
+        threads::parallel,
     },
     Pass, d_gates_stride,
 };
-use crate::{cell::Shape, torch::parallel};
+use crate::cell::{Problem, Shape};
 
 /// The elements of one copy of `d_weights` and then `d_bias`, in whole lines.
 fn copy_elements(shape: Shape) -> usize {
     (GATES * shape.state * (shape.depth() + 1)).next_multiple_of(MOST_LANES)
 }
 
-/// The first thread sums into the gradients themselves.
-pub fn workspace_elements(shape: Shape, plan: BackwardPlan) -> usize {
-    (plan.split.parts - 1) * copy_elements(shape)
+/// The first thread sums into the gradients themselves, unless they are 16-bit.
+pub fn workspace_elements(problem: Problem, plan: BackwardPlan) -> usize {
+    (plan.split.parts - usize::from(!problem.dtype.is_16_bit())) * copy_elements(problem.shape)
 }
 
 /// Some batch rows at some steps.
@@ -58,14 +61,17 @@ impl<T: Real> Pass<'_, T> {
         let gates = GATES * shape.state;
         let depth = shape.depth();
         let copies = workspace.with_stride(copy_elements(shape));
+        let sums_in_place = self.weights.wide().is_some();
+        let copy_count = split.parts - usize::from(sums_in_place);
         let packed = |n| OperandB::<T>::packed_elements::<S>(gates, n);
         let strides = [d_gates_stride::<T>(shape), Operands::<T>::gathered_stride(depth)];
         let elements = packed(state) + packed(features) + chunk_rows * (strides[0] + strides[1]);
         parallel(split.parts, |part| {
             with_scratch(1, elements, |scratch| {
                 let d_gates = scratch.at(0, packed(state) + packed(features)).with_stride(strides[0]);
-                let own = |gradient, offset| {
-                    if part == 0 { gradient } else { copies.at(part - 1, offset).with_stride(depth) }
+                let own = |gradient: Stored<T>, offset| {
+                    let copy = || copies.at(part - usize::from(sums_in_place), offset).with_stride(depth);
+                    gradient.wide().filter(|_| part == 0).unwrap_or_else(copy)
                 };
                 // SAFETY: the scratch has room for both parts of the weights.
                 let pack =
@@ -95,7 +101,7 @@ impl<T: Real> Pass<'_, T> {
                 }
             })
         });
-        if split.parts == 1 {
+        if copy_count == 0 {
             return;
         }
         parallel(split.parts, |part| {
@@ -105,17 +111,9 @@ impl<T: Real> Pass<'_, T> {
                 let (Some(gradient), own) = (gradient, split.columns(part, elements, MOST_LANES)) else { continue };
                 let terms = copies.at(0, offset + own.start);
                 // SAFETY: every part has written its copy, and each element has one thread.
-                unsafe { sum_rows(simd, gradient.at(0, own.start), terms, split.parts - 1, own.len(), true) }
+                unsafe { sum_rows(simd, gradient.at(0, own.start), terms, copy_count, own.len(), sums_in_place) }
             }
         });
-    }
-
-    /// The operands of a step.
-    fn operands(&self, time: usize) -> Operands<T> {
-        let Shape { features, state, .. } = self.shape;
-        let first_row = |time| self.timeline.first_row(time);
-        let old_h = self.new_h.filter(|_| time > 0).map_or(self.old_h, |new_h| new_h.at(first_row(time - 1), 0));
-        Operands { state, features, old_h, input: self.input.at(first_row(time), 0), weights: self.weights }
     }
 
     /// Adds what a step of some rows will read from memory, and write to it.
@@ -123,7 +121,7 @@ impl<T: Real> Pass<'_, T> {
         let Shape { features, state, .. } = self.shape;
         let operands = self.operands(time);
         let rows = self.timeline.running(rows, time);
-        let mut add = |matrix: Matrix<T>, columns| prefetch.add(matrix.at(rows.start, 0), rows.len(), columns);
+        let mut add = |matrix: Stored<T>, columns| prefetch.add(matrix.at(rows.start, 0), rows.len(), columns);
         self.d_input.inspect(|d_input| add(d_input.at(self.timeline.first_row(time), 0), features));
         add(operands.input, features);
         add(operands.old_h, state);
@@ -133,7 +131,7 @@ impl<T: Real> Pass<'_, T> {
         }
         let from_loss = [gates.grad_h, self.grad_cell.filter(|_| time + 1 == self.shape.step_count())];
         from_loss.into_iter().flatten().filter(|one| one.column_stride == 1).for_each(|one| add(one.rows, state));
-        add(gates.saved, SLOPES * state);
+        add(gates.saved.into(), SLOPES * state);
     }
 
     /// # Safety
@@ -161,7 +159,7 @@ impl<T: Real> Pass<'_, T> {
                 let rows = self.timeline.running(rows, time);
                 buffer_row -= rows.len();
                 let d_gates = buffers.d_gates.at(buffer_row, 0);
-                self.gates(time).run(simd, rows.clone(), 0..state, d_gates);
+                self.gates(time).run(simd, rows.clone(), 0..state, d_gates.into());
                 if buffers.d_weights.is_some() {
                     self.operands(time).gather(
                         simd,
@@ -175,7 +173,7 @@ impl<T: Real> Pass<'_, T> {
                 } else {
                     next.map(|next| (&next.rows, next.times.end - 1))
                 };
-                if let Some((next_rows, time)) = following.filter(|_| self.plan.blocking.streams) {
+                if let Some((next_rows, time)) = following.filter(|_| S::OUTRUNS_MEMORY && self.plan.blocking.streams) {
                     prefetch.clear();
                     self.prefetch_step(&mut prefetch, next_rows, time);
                     let tiles = rows.len().div_ceil(8) * depth.div_ceil(OperandB::<T>::nr::<S>());
@@ -202,10 +200,14 @@ impl<T: Real> Pass<'_, T> {
             if let Some(c) = buffers.d_weights {
                 let a = OperandA::transposed(buffers.d_gates);
                 let b = OperandB::padded::<S>(buffers.old_h_and_input);
-                Gemm { m: gates, n: depth, k, a, b, c, accumulate }.run_beside(simd, blocking, &mut prefetch);
+                Gemm { m: gates, n: depth, k, a, b, c: c.into(), addend: accumulate.then_some(c) }.run_beside(
+                    simd,
+                    blocking,
+                    &mut prefetch,
+                );
             }
             if let Some(d_bias) = buffers.d_bias {
-                sum_rows(simd, d_bias, buffers.d_gates, k, gates, accumulate);
+                sum_rows(simd, d_bias.into(), buffers.d_gates, k, gates, accumulate);
             }
         }
     }

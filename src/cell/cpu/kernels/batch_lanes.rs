@@ -61,14 +61,14 @@ pub unsafe fn step<T: Real, S: Simd>(
                     for gate in 0..GATES {
                         let a = OperandA::row_major(operands.weights.at(gate * operands.state + first, 0));
                         let n = (end - first_row).next_multiple_of(lanes);
-                        Gemm { m, n, k: depth, a, b, c: of_gate(gate), accumulate: false }.run(simd, blocking);
+                        Gemm { m, n, k: depth, a, b, c: of_gate(gate).into(), addend: None }.run(simd, blocking);
                     }
                     for (index, rows) in row_vectors.clone() {
                         for column in (0..m).step_by(lanes) {
                             for gate in 0..GATES {
                                 let source = of_gate(gate).at(column, index * lanes);
                                 let target = by_row.at(0, GATES * column + gate * lanes);
-                                transpose::strip(simd, source, target, lanes.min(m - column), lanes);
+                                transpose::strip(simd, source.into(), target, lanes.min(m - column), lanes);
                             }
                         }
                         epilogue.run(simd, rows, first..first + m, by_row);

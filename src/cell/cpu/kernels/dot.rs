@@ -9,6 +9,7 @@ use super::{
     operands::Operands,
     scratch::with_scratch,
     simd::{Lanes, MOST_LANES, Real, Simd, Vector, lanes, splat, vectorized},
+    stored::{Stored, with_format},
 };
 
 /// A register tile is MR batch rows by NR rows of weights.
@@ -30,18 +31,18 @@ pub unsafe fn step<T: Real, S: Simd>(
             // SAFETY: each tile lies within the caller's rows and columns.
             unsafe {
                 for gate in 0..GATES {
-                    let weights = operands.weights.at(gate * operands.state + column, 0);
+                    let weight_row = gate * operands.state + column;
                     for rows_of_tile in row_tiles(rows.clone(), if S::REGISTERS == 32 { 6 } else { 2 }) {
                         let tile = match rows_of_tile.len() {
                             1 => tile::<T, S, 1>,
-                            2 => tile::<T, S, 2>,
-                            3 => tile::<T, S, 3>,
-                            4 => tile::<T, S, 4>,
-                            5 => tile::<T, S, 5>,
-                            _ => tile::<T, S, 6>,
+                            3 if S::REGISTERS == 32 => tile::<T, S, 3>,
+                            4 if S::REGISTERS == 32 => tile::<T, S, 4>,
+                            5 if S::REGISTERS == 32 => tile::<T, S, 5>,
+                            6 if S::REGISTERS == 32 => tile::<T, S, 6>,
+                            _ => tile::<T, S, 2>,
                         };
                         let target = sums.at(rows_of_tile.start - rows.start, gate * lanes);
-                        tile(simd, operands, rows_of_tile.start, weights, width, target);
+                        tile(simd, operands, rows_of_tile.start, weight_row, width, target);
                     }
                 }
                 epilogue.run(simd, rows.clone(), column..column + width, sums);
@@ -58,7 +59,7 @@ fn pairwise_add<T: Real, S: Simd>(a: Vector<T, S>, b: Vector<T, S>) -> Vector<T,
     even + odd
 }
 
-/// The products of `MR` rows from `row` with `width` rows of `weights`, as one vector in each row of `target`.
+/// The products of `MR` rows from `row` with `width` rows of the weights from `weight_row`, as one vector in each row of `target`.
 ///
 /// # Safety
 /// Those rows exist, `width` is from 1 to the lanes, and this thread alone has the target.
@@ -67,7 +68,7 @@ unsafe fn tile<T: Real, S: Simd, const MR: usize>(
     simd: S,
     operands: &Operands<T>,
     row: usize,
-    weights: Matrix<T>,
+    weight_row: usize,
     width: usize,
     target: Matrix<T>,
 ) {
@@ -77,17 +78,19 @@ unsafe fn tile<T: Real, S: Simd, const MR: usize>(
         let zero = splat::<T, S>(simd, 0.0);
         let mut reduced = [[zero; MOST_LANES / NR]; MR];
         for group in 0..width.div_ceil(NR) {
-            let mut weights = [weights; NR];
-            for (index, weights) in weights.iter_mut().enumerate() {
-                // Lanes past the last column repeat it, and are never stored.
-                *weights = weights.at((group * NR + index).min(width - 1), 0);
-            }
             let mut sums = [[zero; NR]; MR];
-            // SAFETY: these rows of weights exist, and have `state` and then `features` elements.
-            unsafe {
-                micro_kernel(simd, &mut sums, operands.old_h.at(row, 0), weights, 0, state);
-                micro_kernel(simd, &mut sums, operands.input.at(row, 0), weights, state, operands.features);
-            }
+            with_format!(operands, {
+                let mut weights = [operands.weights; NR];
+                for (index, weights) in weights.iter_mut().enumerate() {
+                    // Lanes past the last column repeat it, and are never stored.
+                    *weights = weights.at(weight_row + (group * NR + index).min(width - 1), 0);
+                }
+                // SAFETY: these rows of weights exist, and have `state` and then `features` elements.
+                unsafe {
+                    micro_kernel(simd, &mut sums, operands.old_h.at(row, 0), weights, 0, state);
+                    micro_kernel(simd, &mut sums, operands.input.at(row, 0), weights, state, operands.features);
+                }
+            });
             for (reduced, [a, b, c, d]) in reduced.iter_mut().zip(sums) {
                 let pair = pairwise_add::<T, S>(a, b);
                 reduced[group] = if lanes == 2 { pair } else { pairwise_add::<T, S>(pair, pairwise_add::<T, S>(c, d)) };
@@ -113,8 +116,8 @@ unsafe fn tile<T: Real, S: Simd, const MR: usize>(
 unsafe fn micro_kernel<T: Real, S: Simd, const MR: usize>(
     simd: S,
     sums: &mut [[Vector<T, S>; NR]; MR],
-    values: Matrix<T>,
-    weights: [Matrix<T>; NR],
+    values: Stored<T>,
+    weights: [Stored<T>; NR],
     weight_offset: usize,
     length: usize,
 ) {
@@ -137,8 +140,8 @@ unsafe fn micro_kernel<T: Real, S: Simd, const MR: usize>(
 unsafe fn add_vector<T: Real, S: Simd, const MR: usize>(
     simd: S,
     sums: &mut [[Vector<T, S>; NR]; MR],
-    values: Matrix<T>,
-    weights: [Matrix<T>; NR],
+    values: Stored<T>,
+    weights: [Stored<T>; NR],
     weight_column: usize,
     count: usize,
 ) {

@@ -6,25 +6,13 @@ use super::{
     maths::{elu, sigmoid, tanh},
     matrix::Matrix,
     prefetch::Prefetch,
-    simd::{Lanes, MOST_LANES, Real, Simd, Vector, lanes, splat, vectorized},
+    simd::{Lanes, MOST_LANES, Real, Simd, Vector, lanes, splat, vectorized, with_count},
+    stored::Stored,
 };
 
 pub const GATES: usize = 3;
 /// The values that forward saves for each element of the state.
 pub const SLOPES: usize = 4;
-
-/// Compiles the body twice, so that whole vectors have code with no test of `count` in it.
-macro_rules! with_count {
-    ($left:expr, $lanes:expr, |$count:ident| $body:expr) => {
-        match $left {
-            $count if $count < $lanes => $body,
-            _ => {
-                let $count = $lanes;
-                $body
-            }
-        }
-    };
-}
 
 /// What follows a forward GEMM, while its sums are in L1.
 pub trait Epilogue<T> {
@@ -42,7 +30,7 @@ pub trait Epilogue<T> {
 #[derive(Clone, Copy)]
 pub struct Projection<T> {
     pub state: usize,
-    pub bias: Matrix<T>,
+    pub bias: Stored<T>,
     pub target: Matrix<T>,
 }
 
@@ -81,10 +69,10 @@ impl<T: Real> Epilogue<T> for Projection<T> {
 pub struct ForwardGates<T> {
     pub state: usize,
     /// Added to the sums: the bias with stride 0, or rows of gates. It may alias `saved`.
-    pub bias: Matrix<T>,
-    pub old_cell: Matrix<T>,
-    pub new_h: Matrix<T>,
-    pub new_cell: Matrix<T>,
+    pub bias: Stored<T>,
+    pub old_cell: Stored<T>,
+    pub new_h: Stored<T>,
+    pub new_cell: Stored<T>,
     pub saved: Option<Matrix<T>>,
 }
 
@@ -157,7 +145,7 @@ impl<T: Real> ForwardGates<T> {
             let (output_gate, output_slope) = sigmoid::<T, S>(simd, output_gate);
             let (candidate, candidate_slope) = elu::<T, S>(simd, candidate);
             let cell = candidate.mul_add(input_gate, self.old_cell.at(row, column).load(simd, count));
-            self.new_cell.at(row, column).store::<S>(cell, count);
+            self.new_cell.at(row, column).store(simd, cell, count);
             if let Some(saved) = self.saved {
                 saved.at(row, column).store::<S>(candidate * input_slope, count);
                 saved.at(row, 2 * state + column).store::<S>(input_gate * candidate_slope, count);
@@ -174,7 +162,7 @@ impl<T: Real> ForwardGates<T> {
         let (squashed, squashed_slope) = tanh::<T, S>(simd, cell);
         // SAFETY: `count` keeps each access within the row.
         with_count!(end - column, lanes::<T, S>(), |count| unsafe {
-            self.new_h.at(row, column).store::<S>(squashed * output_gate, count);
+            self.new_h.at(row, column).store(simd, squashed * output_gate, count);
             if let Some(saved) = self.saved {
                 saved.at(row, self.state + column).store::<S>(squashed * output_slope, count);
                 saved.at(row, 3 * self.state + column).store::<S>(output_gate * squashed_slope, count);
@@ -190,14 +178,14 @@ impl<T: Real> Epilogue<T> for ForwardGates<T> {
     }
 
     fn prefetch(&self, prefetch: &mut Prefetch, rows: Range<usize>, columns: Range<usize>) {
-        let corner = |matrix: Matrix<T>| matrix.at(rows.start, columns.start);
+        let corner = |matrix: Stored<T>| matrix.at(rows.start, columns.start);
         prefetch.add(corner(self.new_h), rows.len(), columns.len());
         if self.new_cell.hint() != self.old_cell.hint() {
             prefetch.add(corner(self.old_cell), rows.len(), columns.len());
             prefetch.add(corner(self.new_cell), rows.len(), columns.len());
         }
         if let Some(saved) = self.saved {
-            prefetch.add(corner(saved).with_stride(self.state), SLOPES * rows.len(), columns.len());
+            prefetch.add(corner(saved.into()).with_stride(self.state), SLOPES * rows.len(), columns.len());
         }
     }
 }
@@ -205,12 +193,12 @@ impl<T: Real> Epilogue<T> for ForwardGates<T> {
 /// An incoming gradient, whose strides may be anything. Both are 0 in the one that `sum().backward()` gives.
 #[derive(Clone, Copy)]
 pub struct Incoming<T> {
-    pub rows: Matrix<T>,
+    pub rows: Stored<T>,
     pub column_stride: usize,
 }
 
 impl<T: Real> Incoming<T> {
-    pub fn dense(rows: Matrix<T>) -> Self {
+    pub fn dense(rows: Stored<T>) -> Self {
         Self { rows, column_stride: 1 }
     }
 
@@ -247,7 +235,7 @@ pub struct BackwardGates<T> {
     pub grad_h: Option<Incoming<T>>,
     pub grad_h_later: Option<Incoming<T>>,
     pub grad_cell: Option<Incoming<T>>,
-    pub d_old_cell: Option<Matrix<T>>,
+    pub d_old_cell: Option<Stored<T>>,
 }
 
 impl<T: Real> BackwardGates<T> {
@@ -256,7 +244,7 @@ impl<T: Real> BackwardGates<T> {
     /// # Safety
     /// The rows and state columns exist in every matrix, and no other thread has them.
     #[inline(never)]
-    pub unsafe fn run<S: Simd>(self, simd: S, rows: Range<usize>, columns: Range<usize>, d_gates: Matrix<T>) {
+    pub unsafe fn run<S: Simd>(self, simd: S, rows: Range<usize>, columns: Range<usize>, d_gates: Stored<T>) {
         let state = self.state;
         vectorized!(simd, {
             for row in rows.clone() {
@@ -270,10 +258,10 @@ impl<T: Real> BackwardGates<T> {
                         let grad_cell = Incoming::load(self.grad_cell, simd, row, column, count);
                         let d_cell = d_h.mul_add(slopes.at(0, 3 * state).load(simd, count), grad_cell);
                         for (offset, incoming) in [(0, d_cell), (state, d_h), (2 * state, d_cell)] {
-                            d_gates.at(0, offset).store::<S>(incoming * slopes.at(0, offset).load(simd, count), count);
+                            d_gates.at(0, offset).store(simd, incoming * slopes.at(0, offset).load(simd, count), count);
                         }
                         if let Some(d_old_cell) = self.d_old_cell {
-                            d_old_cell.at(row, column).store::<S>(d_cell, count);
+                            d_old_cell.at(row, column).store(simd, d_cell, count);
                         }
                     })
                 }

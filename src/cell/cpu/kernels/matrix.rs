@@ -18,13 +18,13 @@ pub struct Matrix<T> {
     pub stride: usize,
     /// The whole buffer. Debug builds and unit tests assert that every access is within it, and others pay nothing.
     #[cfg(any(debug_assertions, test))]
-    extent: *const [T],
+    extent: *const [u8],
 }
 
 // SAFETY: it is only an address. The code that shares one gives each thread its own elements to write.
 unsafe impl<T> Sync for Matrix<T> {}
 
-impl<T: Real> Matrix<T> {
+impl<T: Copy> Matrix<T> {
     /// The start of a buffer of `elements`.
     #[inline(always)]
     #[cfg_attr(not(any(debug_assertions, test)), expect(unused_variables))]
@@ -33,7 +33,18 @@ impl<T: Real> Matrix<T> {
             start,
             stride,
             #[cfg(any(debug_assertions, test))]
-            extent: std::ptr::slice_from_raw_parts(start, elements),
+            extent: std::ptr::slice_from_raw_parts(start.cast(), elements * size_of::<T>()),
+        }
+    }
+
+    /// The same address and stride, as another type.
+    #[inline(always)]
+    pub fn cast<U>(self) -> Matrix<U> {
+        Matrix {
+            start: self.start.cast(),
+            stride: self.stride,
+            #[cfg(any(debug_assertions, test))]
+            extent: self.extent,
         }
     }
 
@@ -62,7 +73,9 @@ impl<T: Real> Matrix<T> {
     pub fn hint(self) -> *const T {
         self.start
     }
+}
 
+impl<T: Real> Matrix<T> {
     /// The first element.
     ///
     /// # Safety
@@ -106,10 +119,11 @@ impl<T: Real> Matrix<T> {
 
 #[cfg(any(debug_assertions, test))]
 #[inline(never)]
-fn assert_within<T>(extent: *const [T], start: *const T, count: usize) {
+fn assert_within<T>(extent: *const [u8], start: *const T, count: usize) {
+    let elements = extent.len() / size_of::<T>();
     let first = start.addr().wrapping_sub(extent.addr()) as isize / size_of::<T>() as isize;
-    let is_within = usize::try_from(first).is_ok_and(|first| first + count <= extent.len());
-    assert!(is_within, "an access to {count} elements from element {first} of a buffer of {}", extent.len());
+    let is_within = usize::try_from(first).is_ok_and(|first| first + count <= elements);
+    assert!(is_within, "an access to {count} elements from element {first} of a buffer of {elements}");
 }
 
 #[cfg(test)]

@@ -12,6 +12,8 @@ pub mod panels;
 pub mod prefetch;
 pub mod scratch;
 pub mod simd;
+pub mod stored;
+pub mod sums;
 #[cfg(test)]
 mod testing;
 mod transpose;

@@ -6,22 +6,23 @@ use super::{
     gemm::copy_padded,
     matrix::{Matrix, spread_stride},
     prefetch::LINE_BYTES,
-    simd::{Real, Simd},
+    simd::{Narrow, Real, Simd},
+    stored::Stored,
 };
 
-/// The matrix `[old_h, input]`, whose columns are called its depth, and the weights.
+/// The matrix `[old_h, input]`, whose columns are called its depth, and the weights. All have one format.
 #[derive(Clone, Copy)]
 pub struct Operands<T> {
     pub state: usize,
     pub features: usize,
-    pub old_h: Matrix<T>,
-    pub input: Matrix<T>,
-    pub weights: Matrix<T>,
+    pub old_h: Stored<T>,
+    pub input: Stored<T>,
+    pub weights: Stored<T>,
 }
 
 /// Adjacent columns of `old_h` or of `input`.
 pub struct Segment<T> {
-    pub matrix: Matrix<T>,
+    pub matrix: Stored<T>,
     pub width: usize,
     /// Where it starts in the range of depth that was asked for.
     pub offset: usize,
@@ -30,6 +31,18 @@ pub struct Segment<T> {
 impl<T: Real> Operands<T> {
     pub fn depth(&self) -> usize {
         self.state + self.features
+    }
+
+    #[inline(always)]
+    pub fn narrow(&self) -> Option<Narrow> {
+        self.weights.narrow()
+    }
+
+    /// As [`Stored::known_as`].
+    #[inline(always)]
+    pub fn known_as(&self, narrow: Option<Narrow>) -> Self {
+        let (old_h, input) = (self.old_h.known_as(narrow), self.input.known_as(narrow));
+        Self { old_h, input, weights: self.weights.known_as(narrow), ..*self }
     }
 
     pub fn segments(&self, depth: &Range<usize>) -> impl Iterator<Item = Segment<T>> {

@@ -101,7 +101,7 @@ impl<T: Real> Product<T> {
                         b
                     });
                     for tile in row_tiles(rows.clone(), mr) {
-                        if self.blocking.streams {
+                        if S::OUTRUNS_MEMORY && self.blocking.streams {
                             prefetch.clear();
                             for upcoming in blocks.peek().into_iter().flat_map(|next| self.extent::<S>(next)) {
                                 let share = tile.start - rows.start..tile.end - rows.start;
@@ -123,11 +123,11 @@ impl<T: Real> Product<T> {
                         let m = tile.len();
                         let n = panels * GATES * lanes;
                         let k = depth.len();
-                        let accumulate = depth.start > self.depth.start;
+                        let addend = (depth.start > self.depth.start).then_some(c);
                         // SAFETY: the tile lies within the caller's rows and columns, and the scratch has room for it.
                         unsafe {
                             self.operands.gather(simd, tile.clone(), depth, a);
-                            Gemm { m, n, k, a: OperandA::row_major(a), b, c, accumulate }
+                            Gemm { m, n, k, a: OperandA::row_major(a), b, c: c.into(), addend }
                                 .row_of_tiles(simd, &mut prefetch);
                             if is_last {
                                 epilogue.run(simd, tile, columns.clone(), c);
@@ -148,7 +148,7 @@ impl<T: Real> Product<T> {
         let Block { columns, depth } = block;
         let Operands { weights, state, .. } = self.operands;
         let packed = self.packed_block::<S>(block).map(|packed| Upcoming {
-            matrix: packed.panel(0).with_stride(panel_elements::<T, S>(self.depth.len())),
+            matrix: packed.panel(0).with_stride(panel_elements::<T, S>(self.depth.len())).into(),
             rows: columns.len().div_ceil(lanes::<T, S>()),
             columns: panel_elements::<T, S>(depth.len()),
         });

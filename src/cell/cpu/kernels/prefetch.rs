@@ -1,7 +1,7 @@
 //! Fetches the next operands into L2 a few lines at a time, while the micro-kernel multiplies the present ones. All at
 //! once, the requests would fill the core's queue, and it would wait for them.
 
-use super::{matrix::Matrix, simd::Real};
+use super::{simd::Real, stored::Stored};
 
 pub const LINE_BYTES: usize = 64;
 /// The micro-kernel calls [`Prefetch::advance`] once in this many steps of k.
@@ -36,16 +36,17 @@ impl Prefetch {
         (self.count, self.offset, self.lines, self.lines_per_advance) = (0, 0, 0, 0);
     }
 
-    pub fn add<T: Real>(&mut self, matrix: Matrix<T>, rows: usize, columns: usize) {
+    pub fn add<T: Real>(&mut self, matrix: impl Into<Stored<T>>, rows: usize, columns: usize) {
+        let matrix = matrix.into();
         if rows == 0 || columns == 0 {
             return;
         }
-        let (rows, columns) = if columns == matrix.stride { (1, rows * columns) } else { (rows, columns) };
-        let first = matrix.hint().cast::<u8>();
-        let stride_bytes = matrix.stride * size_of::<T>();
+        let (rows, columns) = if columns == matrix.stride() { (1, rows * columns) } else { (rows, columns) };
+        let first = matrix.hint();
+        let stride_bytes = matrix.stride() * matrix.element_bytes();
         // A row that starts within a line may end in one more.
         let is_aligned = (first.addr() | stride_bytes).is_multiple_of(LINE_BYTES);
-        let row_bytes = columns * size_of::<T>() + if is_aligned { 0 } else { LINE_BYTES - 1 };
+        let row_bytes = columns * matrix.element_bytes() + if is_aligned { 0 } else { LINE_BYTES - 1 };
         self.regions[self.count] = Region { row: first, rows, row_bytes, stride_bytes };
         self.count += 1;
         self.lines += rows * row_bytes.div_ceil(LINE_BYTES);

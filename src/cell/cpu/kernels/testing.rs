@@ -81,14 +81,19 @@ pub fn assert_step_is_right<T: Element>(kernel: impl Fn(&Operands<T>, usize, &Fo
         let mut bias = Buffer::<T>::exact(1, GATES * state, 4);
         let mut weights = Buffer::<T>::exact(GATES * state, state + features, 5);
         let [mut new_h, mut new_cell, mut saved] = [1, 1, SLOPES].map(|n| Buffer::<T>::unwritten(batch, n * state));
-        let operands =
-            Operands { state, features, old_h: old_h.matrix(), input: input.matrix(), weights: weights.matrix() };
+        let operands = Operands {
+            state,
+            features,
+            old_h: old_h.matrix().into(),
+            input: input.matrix().into(),
+            weights: weights.matrix().into(),
+        };
         let gates = ForwardGates {
             state,
-            bias: bias.matrix().with_stride(0),
-            old_cell: old_cell.matrix(),
-            new_h: new_h.matrix(),
-            new_cell: new_cell.matrix(),
+            bias: bias.matrix().with_stride(0).into(),
+            old_cell: old_cell.matrix().into(),
+            new_h: new_h.matrix().into(),
+            new_cell: new_cell.matrix().into(),
             saved: Some(saved.matrix()),
         };
         kernel(&operands, batch, &gates);

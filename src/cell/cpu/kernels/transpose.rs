@@ -3,6 +3,7 @@
 use super::{
     matrix::Matrix,
     simd::{Lanes, MOST_LANES, Real, Simd, Vector, lanes, splat, vectorized},
+    stored::{Stored, with_format},
 };
 
 /// Writes `rows` by `columns` elements of `source`, transposed and padded with zeros, as `columns` whole vectors.
@@ -10,21 +11,24 @@ use super::{
 /// # Safety
 /// `rows` is at most the lanes, those elements exist, and no other thread has those of `target`.
 #[inline(never)]
-pub unsafe fn strip<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
+pub unsafe fn strip<T: Real, S: Simd>(simd: S, source: Stored<T>, target: Matrix<T>, rows: usize, columns: usize) {
     vectorized!(simd, {
         let lanes = lanes::<T, S>();
-        for start in (0..columns).step_by(lanes) {
-            let source = source.at(0, start);
-            let target = target.at(start, 0);
-            // SAFETY: the square is cut to the strip's edges. Constant sizes give the common case its own code.
-            unsafe {
-                if rows == lanes && columns - start >= lanes {
-                    square(simd, source, target, lanes, lanes);
-                } else {
-                    edge(simd, source, target, rows, lanes.min(columns - start));
+        with_format!(
+            source,
+            for start in (0..columns).step_by(lanes) {
+                let source = source.at(0, start);
+                let target = target.at(start, 0);
+                // SAFETY: the square is cut to the strip's edges. Constant sizes give the common case its own code.
+                unsafe {
+                    if rows == lanes && columns - start >= lanes {
+                        square(simd, source, target, lanes, lanes);
+                    } else {
+                        edge(simd, source, target, rows, lanes.min(columns - start));
+                    }
                 }
             }
-        }
+        )
     })
 }
 
@@ -33,7 +37,7 @@ pub unsafe fn strip<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix
 /// # Safety
 /// As for [`square`].
 #[inline(never)]
-unsafe fn edge<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
+unsafe fn edge<T: Real, S: Simd>(simd: S, source: Stored<T>, target: Matrix<T>, rows: usize, columns: usize) {
     // SAFETY: the caller vouches for these elements.
     vectorized!(simd, unsafe { square(simd, source, target, rows, columns) })
 }
@@ -41,7 +45,7 @@ unsafe fn edge<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, 
 /// # Safety
 /// As for [`strip`], and `columns` is at most the lanes too.
 #[inline(always)]
-unsafe fn square<T: Real, S: Simd>(simd: S, source: Matrix<T>, target: Matrix<T>, rows: usize, columns: usize) {
+unsafe fn square<T: Real, S: Simd>(simd: S, source: Stored<T>, target: Matrix<T>, rows: usize, columns: usize) {
     let lanes = lanes::<T, S>();
     let mut square: [Vector<T, S>; MOST_LANES] = [splat::<T, S>(simd, 0.0); MOST_LANES];
     for (row, vector) in square[..rows].iter_mut().enumerate() {
@@ -77,7 +81,7 @@ mod tests {
                 let mut source = Buffer::<T>::of(rows, columns, |row, column| (1 + row * columns + column) as f64);
                 let mut target = Buffer::unwritten(columns, lanes);
                 // SAFETY: the buffers have these sizes.
-                unsafe { strip(simd, source.matrix(), target.matrix(), rows, columns) };
+                unsafe { strip(simd, source.matrix().into(), target.matrix(), rows, columns) };
                 target.assert_near(
                     |column, row| if row < rows { source.get(row, column) } else { 0.0 },
                     0.0,

@@ -4,13 +4,16 @@ use super::{
     super::{
         matrix::Matrix,
         prefetch::{self, LINE_BYTES, Prefetch, STEPS_BETWEEN},
-        simd::{Lanes, Real, Simd, Vector, lanes, spilled, splat, vectorized},
+        simd::{Lanes, Real, Simd, Vector, lanes, spilled, splat, vectorized, with_count},
+        stored::{Stored, with_format},
     },
     Gemm, Layout,
 };
 
 /// B comes from L2, and is asked for this many steps before it is used.
 const STEPS_AHEAD: usize = 8;
+/// A tile of fewer steps ends before a line of C could arrive.
+const PREFETCH_C_FROM_K: usize = 32;
 
 /// The most rows of a tile that is `vectors` wide. It leaves a register for each vector of B and one for A, without
 /// which the compiler would spill the sums. More than 8 rows of A can compete for one set of L1.
@@ -23,7 +26,7 @@ impl<T: Real> Gemm<T> {
     /// All of C, which has no more rows than a tile.
     ///
     /// # Safety
-    /// As for [`run`](Self::run). `m` is from 1 to [`mr`] of B's micro-panel, and B is readable in whole vectors.
+    /// As for [`run`](Self::run). `m` is from 1 to [`mr`] of B's micro-panel, and B is readable in whole vectors. Neither A nor B is 16-bit.
     pub unsafe fn row_of_tiles<S: Simd>(&self, simd: S, prefetch: &mut Prefetch) {
         macro_rules! by_height {
             ($($mr:literal)*) => {
@@ -45,6 +48,7 @@ impl<T: Real> Gemm<T> {
         vectorized!(simd, {
             let lanes = lanes::<T, S>();
             let mut rest = *self;
+            (rest.a.rows, rest.b.rows) = (rest.a.rows.known_as(None), rest.b.rows.known_as(None));
             while rest.n > 0 {
                 let vectors_left = rest.n.div_ceil(lanes);
                 // With few rows, only a tile wider than a micro-panel has enough sums to hide the latency of a
@@ -67,6 +71,7 @@ impl<T: Real> Gemm<T> {
                     }
                 }
                 rest.b.rows = rest.b.rows.at(0, if may_widen { vectors * lanes } else { rest.b.panel_stride });
+                rest.addend = rest.addend.map(|addend| addend.at(0, vectors * lanes));
                 (rest.c, rest.n) = (rest.c.at(0, vectors * lanes), rest.n.saturating_sub(vectors * lanes));
             }
         })
@@ -84,16 +89,25 @@ impl<T: Real> Gemm<T> {
         prefetch: &mut Prefetch,
     ) {
         let lanes = lanes::<T, S>();
-        let Self { c, n, k, .. } = self;
+        let Self { c, addend, n, k, .. } = self;
         let a = self.a.rows;
         let b = self.b.rows;
         let mut sums = [[splat::<T, S>(simd, 0.0); VECTORS]; MR];
         // SAFETY: the caller vouches for the operands, and writes stop at the last column.
         unsafe {
+            if !S::OUTRUNS_MEMORY && k >= PREFETCH_C_FROM_K {
+                let awaited = addend.map_or(c, Stored::from);
+                for row in 0..MR {
+                    prefetch::into_l1(awaited.at(row, VECTORS * lanes - 1).hint());
+                }
+            }
             let mut step = 0;
             while step < k {
-                prefetch.advance();
-                let end = k.min(step + STEPS_BETWEEN);
+                let mut end = k;
+                if S::OUTRUNS_MEMORY {
+                    prefetch.advance();
+                    end = k.min(step + STEPS_BETWEEN);
+                }
                 while step < end {
                     if MR >= 4 {
                         for line in 0..(VECTORS * lanes * size_of::<T>()).div_ceil(LINE_BYTES) {
@@ -105,13 +119,16 @@ impl<T: Real> Gemm<T> {
                     step += 1;
                 }
             }
-            if n < VECTORS * lanes {
-                return store_edge_tile::<T, S>(simd, spilled(&sums).as_flattened(), VECTORS, c, n, self.accumulate);
-            }
+            let Some(c) = c.wide().filter(|_| n >= VECTORS * lanes) else {
+                return store_any_tile::<T, S>(simd, spilled(&sums).as_flattened(), VECTORS, c, addend, n);
+            };
             for (row, sums) in sums.iter().enumerate() {
                 for (index, &sum) in sums.iter().enumerate() {
-                    let c = c.at(row, index * lanes);
-                    c.store::<S>(if self.accumulate { sum + c.load(simd, lanes) } else { sum }, lanes);
+                    let total = match addend {
+                        Some(addend) => sum + addend.at(row, index * lanes).load(simd, lanes),
+                        None => sum,
+                    };
+                    c.at(row, index * lanes).store::<S>(total, lanes);
                 }
             }
         }
@@ -126,8 +143,8 @@ impl<T: Real> Gemm<T> {
 unsafe fn rank_1_update<T: Real, S: Simd, const MR: usize, const VECTORS: usize>(
     simd: S,
     sums: &mut [[Vector<T, S>; VECTORS]; MR],
-    a: Matrix<T>,
-    b: Matrix<T>,
+    a: Stored<T>,
+    b: Stored<T>,
 ) {
     let lanes = lanes::<T, S>();
     let mut vectors = [splat::<T, S>(simd, 0.0); VECTORS];
@@ -144,30 +161,40 @@ unsafe fn rank_1_update<T: Real, S: Simd, const MR: usize, const VECTORS: usize>
     }
 }
 
-/// Stores a tile of `vectors` vectors a row, whose last vector is partial. It is out of line and shared by all tile
-/// sizes: partial stores take so much code that, inlined, they would push the sums out of registers.
+/// Stores a tile of `vectors` vectors a row, which is 16-bit or whose last vector is partial. It is out of line and
+/// shared by all tile sizes: such stores take so much code that, inlined, they would push the sums out of registers.
 ///
 /// # Safety
-/// `c` has the tile's rows and `n` columns, which reach into the last vector, and no other thread uses them.
+/// `c` and `addend` have the tile's rows and `n` columns, which reach into the last vector. No other thread uses them.
 #[inline(never)]
-unsafe fn store_edge_tile<T: Real, S: Simd>(
+unsafe fn store_any_tile<T: Real, S: Simd>(
     simd: S,
     sums: &[Vector<T, S>],
     vectors: usize,
-    c: Matrix<T>,
+    c: Stored<T>,
+    addend: Option<Matrix<T>>,
     n: usize,
-    accumulate: bool,
 ) {
-    vectorized!(simd, {
-        let mut row = 0;
-        let mut index = 0;
-        for &sum in sums {
-            let column = index * lanes::<T, S>();
-            let c = c.at(row, column);
-            let count = n - column;
-            // SAFETY: the caller vouches for `n` elements in each row.
-            unsafe { c.store::<S>(if accumulate { sum + c.load(simd, count) } else { sum }, count) }
-            (row, index) = if index + 1 == vectors { (row + 1, 0) } else { (row, index + 1) };
-        }
-    })
+    vectorized!(
+        simd,
+        with_format!(c, {
+            let lanes = lanes::<T, S>();
+            for index in 0..vectors {
+                let column = index * lanes;
+                with_count!(n - column, lanes, |count| {
+                    let (mut row, mut place) = (0, index);
+                    while let Some(&(mut sum)) = sums.get(place) {
+                        // SAFETY: the caller vouches for `n` elements in each row.
+                        unsafe {
+                            if let Some(addend) = addend {
+                                sum = sum + addend.at(row, column).load(simd, count);
+                            }
+                            c.at(row, column).store(simd, sum, count)
+                        }
+                        (row, place) = (row + 1, place + vectors);
+                    }
+                })
+            }
+        })
+    )
 }

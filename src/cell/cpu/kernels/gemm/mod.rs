@@ -16,10 +16,11 @@ use operands::Layout;
 pub use operands::{OperandA, OperandB, copy_padded};
 
 use super::{
-    matrix::Matrix,
+    matrix::{Matrix, spread_stride},
     prefetch::{LINE_BYTES, Prefetch},
     scratch::with_scratch,
-    simd::{MOST_LANES, Real, Simd, lanes, splat, vectorized},
+    simd::{MOST_LANES, Real, Simd, lanes},
+    stored::Stored,
 };
 
 /// A B of up to this size is read in place, however many rows of A it multiplies.
@@ -28,6 +29,11 @@ const FITS_IN_L1_BYTES: usize = 16 << 10;
 const PACK_FROM_M: usize = 32;
 /// KC for a B that comes from memory and is read in place. Each row is a stream for the CPU's prefetcher to follow.
 const STREAMED_KC: usize = 16;
+/// With a smaller `m`, a 16-bit B is widened in blocks that stay in L1, and that have this KC.
+const WIDEN_INTO_L2_FROM_M: usize = 7;
+const WIDENED_KC: usize = 24;
+/// The sums of a 16-bit C are kept wide between blocks of k, for this many rows at a time.
+const MOST_KEPT_ROWS: usize = 1536;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Blocking {
@@ -37,11 +43,11 @@ pub struct Blocking {
     pub nc: Option<usize>,
     /// The size of a block of B. It leaves room in L2 for the next block, and for A and C.
     pub block_bytes: usize,
-    /// Whether the operands are too large for L2 together, so that they must be prefetched.
+    /// Whether the operands are too large for L2 together, so that they come from further away.
     pub streams: bool,
 }
 
-/// `c = a * b`, or `c += a * b` with `accumulate`.
+/// `c = a * b + addend`. The addend may be `c` itself.
 #[derive(Clone, Copy)]
 pub struct Gemm<T> {
     pub m: usize,
@@ -49,8 +55,27 @@ pub struct Gemm<T> {
     pub k: usize,
     pub a: OperandA<T>,
     pub b: OperandB<T>,
-    pub c: Matrix<T>,
-    pub accumulate: bool,
+    pub c: Stored<T>,
+    pub addend: Option<Matrix<T>>,
+}
+
+/// How a block of B reaches the micro-kernel.
+#[derive(Clone, Copy, PartialEq)]
+enum Reading {
+    InPlace,
+    /// Copied into micro-panels.
+    Packed,
+    /// Copied from 16 bits, row by row.
+    Widened,
+}
+
+/// How one product is cut into blocks.
+#[derive(Clone, Copy)]
+struct Cuts {
+    reading: Reading,
+    kc: usize,
+    /// The most micro-panels in a block.
+    panels: usize,
 }
 
 /// Cuts a range into as few pieces as `most` allows, of nearly equal length.
@@ -74,7 +99,7 @@ pub fn row_tiles(rows: Range<usize>, mr: usize) -> impl Iterator<Item = Range<us
 /// Part of the next block of B, which is prefetched while the present one is multiplied.
 #[derive(Clone, Copy)]
 pub struct Upcoming<T> {
-    pub matrix: Matrix<T>,
+    pub matrix: Stored<T>,
     pub rows: usize,
     pub columns: usize,
 }
@@ -112,51 +137,96 @@ impl<T: Real> Gemm<T> {
         if self.m == 0 || self.n == 0 {
             return;
         }
-        let lanes = lanes::<T, S>();
+        let cuts = self.cuts::<S>(blocking);
+        let keeps_sums = self.c.wide().is_none() && cuts.kc < self.k;
+        for rows in even_pieces(0..self.m, if keeps_sums { MOST_KEPT_ROWS } else { usize::MAX }) {
+            // SAFETY: these rows lie within the whole.
+            unsafe { self.of_rows(rows).by_blocks(simd, cuts, keeps_sums, blocking.streams, prefetch) }
+        }
+    }
+
+    fn of_rows(self, rows: Range<usize>) -> Self {
+        let addend = self.addend.map(|addend| addend.at(rows.start, 0));
+        Self { m: rows.len(), a: self.a.at(rows.start, 0), c: self.c.at(rows.start, 0), addend, ..self }
+    }
+
+    /// B is left as it is.
+    fn of_columns(self, columns: Range<usize>) -> Self {
+        let addend = self.addend.map(|addend| addend.at(0, columns.start));
+        Self { n: columns.len(), c: self.c.at(0, columns.start), addend, ..self }
+    }
+
+    fn cuts<S: Simd>(&self, blocking: Blocking) -> Cuts {
         let element = size_of::<T>();
+        let nr = self.b.vectors * lanes::<T, S>();
+        let is_large = |bytes| !self.b.is_packed && self.k * self.b.rows.stride() * element > bytes;
+        let reading = match self.b.rows.wide() {
+            None if self.m < WIDEN_INTO_L2_FROM_M => Reading::Widened,
+            None => Reading::Packed,
+            Some(_) if self.m >= PACK_FROM_M && is_large(FITS_IN_L1_BYTES) => Reading::Packed,
+            Some(_) => Reading::InPlace,
+        };
+        let is_streamed = blocking.streams && is_large(blocking.block_bytes) && self.n > 4 * nr;
+        let depth = |most: usize| self.k.min(most).min(blocking.kc);
+        let (kc, block_bytes, rows_of_c) = match reading {
+            Reading::Widened => (depth(WIDENED_KC), FITS_IN_L1_BYTES, 0),
+            Reading::InPlace if is_streamed => (depth(STREAMED_KC), blocking.block_bytes, self.m),
+            _ => (depth(usize::MAX), blocking.block_bytes, 0),
+        };
+        let nc = blocking.nc.unwrap_or(block_bytes / element / (kc + rows_of_c));
+        Cuts { reading, kc, panels: (nc / nr).max(1) }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn by_blocks<S: Simd>(self, simd: S, cuts: Cuts, keeps_sums: bool, streams: bool, prefetch: &mut Prefetch) {
+        let Cuts { reading, kc, .. } = cuts;
+        let lanes = lanes::<T, S>();
         let nr = self.b.vectors * lanes;
-        let is_large = |bytes| !self.b.is_packed && self.k * self.b.rows.stride * element > bytes;
-        let packs_b = self.m >= PACK_FROM_M && is_large(FITS_IN_L1_BYTES);
-        let is_streamed = !packs_b && blocking.streams && is_large(blocking.block_bytes) && self.n > 4 * nr;
-        let kc = self.k.min(if is_streamed { STREAMED_KC.min(blocking.kc) } else { blocking.kc });
-        let nc = blocking.nc.unwrap_or(blocking.block_bytes / element / if is_streamed { kc + self.m } else { kc });
-        let panel_blocks = even_pieces(0..self.n.div_ceil(nr), (nc / nr).max(1));
-        let widest = if packs_b { panel_blocks.clone().next().map_or(0, |panels| panels.len()) } else { 1 };
-        let mut blocks = panel_blocks
-            .flat_map(|panels| even_pieces(0..self.k, kc).map(move |depth| (panels.clone(), depth)))
-            .map(|(panels, depth)| Self {
-                n: self.n.min(panels.end * nr) - panels.start * nr,
-                k: depth.len(),
-                a: self.a.at(0, depth.start),
-                b: self.b.starting_at(depth.start, panels.start),
-                c: self.c.at(0, panels.start * nr),
-                accumulate: self.accumulate || depth.start > 0,
-                ..self
-            })
-            .peekable();
-        let packed_a_elements = kc * MOST_LANES;
-        with_scratch(1, packed_a_elements + kc * widest * nr, |scratch| {
-            let packed_a = scratch;
-            let packed_b = scratch.at(0, packed_a_elements);
-            while let Some(block) = blocks.next() {
-                let next = blocks.peek().map(Self::extent_of_b::<S>);
-                let streams = blocking.streams;
-                // The micro-kernel has no partial load, so a last vector that is not whole is always packed.
-                let in_place = match (block.b.is_packed, packs_b) {
-                    (true, _) => block.n,
-                    (false, true) => 0,
-                    (false, false) => block.n / lanes * lanes,
-                };
+        let streams = streams && S::OUTRUNS_MEMORY;
+        let panel_blocks = even_pieces(0..self.n.div_ceil(nr), cuts.panels);
+        let widest = nr * panel_blocks.clone().next().map_or(0, |panels| panels.len());
+        let a_elements = (kc + 2 * MOST_LANES) * MOST_LANES;
+        let b_elements = kc * if reading == Reading::InPlace { nr } else { widest };
+        let kept_stride = spread_stride::<T>(widest);
+        with_scratch(1, a_elements + b_elements + if keeps_sums { self.m * kept_stride } else { 0 }, |scratch| {
+            let packed_b = scratch.at(0, a_elements);
+            let kept = scratch.at(0, a_elements + b_elements).with_stride(kept_stride);
+            let block = |panels: &Range<usize>, depth: Range<usize>| {
+                let whole = self.of_columns(panels.start * nr..self.n.min(panels.end * nr));
+                let so_far = whole.c.wide().unwrap_or(kept);
+                Self {
+                    k: depth.len(),
+                    a: self.a.at(0, depth.start),
+                    b: self.b.starting_at(depth.start, panels.start),
+                    c: if depth.end == self.k { whole.c } else { so_far.into() },
+                    addend: if depth.start == 0 { whole.addend } else { Some(so_far) },
+                    ..whole
+                }
+            };
+            let by_depth = |panels| even_pieces(0..self.k, kc).map(move |depth| block(&panels, depth));
+            let mut blocks = panel_blocks.flat_map(by_depth).peekable();
+            while let Some(mut block) = blocks.next() {
+                let next = blocks.peek().filter(|_| streams).map(Self::extent_of_b::<S>);
                 // SAFETY: the block lies within the whole, and the scratch has room for what is packed.
                 unsafe {
+                    if reading == Reading::Widened {
+                        copy_padded(simd, block.b.rows, packed_b.with_stride(widest), block.k, block.n);
+                        block.b = OperandB::padded::<S>(packed_b.with_stride(widest));
+                    }
+                    // The micro-kernel has no partial load, so a last vector that is not whole is always packed.
+                    let in_place = match reading {
+                        _ if block.b.is_packed => block.n,
+                        Reading::Packed => 0,
+                        _ => block.n / lanes * lanes,
+                    };
                     if in_place > 0 {
-                        Self { n: in_place, ..block }.macro_kernel(simd, packed_a, streams, next, prefetch);
+                        block.of_columns(0..in_place).macro_kernel(simd, scratch, streams, next, prefetch);
                     }
                     if in_place < block.n {
-                        let n = block.n - in_place;
-                        let b = OperandB::pack(simd, block.b.rows.at(0, in_place), block.k, n, packed_b);
-                        let rest = Self { n, b, c: block.c.at(0, in_place), ..block };
-                        rest.macro_kernel(simd, packed_a, streams && in_place == 0, next, prefetch);
+                        let mut rest = block.of_columns(in_place..block.n);
+                        rest.b = OperandB::pack(simd, block.b.rows.at(0, in_place), block.k, rest.n, packed_b);
+                        rest.macro_kernel(simd, scratch, streams && in_place == 0, next, prefetch);
                     }
                 }
             }
@@ -178,7 +248,7 @@ impl<T: Real> Gemm<T> {
     /// One block of B. The loop over A's rows is the outer one, so that C is written in long runs.
     ///
     /// # Safety
-    /// As for [`run`](Self::run). B is readable in whole vectors, and this thread alone has `k` vectors of `packed_a`.
+    /// As for [`run`](Self::run). B is readable in whole vectors, and this thread alone has `k + 32` of the widest vectors of `packed_a`.
     unsafe fn macro_kernel<S: Simd>(
         self,
         simd: S,
@@ -193,7 +263,7 @@ impl<T: Real> Gemm<T> {
         // In place, a transposed A has a line for each step of k, and those do not stay in L1 from tile to tile.
         let packs_a = self.a.layout == Layout::Transposed && self.k * LINE_BYTES > FITS_IN_L1_BYTES / 4 && panels > 2;
         for rows in row_tiles(0..self.m, mr) {
-            let mut tiles = Self { m: rows.len(), a: self.a.at(rows.start, 0), c: self.c.at(rows.start, 0), ..self };
+            let mut tiles = self.of_rows(rows.clone());
             if streams {
                 prefetch.clear();
                 next_b.inspect(|next_b| next_b.add_share(prefetch, &rows, self.m));
@@ -216,44 +286,13 @@ impl<T: Real> Gemm<T> {
                     let packed = packed_a.with_stride(tiles.m);
                     copy_padded(simd, tiles.a.rows, packed, self.k, tiles.m);
                     tiles.a = OperandA::transposed(packed);
+                } else if tiles.a.rows.wide().is_none() {
+                    let widened = packed_a.with_stride(spread_stride::<T>(self.k));
+                    copy_padded(simd, tiles.a.rows, widened, tiles.m, self.k);
+                    tiles.a = OperandA::row_major(widened);
                 }
                 tiles.row_of_tiles(simd, prefetch);
             }
         }
     }
-}
-
-/// `target` = the sum of the rows of `terms`, or with `accumulate` that is added to it.
-///
-/// # Safety
-/// `terms` is `rows` by `columns`, and this thread alone has that many columns of `target`.
-#[inline(never)]
-pub unsafe fn sum_rows<T: Real, S: Simd>(
-    simd: S,
-    target: Matrix<T>,
-    terms: Matrix<T>,
-    rows: usize,
-    columns: usize,
-    accumulate: bool,
-) {
-    // This many rows are summed across all columns before the next, so that their cache lines are used up while they
-    // are in L1. Summing in groups also has less rounding error.
-    const GROUP: usize = 16;
-    vectorized!(simd, {
-        for first in (0..rows).step_by(GROUP) {
-            for column in (0..columns).step_by(lanes::<T, S>()) {
-                let target = target.at(0, column);
-                let count = columns - column;
-                let mut sum = splat::<T, S>(simd, 0.0);
-                // SAFETY: each access stops at the last column.
-                unsafe {
-                    for row in first..rows.min(first + GROUP) {
-                        sum = sum + terms.at(row, column).load(simd, count);
-                    }
-                    target
-                        .store::<S>(if accumulate || first > 0 { sum + target.load(simd, count) } else { sum }, count);
-                }
-            }
-        }
-    })
 }

@@ -1,8 +1,11 @@
 //! How A and B lie in memory, and how they are packed.
 
+use std::ops::Range;
+
 use super::super::{
     matrix::Matrix,
     simd::{Real, Simd, lanes, vectorized},
+    stored::{Stored, with_format},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -15,17 +18,17 @@ pub enum Layout {
 #[derive(Clone, Copy)]
 pub struct OperandA<T> {
     /// As they are stored: of a transposed A, these are the columns.
-    pub(super) rows: Matrix<T>,
+    pub(super) rows: Stored<T>,
     pub(super) layout: Layout,
 }
 
 impl<T: Real> OperandA<T> {
-    pub fn row_major(rows: Matrix<T>) -> Self {
-        Self { rows, layout: Layout::RowMajor }
+    pub fn row_major(rows: impl Into<Stored<T>>) -> Self {
+        Self { rows: rows.into(), layout: Layout::RowMajor }
     }
 
     pub fn transposed(rows: Matrix<T>) -> Self {
-        Self { rows, layout: Layout::Transposed }
+        Self { rows: rows.into(), layout: Layout::Transposed }
     }
 
     pub fn at(self, row: usize, column: usize) -> Self {
@@ -38,7 +41,7 @@ impl<T: Real> OperandA<T> {
 #[derive(Clone, Copy)]
 pub struct OperandB<T> {
     /// Of the first micro-panel.
-    pub(super) rows: Matrix<T>,
+    pub(super) rows: Stored<T>,
     pub(super) vectors: usize,
     /// The elements from one micro-panel to the next.
     pub(super) panel_stride: usize,
@@ -56,29 +59,30 @@ impl<T: Real> OperandB<T> {
         Self::usual_vectors::<S>() * lanes::<T, S>()
     }
 
-    pub fn in_place<S: Simd>(rows: Matrix<T>) -> Self {
+    pub fn in_place<S: Simd>(rows: Stored<T>) -> Self {
         Self { rows, vectors: Self::usual_vectors::<S>(), panel_stride: Self::nr::<S>(), is_packed: false }
     }
 
     /// Row-major, with rows that are padded to whole vectors.
     pub fn padded<S: Simd>(rows: Matrix<T>) -> Self {
-        Self { is_packed: true, ..Self::in_place::<S>(rows) }
+        Self { is_packed: true, ..Self::in_place::<S>(rows.into()) }
     }
 
     /// Micro-panels of `k` rows, one after another in `buffer`.
     pub fn packed<S: Simd>(buffer: Matrix<T>, vectors: usize, k: usize) -> Self {
         let nr = vectors * lanes::<T, S>();
-        Self { rows: buffer.with_stride(nr), vectors, panel_stride: k * nr, is_packed: true }
+        Self { rows: buffer.with_stride(nr).into(), vectors, panel_stride: k * nr, is_packed: true }
     }
 
-    /// The rows of one micro-panel.
+    /// The rows of one micro-panel of a B that is packed.
+    #[inline(always)]
     pub fn panel(self, index: usize) -> Matrix<T> {
-        self.rows.at(0, index * self.panel_stride)
+        self.rows.wide().expect("what is packed is wide").at(0, index * self.panel_stride)
     }
 
     /// The part from a row and a micro-panel on.
     pub fn starting_at(self, row: usize, panel: usize) -> Self {
-        Self { rows: self.panel(panel).at(row, 0), ..self }
+        Self { rows: self.rows.at(row, panel * self.panel_stride), ..self }
     }
 
     /// The elements that [`pack`](Self::pack) writes to.
@@ -91,29 +95,28 @@ impl<T: Real> OperandB<T> {
     /// # Safety
     /// `source` is `k` by `n`, and this thread alone has [`packed_elements`](Self::packed_elements) of `buffer`.
     #[inline(never)]
-    pub unsafe fn pack<S: Simd>(simd: S, source: Matrix<T>, k: usize, n: usize, buffer: Matrix<T>) -> Self {
+    pub unsafe fn pack<S: Simd>(simd: S, source: Stored<T>, k: usize, n: usize, buffer: Matrix<T>) -> Self {
         // With one row at a time, consecutive stores would be a micro-panel apart, and compete for a set of L1.
         const ROWS_AT_ONCE: usize = 8;
         vectorized!(simd, {
-            let lanes = lanes::<T, S>();
             let nr = Self::nr::<S>();
             let packed = Self::packed::<S>(buffer, Self::usual_vectors::<S>(), k);
-            for first_row in (0..k).step_by(ROWS_AT_ONCE) {
-                for panel in 0..n.div_ceil(nr) {
-                    let source = source.at(0, panel * nr);
-                    let target = packed.panel(panel);
-                    let width = n - panel * nr;
-                    for row in first_row..k.min(first_row + ROWS_AT_ONCE) {
-                        for column in (0..nr).step_by(lanes).filter(|&column| column < width) {
-                            // SAFETY: the load stops at the last column, and each micro-panel has `k` whole rows.
-                            unsafe {
-                                let vector = source.at(row, column).load(simd, width - column);
-                                target.at(row, column).store::<S>(vector, lanes);
+            with_format!(source, {
+                for first_row in (0..k).step_by(ROWS_AT_ONCE) {
+                    let rows = first_row..k.min(first_row + ROWS_AT_ONCE);
+                    for panel in 0..n.div_ceil(nr) {
+                        let (source, target) = (source.at(0, panel * nr), packed.panel(panel));
+                        // SAFETY: the loads stop at the last column, and each micro-panel has `k` whole rows.
+                        unsafe {
+                            // A constant width gives whole micro-panels their own code.
+                            match n - panel * nr {
+                                width if width < nr => copy_rows(simd, source, target, rows.clone(), width),
+                                _ => copy_rows(simd, source, target, rows.clone(), nr),
                             }
                         }
                     }
                 }
-            }
+            });
             packed
         })
     }
@@ -126,18 +129,37 @@ impl<T: Real> OperandB<T> {
 #[inline(never)]
 pub unsafe fn copy_padded<T: Real, S: Simd>(
     simd: S,
-    source: Matrix<T>,
+    source: Stored<T>,
     target: Matrix<T>,
     rows: usize,
     columns: usize,
 ) {
-    vectorized!(simd, {
-        let lanes = lanes::<T, S>();
-        for row in 0..rows {
-            for column in (0..columns).step_by(lanes) {
-                // SAFETY: the load stops at the last column.
-                unsafe { target.at(row, column).store::<S>(source.at(row, column).load(simd, columns - column), lanes) }
+    // SAFETY: the caller's promise is passed on.
+    vectorized!(simd, with_format!(source, unsafe { copy_rows(simd, source, target, 0..rows, columns) }))
+}
+
+/// # Safety
+/// As for [`copy_padded`], with these rows.
+#[inline(always)]
+unsafe fn copy_rows<T: Real, S: Simd>(
+    simd: S,
+    source: Stored<T>,
+    target: Matrix<T>,
+    rows: Range<usize>,
+    columns: usize,
+) {
+    let lanes = lanes::<T, S>();
+    let whole = columns / lanes;
+    for row in rows {
+        let (source, target) = (source.at(row, 0), target.at(row, 0));
+        // SAFETY: the loads stop at the last column.
+        unsafe {
+            for index in 0..whole {
+                target.at(0, index * lanes).store::<S>(source.at(0, index * lanes).load(simd, lanes), lanes);
+            }
+            if whole * lanes < columns {
+                target.at(0, whole * lanes).store::<S>(source.at(0, whole * lanes).load(simd, columns % lanes), lanes);
             }
         }
-    })
+    }
 }

@@ -13,7 +13,16 @@ fn assert_exact<T: Element, S: Simd>([m, n, k]: [usize; 3], b_columns: usize, mu
         let mut c = if accumulate { Buffer::exact(m, n, 3) } else { Buffer::unwritten(m, n) };
         let of_a =
             if is_transposed { OperandA::transposed(transposed.matrix()) } else { OperandA::row_major(a.matrix()) };
-        multiply(Gemm { m, n, k, a: of_a, b: OperandB::in_place::<S>(b.matrix()), c: c.matrix(), accumulate });
+        let whole = c.matrix();
+        multiply(Gemm {
+            m,
+            n,
+            k,
+            a: of_a,
+            b: OperandB::in_place::<S>(b.matrix().into()),
+            c: whole.into(),
+            addend: accumulate.then_some(whole),
+        });
         let start = |row, column| if accumulate { before.get(row, column) } else { 0.0 };
         let expected =
             |row, column| (0..k).fold(start(row, column), |sum, step| sum + a.get(row, step) * b.get(step, column));
@@ -45,22 +54,6 @@ fn a_product_is_exact_whether_packed_streamed_or_in_place() {
         for (size, blocking) in sizes.flat_map(|size| BLOCKINGS.map(|blocking| (size, blocking))) {
             // SAFETY: the buffers have these sizes.
             assert_exact::<T, S>(size, size[1], |gemm| unsafe { gemm.run(simd, blocking) });
-        }
-    }
-    for_each_set_and_type!(test);
-}
-
-#[test]
-fn rows_are_summed_across_groups() {
-    fn test<T: Element, S: Simd>(simd: S) {
-        for (rows, columns) in [(1, 1), (16, 32), (35, 21)] {
-            let mut terms = Buffer::<T>::exact(rows, columns, 1);
-            let mut target = Buffer::unwritten(1, columns);
-            for (accumulate, times) in [(false, 1.0), (true, 2.0)] {
-                // SAFETY: the buffers have these sizes.
-                unsafe { sum_rows(simd, target.matrix(), terms.matrix(), rows, columns, accumulate) };
-                target.assert_near(|_, column| (0..rows).map(|row| times * terms.get(row, column)).sum(), 0.0, "a sum");
-            }
         }
     }
     for_each_set_and_type!(test);

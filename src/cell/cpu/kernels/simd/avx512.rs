@@ -6,7 +6,7 @@ use std::{
     ops::{Add, Div, Mul, Sub},
 };
 
-use super::{Lanes, Real, Simd};
+use super::{Lanes, Narrow, Real, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -23,6 +23,7 @@ impl Avx512 {
 
 impl Simd for Avx512 {
     const REGISTERS: usize = 32;
+    const OUTRUNS_MEMORY: bool = true;
     type F32 = F32x16;
     type F64 = F64x8;
 
@@ -34,6 +35,37 @@ impl Simd for Avx512 {
         }
         // SAFETY: `detect` found these features.
         unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    unsafe fn widen(self, narrow: Narrow, source: *const u16) -> F32x16 {
+        // SAFETY: the CPU has the instructions, and the caller vouches for the values.
+        F32x16(unsafe {
+            let bits = _mm256_loadu_si256(source.cast());
+            match narrow {
+                Narrow::F16 => _mm512_cvtph_ps(bits),
+                Narrow::Bf16 => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(bits))),
+            }
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn round(self, narrow: Narrow, F32x16(vector): F32x16, target: *mut u16) {
+        // SAFETY: the CPU has the instructions, and the caller vouches for the target.
+        unsafe {
+            let rounded = match narrow {
+                Narrow::F16 => _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector),
+                Narrow::Bf16 => {
+                    let bits = _mm512_castps_si512(vector);
+                    let is_odd = _mm512_and_si512(_mm512_srli_epi32::<16>(bits), _mm512_set1_epi32(1));
+                    let is_number = _mm512_cmp_ps_mask::<_CMP_ORD_Q>(vector, vector);
+                    let half = _mm512_add_epi32(_mm512_set1_epi32(0x7fff), is_odd);
+                    let raised = _mm512_mask_add_epi32(_mm512_set1_epi32(-1), is_number, bits, half);
+                    _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(raised))
+                }
+            };
+            _mm256_storeu_si256(target.cast(), rounded)
+        }
     }
 }
 

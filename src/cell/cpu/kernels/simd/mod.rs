@@ -1,12 +1,15 @@
 //! Vectors of the widest type that an instruction set has.
 
 #[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
 mod avx512;
 mod portable;
 
 use std::ops::{Add, Div, Mul, Sub};
 
 use fearless_simd::{Fallback, Level};
+use half::{bf16, f16};
 use portable::Portable;
 
 pub type Vector<T, S> = <T as Real>::Vector<S>;
@@ -17,11 +20,47 @@ pub const MOST_LANES: usize = 16;
 /// A token that can be made only on a CPU that has the instruction set.
 pub trait Simd: Copy + Send + Sync + 'static {
     const REGISTERS: usize;
+    /// Whether it outruns the CPU's own prefetcher. With narrower vectors, asking for operands costs more than it saves.
+    const OUTRUNS_MEMORY: bool;
     type F32: Lanes<f32, Self>;
     type F64: Lanes<f64, Self>;
 
     /// See [`vectorized`].
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
+
+    /// # Safety
+    /// As many values are readable as a vector has.
+    unsafe fn widen(self, narrow: Narrow, source: *const u16) -> Self::F32;
+    /// To nearest, and ties to even.
+    ///
+    /// # Safety
+    /// As many values are writable as a vector has.
+    unsafe fn round(self, narrow: Narrow, vector: Self::F32, target: *mut u16);
+}
+
+/// A 16-bit type, whose arithmetic is done in f32.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Narrow {
+    F16,
+    Bf16,
+}
+
+impl Narrow {
+    #[inline(always)]
+    pub fn widen(self, bits: u16) -> f32 {
+        match self {
+            Self::F16 => f16::from_bits(bits).to_f32(),
+            Self::Bf16 => bf16::from_bits(bits).to_f32(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn round(self, value: f32) -> u16 {
+        match self {
+            Self::F16 => f16::from_f32(value).to_bits(),
+            Self::Bf16 => bf16::from_f32(value).to_bits(),
+        }
+    }
 }
 
 /// One register of `T`s. In memory it is `LEN` adjacent elements.
@@ -149,6 +188,20 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
+/// Compiles the body twice, so that whole vectors have code with no test of `count` in it.
+macro_rules! with_count {
+    ($left:expr, $lanes:expr, |$count:ident| $body:expr) => {
+        match $left {
+            $count if $count < $lanes => $body,
+            _ => {
+                let $count = $lanes;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_count;
+
 #[inline(always)]
 pub const fn lanes<T: Real, S: Simd>() -> usize {
     <Vector<T, S>>::LEN
@@ -172,4 +225,19 @@ pub fn spilled<V: Copy, const ROWS: usize, const VECTORS: usize>(tile: &[[V; VEC
     }
     // SAFETY: every element has been written.
     unsafe { copy.assume_init() }
+}
+
+/// Copies fewer than 16 elements without a call, which would spill every vector register.
+///
+/// # Safety
+/// `count` is below 16, that many elements of `source` are readable and of `target` writable, and they do not overlap.
+#[inline(always)]
+pub unsafe fn copy_few<T>(source: *const T, target: *mut T, count: usize) {
+    for size in [8, 4, 2, 1] {
+        if count & size != 0 {
+            let done = count & !(2 * size - 1);
+            // SAFETY: the pieces lie within the `count` elements that the caller vouches for.
+            unsafe { source.add(done).copy_to_nonoverlapping(target.add(done), size) }
+        }
+    }
 }

@@ -4,7 +4,9 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use fearless_simd::{Select, SimdBase, SimdFloat, SimdFloatElement};
 
-use super::{Lanes, MOST_LANES, Real, Simd};
+#[cfg(target_arch = "x86_64")]
+use super::avx2;
+use super::{Lanes, MOST_LANES, Narrow, Real, Simd, copy_few};
 
 #[derive(Clone, Copy)]
 pub struct Portable<S>(pub(super) S);
@@ -15,12 +17,42 @@ pub struct Native<T: SimdFloatElement, S: fearless_simd::Simd>(T::Native<S>);
 
 impl<S: fearless_simd::Simd> Simd for Portable<S> {
     const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
+    const OUTRUNS_MEMORY: bool = false;
     type F32 = Native<f32, S>;
     type F64 = Native<f64, S>;
 
     #[inline(always)]
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
         self.0.vectorize(work)
+    }
+
+    #[inline(always)]
+    unsafe fn widen(self, narrow: Narrow, source: *const u16) -> Self::F32 {
+        #[cfg(target_arch = "x86_64")]
+        if size_of::<Self::F32>() == 32 && self.0.level().as_avx2().is_some() {
+            // SAFETY: the CPU has AVX2 and F16C, the caller vouches for the values, and any 32 bytes are a vector.
+            return unsafe { std::mem::transmute_copy(&avx2::widen(narrow, source)) };
+        }
+        let mut values = [0.0; MOST_LANES];
+        let values = &mut values[..<Self::F32 as Lanes<f32, Self>>::LEN];
+        for (lane, value) in values.iter_mut().enumerate() {
+            // SAFETY: the caller vouches for the values.
+            *value = narrow.widen(unsafe { source.add(lane).read() });
+        }
+        Native(SimdBase::from_slice(self.0, values))
+    }
+
+    #[inline(always)]
+    unsafe fn round(self, narrow: Narrow, vector: Self::F32, target: *mut u16) {
+        #[cfg(target_arch = "x86_64")]
+        if size_of::<Self::F32>() == 32 && self.0.level().as_avx2().is_some() {
+            // SAFETY: as in `widen`.
+            return unsafe { avx2::round(narrow, std::mem::transmute_copy(&vector), target) };
+        }
+        for (lane, &value) in vector.0.as_slice().iter().enumerate() {
+            // SAFETY: the caller vouches for the target.
+            unsafe { target.add(lane).write(narrow.round(value)) }
+        }
     }
 }
 
@@ -52,11 +84,11 @@ impl<T: SimdFloatElement + Real, S: fearless_simd::Simd> Lanes<T, Portable<S>> f
         if size_of::<Self>() == 32 && simd.0.level().as_avx2().is_some() {
             use std::arch::x86_64::_mm256_maskload_epi32;
             // SAFETY: the CPU has AVX2, words outside the mask are not read, and any 32 bytes are a vector.
-            return unsafe { std::mem::transmute_copy(&_mm256_maskload_epi32(source.cast(), avx2_mask::<T>(count))) };
+            return unsafe { std::mem::transmute_copy(&_mm256_maskload_epi32(source.cast(), avx2::mask::<T>(count))) };
         }
         let mut padded = [T::default(); MOST_LANES];
         // SAFETY: `count` elements are readable, and fit.
-        unsafe { copy_few(source, padded.as_mut_ptr(), count) };
+        unsafe { copy_few(source, padded.as_mut_ptr(), count % Self::LEN) };
         Self(SimdBase::from_slice(simd.0, &padded[..Self::LEN]))
     }
 
@@ -66,7 +98,7 @@ impl<T: SimdFloatElement + Real, S: fearless_simd::Simd> Lanes<T, Portable<S>> f
         let mut padded = [T::default(); MOST_LANES];
         self.0.store_slice(&mut padded[..Self::LEN]);
         // SAFETY: `count` elements are writable, and are fewer than the lanes.
-        unsafe { copy_few(padded.as_ptr(), target, count) }
+        unsafe { copy_few(padded.as_ptr(), target, count % Self::LEN) }
     }
 
     #[inline(always)]
@@ -99,33 +131,5 @@ impl<T: SimdFloatElement + Real, S: fearless_simd::Simd> Lanes<T, Portable<S>> f
     fn deinterleave(self, other: Self) -> (Self, Self) {
         let (even, odd) = self.0.deinterleave(other.0);
         (Self(even), Self(odd))
-    }
-}
-
-/// All ones in the first `count` elements.
-///
-/// # Safety
-/// The CPU has AVX2.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-unsafe fn avx2_mask<T>(count: usize) -> std::arch::x86_64::__m256i {
-    use std::arch::x86_64::{_mm256_cmpgt_epi32, _mm256_set1_epi32, _mm256_setr_epi32};
-    let words = (count * size_of::<T>() / 4) as i32;
-    // SAFETY: the caller vouches for the instructions.
-    unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32(words), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
-}
-
-/// Copies fewer than 8 elements without a call, which would spill every vector register.
-///
-/// # Safety
-/// `count` is below 8, that many elements of `source` are readable and of `target` writable, and they do not overlap.
-#[inline(always)]
-unsafe fn copy_few<T>(source: *const T, target: *mut T, count: usize) {
-    for size in [4, 2, 1] {
-        if count & size != 0 {
-            let done = count & !(2 * size - 1);
-            // SAFETY: the pieces lie within the `count` elements that the caller vouches for.
-            unsafe { source.add(done).copy_to_nonoverlapping(target.add(done), size) }
-        }
     }
 }
