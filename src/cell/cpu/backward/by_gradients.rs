@@ -24,7 +24,7 @@ fn packed_elements_of_part<T: Real, S: Simd>(shape: Shape, plan: BackwardPlan) -
     if shape.step_count() < PACK_FROM_STEPS {
         0
     } else {
-        OperandB::<T>::packed_elements::<S>(GATES * shape.state, widest)
+        OperandB::<T>::packed_elements::<S>(OperandB::<T>::vectors_for::<S>(shape.batch), GATES * shape.state, widest)
     }
 }
 
@@ -54,6 +54,7 @@ impl<T: Real> Pass<'_, T> {
         let lanes = lanes::<T, S>();
         let packed = workspace.with_stride(packed_elements_of_part::<T, S>(self.shape, self.plan));
         let k = GATES * state;
+        let vectors = OperandB::<T>::vectors_for::<S>(batch);
         let is_packed = packed.stride > 0;
         let of_step = |time| d_gates.at(timeline.first_row(time), 0);
         let is_copied = copies_old_h(self.shape, timeline.is_packed(), self.weights.wide().is_none());
@@ -64,7 +65,7 @@ impl<T: Real> Pass<'_, T> {
             let columns = split.columns(part, state, lanes);
             self.gates(steps - 1).run(simd, rows.clone(), 0..state, of_step(steps - 1).at(rows.start, 0).into());
             if is_packed {
-                OperandB::pack(simd, self.weights.at(0, columns.start), k, columns.len(), packed.at(part, 0));
+                OperandB::pack(simd, self.weights.at(0, columns.start), vectors, k, columns.len(), packed.at(part, 0));
             }
             if let Some(target) = every_old_h.filter(|_| self.d_weights.is_some()) {
                 for time in (part..steps).step_by(split.parts) {
@@ -76,7 +77,7 @@ impl<T: Real> Pass<'_, T> {
         let recurrent = |time, part| {
             let columns = split.columns(part, state, lanes);
             let b = match is_packed {
-                true => OperandB::packed::<S>(packed.at(part, 0), OperandB::<T>::usual_vectors::<S>(), k),
+                true => OperandB::packed::<S>(packed.at(part, 0), vectors, k),
                 false => OperandB::in_place::<S>(self.weights.at(0, columns.start)),
             };
             let m = timeline.batch_at(time);

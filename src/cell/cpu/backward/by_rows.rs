@@ -63,7 +63,8 @@ impl<T: Real> Pass<'_, T> {
         let copies = workspace.with_stride(copy_elements(shape));
         let sums_in_place = self.weights.wide().is_some();
         let copy_count = split.parts - usize::from(sums_in_place);
-        let packed = |n| OperandB::<T>::packed_elements::<S>(gates, n);
+        let vectors = OperandB::<T>::vectors_for::<S>(batch.div_ceil(split.parts));
+        let packed = |n| OperandB::<T>::packed_elements::<S>(vectors, gates, n);
         let strides = [d_gates_stride::<T>(shape), Operands::<T>::gathered_stride(depth)];
         let elements = packed(state) + packed(features) + chunk_rows * (strides[0] + strides[1]);
         parallel(split.parts, |part| {
@@ -74,8 +75,9 @@ impl<T: Real> Pass<'_, T> {
                     gradient.wide().filter(|_| part == 0).unwrap_or_else(copy)
                 };
                 // SAFETY: the scratch has room for both parts of the weights.
-                let pack =
-                    |first, n, target| unsafe { OperandB::pack(simd, self.weights.at(0, first), gates, n, target) };
+                let pack = |first, n, target| unsafe {
+                    OperandB::pack(simd, self.weights.at(0, first), vectors, gates, n, target)
+                };
                 let buffers = Buffers {
                     recurrent_weights: pack(0, state, scratch),
                     input_weights: pack(

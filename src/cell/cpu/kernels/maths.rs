@@ -27,11 +27,15 @@ fn exp_and_expm1<T: Real, S: Simd>(simd: S, x: Vector<T, S>) -> (Vector<T, S>, V
     let power = shifted - rounder;
     let scale = unclamped.if_below(smallest, splat::<T, S>(simd, 0.0), shifted.mantissa_as_exponent());
     let rest = power.mul_add(splat::<T, S>(simd, -T::LN_2[1]), power.mul_add(splat::<T, S>(simd, -T::LN_2[0]), x));
-    let mut series = splat::<T, S>(simd, INVERSE_FACTORIALS[T::SERIES_DEGREE]);
-    for &coefficient in INVERSE_FACTORIALS[2..T::SERIES_DEGREE].iter().rev() {
-        series = series.mul_add(rest, splat::<T, S>(simd, coefficient));
+    // The terms from the square on, in pairs, which halves the chain of multiply-adds that wait for each other.
+    let square = rest * rest;
+    let mut series = rest;
+    for pair in (1..=T::SERIES_DEGREE / 2).rev() {
+        let odd = splat::<T, S>(simd, INVERSE_FACTORIALS[2 * pair + 1]);
+        let terms = odd.mul_add(rest, splat::<T, S>(simd, INVERSE_FACTORIALS[2 * pair]));
+        series = if pair == T::SERIES_DEGREE / 2 { terms } else { series.mul_add(square, terms) };
     }
-    let rest_expm1 = series.mul_add(rest * rest, rest);
+    let rest_expm1 = series.mul_add(square, rest);
     (scale.mul_add(rest_expm1, scale), scale.mul_add(rest_expm1, scale - splat::<T, S>(simd, 1.0)))
 }
 

@@ -4,10 +4,11 @@ use super::{
     super::{
         matrix::Matrix,
         prefetch::{self, LINE_BYTES, Prefetch, STEPS_BETWEEN},
-        simd::{Lanes, Real, Simd, Vector, lanes, spilled, splat, vectorized, with_count},
+        scratch::with_scratch,
+        simd::{Lanes, MOST_LANES, Real, Simd, Vector, lanes, spilled, splat, vectorized, with_count},
         stored::{Stored, with_format},
     },
-    Gemm, Layout,
+    Gemm, Layout, copy_padded,
 };
 
 /// B comes from L2, and is asked for this many steps before it is used.
@@ -23,6 +24,42 @@ pub const fn mr<S: Simd>(vectors: usize) -> usize {
 }
 
 impl<T: Real> Gemm<T> {
+    /// All of C, row by row. With one step of k there is nothing to sum, and tiles would only scatter the stores.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run). `k` is 1, there is no addend, and B is not in micro-panels.
+    #[inline(never)]
+    pub unsafe fn outer_product<S: Simd>(&self, simd: S) {
+        let Self { m, n, a, b, c, .. } = *self;
+        with_scratch(1, n.next_multiple_of(MOST_LANES), |row_of_b| {
+            // SAFETY: B is one row, for which the scratch has room, and each store stops at the last column.
+            vectorized!(simd, unsafe {
+                let lanes = lanes::<T, S>();
+                copy_padded(simd, b.rows, row_of_b, 1, n);
+                with_format!(c, {
+                    for row in 0..m {
+                        let factor: Vector<T, S> = Lanes::splat(simd, a.at(row, 0).rows.read());
+                        let (c, whole) = (c.at(row, 0), n / lanes);
+                        for index in 0..whole {
+                            c.at(0, index * lanes).store(
+                                simd,
+                                factor * row_of_b.at(0, index * lanes).load(simd, lanes),
+                                lanes,
+                            );
+                        }
+                        if n % lanes > 0 {
+                            c.at(0, whole * lanes).store(
+                                simd,
+                                factor * row_of_b.at(0, whole * lanes).load(simd, lanes),
+                                n % lanes,
+                            );
+                        }
+                    }
+                })
+            })
+        })
+    }
+
     /// All of C, which has no more rows than a tile.
     ///
     /// # Safety
@@ -119,18 +156,25 @@ impl<T: Real> Gemm<T> {
                     step += 1;
                 }
             }
-            let Some(c) = c.wide().filter(|_| n >= VECTORS * lanes) else {
+            // The weights' gradient has few steps of k in a small batch, and then its stores take most of the time.
+            let rounds_inline = A_IS_TRANSPOSED && MR * VECTORS >= S::REGISTERS / 2;
+            if n < VECTORS * lanes || (c.wide().is_none() && !rounds_inline) {
                 return store_any_tile::<T, S>(simd, spilled(&sums).as_flattened(), VECTORS, c, addend, n);
-            };
-            for (row, sums) in sums.iter().enumerate() {
-                for (index, &sum) in sums.iter().enumerate() {
-                    let total = match addend {
-                        Some(addend) => sum + addend.at(row, index * lanes).load(simd, lanes),
-                        None => sum,
-                    };
-                    c.at(row, index * lanes).store::<S>(total, lanes);
+            }
+            if let Some(addend) = addend {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    for (index, sum) in sums.iter_mut().enumerate() {
+                        *sum = *sum + addend.at(row, index * lanes).load(simd, lanes);
+                    }
                 }
             }
+            with_format!(c, {
+                for (row, sums) in sums.iter().enumerate() {
+                    for (index, &sum) in sums.iter().enumerate() {
+                        c.at(row, index * lanes).store(simd, sum, lanes);
+                    }
+                }
+            })
         }
     }
 }

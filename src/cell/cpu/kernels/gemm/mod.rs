@@ -137,6 +137,10 @@ impl<T: Real> Gemm<T> {
         if self.m == 0 || self.n == 0 {
             return;
         }
+        if self.k == 1 && self.addend.is_none() && !self.b.is_packed {
+            // SAFETY: the caller's promise is passed on.
+            return unsafe { self.outer_product(simd) };
+        }
         let cuts = self.cuts::<S>(blocking);
         let keeps_sums = self.c.wide().is_none() && cuts.kc < self.k;
         for rows in even_pieces(0..self.m, if keeps_sums { MOST_KEPT_ROWS } else { usize::MAX }) {
@@ -225,7 +229,14 @@ impl<T: Real> Gemm<T> {
                     }
                     if in_place < block.n {
                         let mut rest = block.of_columns(in_place..block.n);
-                        rest.b = OperandB::pack(simd, block.b.rows.at(0, in_place), block.k, rest.n, packed_b);
+                        rest.b = OperandB::pack(
+                            simd,
+                            block.b.rows.at(0, in_place),
+                            block.b.vectors,
+                            block.k,
+                            rest.n,
+                            packed_b,
+                        );
                         rest.macro_kernel(simd, scratch, streams && in_place == 0, next, prefetch);
                     }
                 }

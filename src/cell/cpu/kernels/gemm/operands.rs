@@ -55,6 +55,11 @@ impl<T: Real> OperandB<T> {
         if S::REGISTERS == 32 { 3 } else { 2 }
     }
 
+    /// For an A that always has `m` rows. With 16 registers, tiles of 4 by 2 have too few sums to hide their latency.
+    pub const fn vectors_for<S: Simd>(m: usize) -> usize {
+        if matches!(m, 1..=4 | 7 | 8) { 3 } else { Self::usual_vectors::<S>() }
+    }
+
     pub const fn nr<S: Simd>() -> usize {
         Self::usual_vectors::<S>() * lanes::<T, S>()
     }
@@ -86,21 +91,28 @@ impl<T: Real> OperandB<T> {
     }
 
     /// The elements that [`pack`](Self::pack) writes to.
-    pub fn packed_elements<S: Simd>(k: usize, n: usize) -> usize {
-        k * n.next_multiple_of(Self::nr::<S>())
+    pub fn packed_elements<S: Simd>(vectors: usize, k: usize, n: usize) -> usize {
+        k * n.next_multiple_of(vectors * lanes::<T, S>())
     }
 
-    /// Copies `source` into micro-panels of the usual NR, and pads the last vector with zeros.
+    /// Copies `source` into micro-panels of `vectors`, and pads the last vector with zeros.
     ///
     /// # Safety
     /// `source` is `k` by `n`, and this thread alone has [`packed_elements`](Self::packed_elements) of `buffer`.
     #[inline(never)]
-    pub unsafe fn pack<S: Simd>(simd: S, source: Stored<T>, k: usize, n: usize, buffer: Matrix<T>) -> Self {
+    pub unsafe fn pack<S: Simd>(
+        simd: S,
+        source: Stored<T>,
+        vectors: usize,
+        k: usize,
+        n: usize,
+        buffer: Matrix<T>,
+    ) -> Self {
         // With one row at a time, consecutive stores would be a micro-panel apart, and compete for a set of L1.
         const ROWS_AT_ONCE: usize = 8;
         vectorized!(simd, {
-            let nr = Self::nr::<S>();
-            let packed = Self::packed::<S>(buffer, Self::usual_vectors::<S>(), k);
+            let nr = vectors * lanes::<T, S>();
+            let packed = Self::packed::<S>(buffer, vectors, k);
             with_format!(source, {
                 for first_row in (0..k).step_by(ROWS_AT_ONCE) {
                     let rows = first_row..k.min(first_row + ROWS_AT_ONCE);
@@ -108,10 +120,12 @@ impl<T: Real> OperandB<T> {
                         let (source, target) = (source.at(0, panel * nr), packed.panel(panel));
                         // SAFETY: the loads stop at the last column, and each micro-panel has `k` whole rows.
                         unsafe {
-                            // A constant width gives whole micro-panels their own code.
-                            match n - panel * nr {
-                                width if width < nr => copy_rows(simd, source, target, rows.clone(), width),
-                                _ => copy_rows(simd, source, target, rows.clone(), nr),
+                            // A constant width gives the usual micro-panels their own code.
+                            match nr.min(n - panel * nr) {
+                                width if width != Self::nr::<S>() => {
+                                    copy_rows(simd, source, target, rows.clone(), width)
+                                }
+                                _ => copy_rows(simd, source, target, rows.clone(), Self::nr::<S>()),
                             }
                         }
                     }

@@ -50,7 +50,10 @@ fn the_micro_kernel_is_exact_at_every_tile_size() {
 #[test]
 fn a_product_is_exact_whether_packed_streamed_or_in_place() {
     fn test<T: Element, S: Simd>(simd: S) {
-        let sizes = [1, 2, 13, 37].into_iter().flat_map(|m| [1, 23, 48, 211].map(|n| [m, n, 70]));
+        let sizes = [1, 2, 13, 37]
+            .into_iter()
+            .flat_map(|m| [1, 23, 48, 211].map(|n| [m, n, 70]))
+            .chain([[5, 23, 1], [1, 48, 1]]);
         for (size, blocking) in sizes.flat_map(|size| BLOCKINGS.map(|blocking| (size, blocking))) {
             // SAFETY: the buffers have these sizes.
             assert_exact::<T, S>(size, size[1], |gemm| unsafe { gemm.run(simd, blocking) });

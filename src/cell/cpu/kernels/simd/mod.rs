@@ -96,7 +96,7 @@ pub trait Real: Copy + Default + Send + Sync + 'static {
     const EXPONENT_BIAS: f64;
     /// Below this, exp is not a normal number.
     const SMALLEST_EXP_ARGUMENT: f64;
-    /// The degree at which exp's series is exact to the last bit, within half of ln 2 from 0.
+    /// The odd degree at which exp's series is exact to the last bit, within half of ln 2 from 0.
     const SERIES_DEGREE: usize;
     /// ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
     const LN_2: [f64; 2];
