@@ -50,6 +50,10 @@ const PANELS_FROM_ROWS: usize = 200;
 const DOT_FROM_DEPTH: usize = 512;
 /// The rows that each thread must get for a step to be split by rows.
 const ROWS_PER_THREAD: usize = 32;
+/// Weights of up to so many times the size of L2 are read about as fast by every thread as by one each.
+const NEAR_L2S: usize = 3;
+/// The rows that hide a thread's reading of that size of weights.
+const ROWS_FOR_EACH_L2: usize = 6;
 /// For systems that do not report it.
 const USUAL_L2_BYTES: usize = 512 << 10;
 
@@ -181,14 +185,21 @@ impl Planner {
         largest_share(vectors) <= 1.15 * largest_share(self.shape.batch.div_ceil(4))
     }
 
+    /// Whether reading all the weights from L3 at every step costs a thread less than waiting for the others would.
+    fn rows_hide_the_weights(&self) -> bool {
+        let sizes_of_l2 = self.weights.div_ceil(self.l2);
+        !self.outruns_memory
+            && sizes_of_l2 <= NEAR_L2S
+            && self.shape.batch >= self.threads * ROWS_FOR_EACH_L2 * sizes_of_l2
+    }
+
     pub fn forward(&self) -> ForwardPlan {
         let Self { shape, threads, lanes, l2, weights, .. } = *self;
+        // By rows, each thread reads all the weights. That costs little if they are prefetched, near, or the lesser part.
+        let reads_cheaply = self.outruns_memory || weights <= NEAR_L2S * l2 || shape.batch >= GATES * shape.state;
         let suits_rows = match shape.step_count() {
-            // Each thread then reads all the weights, which costs little if they are prefetched or small.
-            1 => {
-                shape.batch >= threads * ROWS_PER_THREAD && (self.outruns_memory || shape.batch >= GATES * shape.state)
-            }
-            _ => weights <= l2 && shape.batch >= threads * 3,
+            1 => shape.batch >= threads * ROWS_PER_THREAD && reads_cheaply,
+            _ => (weights <= l2 && shape.batch >= threads * 3) || self.rows_hide_the_weights(),
         };
         let by_rows = threads == 1 || suits_rows || !self.columns_divide();
         let axis = self.forced.axis.unwrap_or(if by_rows { Axis::Rows } else { Axis::Columns });
@@ -214,7 +225,8 @@ impl Planner {
         let Self { shape, threads, lanes, l2, weights, .. } = *self;
         let is_sequence = shape.step_count() > 1;
         let batch_divides = threads == 1 || shape.batch >= 3 * threads || (is_sequence && !self.columns_divide());
-        let suits_rows = weights <= l2 / 2 && batch_divides && shape.rows() >= threads * ROWS_PER_THREAD;
+        let suits_rows = (weights <= l2 / 2 && batch_divides && shape.rows() >= threads * ROWS_PER_THREAD)
+            || (is_sequence && self.rows_hide_the_weights());
         let axis = self.forced.axis.unwrap_or(if suits_rows { Axis::Rows } else { Axis::Columns });
         let vectors = shape.state.div_ceil(lanes);
         // Its reduction is only worth it where each thread cannot keep all the weights.

@@ -14,12 +14,12 @@ use crate::torch;
 
 /// Waking a thread that sleeps takes less than this.
 const LEAST_WAIT: Duration = Duration::from_micros(300);
-/// A wait is made up for by this many times as long alone, so waits take about one part in as many of the time.
-const REPAYMENT: u32 = 25;
+/// A longer wait counts as a slice of the scheduler's, so that one pause of a virtual machine does not decide.
+const MOST_WAIT: Duration = Duration::from_millis(4);
+/// A wait is made up for by this many times as long alone. Each also leaves the other threads spinning.
+const REPAYMENT: u32 = 100;
 /// An idle machine has a wait now and then, so this much may be owed.
-const ALLOWED_DEBT: Duration = Duration::from_millis(100);
-/// A process that was stopped does not stay slow for long.
-const MOST_DEBT: Duration = Duration::from_secs(1);
+const ALLOWED_DEBT: Duration = Duration::from_millis(800);
 
 /// The time that a calling thread owes for waits.
 #[derive(Clone, Copy, Default)]
@@ -45,7 +45,7 @@ impl Debt {
         if lost < LEAST_WAIT {
             return self;
         }
-        Self { paid_at: Some(now + MOST_DEBT.min(self.left(now) + lost * REPAYMENT)) }
+        Self { paid_at: Some(now + self.left(now) + lost.min(MOST_WAIT) * REPAYMENT) }
     }
 }
 
@@ -81,17 +81,17 @@ mod tests {
         let start = Instant::now();
         let wait = Duration::from_millis(3);
         assert!(Debt::default().after(wait, start).allows_threads(start));
-        assert!(Debt::default().after(Duration::from_secs(60), start).allows_threads(start + MOST_DEBT));
+        assert!(Debt::default().after(Duration::from_secs(60), start).allows_threads(start));
 
         let (mut debt, mut now, mut waits) = (Debt::default(), start, 0);
-        while now < start + 1000 * wait {
+        while now < start + 10_000 * wait {
             let shares = debt.allows_threads(now);
             now += wait;
             if shares {
                 (debt, waits) = (debt.after(wait, now), waits + 1);
             }
         }
-        assert!((1000 / REPAYMENT..1200 / REPAYMENT).contains(&waits), "{waits}");
+        assert!((10_000 / REPAYMENT..11_000 / REPAYMENT).contains(&waits), "{waits}");
     }
 
     #[test]

@@ -16,6 +16,7 @@ use crate::{
     },
     report::ClockKind,
     timing::{Stopwatch, Workload},
+    torch,
 };
 
 /// The share of the runs that is judged.
@@ -210,7 +211,7 @@ impl Workload for Audited<'_> {
         let is_sensitive =
             began.elapsed() < SHORT_RUN && watch.clock_kind() == ClockKind::Wall && self.process().is_none();
         let rewarms = is_sensitive && !kept.is_empty() && !self.draws.is_closing;
-        kept.into_iter().try_for_each(|(set, results)| self.judge(set, &results))?;
+        torch::on_one_thread(|| kept.into_iter().try_for_each(|(set, results)| self.judge(set, &results)))?;
         if rewarms {
             self.calls.run(&mut || self.draws.scaled(), &mut watch.untimed())?;
         }

@@ -50,6 +50,9 @@ bool lltm_set_tf32(bool allowed);
 // libtorch's thread count here: 1 inside a parallel region.
 int lltm_threads();
 
+// Sets that count for this thread, and returns the last. Unlike at::set_num_threads, it rebuilds nothing.
+int lltm_exchange_threads(int threads);
+
 // Calls `work` for each part, on libtorch's own threads.
 void lltm_parallel(int parts, void (*work)(const void* state, int part), const void* state);
 }

@@ -17,7 +17,7 @@ pub use dtype::{Dtype, Precision, kind_name};
 pub use engine::{clear_grad, grad};
 pub use runtime::{
     TorchStream, allows_tf32, current_stream, forward_arguments, grad_is_enabled, library_folder, libtorch_version,
-    parallel, set_tf32, tf32_is_chosen, threads,
+    on_one_thread, parallel, set_tf32, tf32_is_chosen, threads,
 };
 use tch::Tensor;
 pub use view::{View, empty};

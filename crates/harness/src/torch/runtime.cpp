@@ -118,6 +118,14 @@ bool lltm_exchange_stream(int device, long long* stream) {
 
 int lltm_threads() { return at::in_parallel_region() ? 1 : at::get_num_threads(); }
 
+int lltm_exchange_threads(int threads) {
+  const int before = at::get_num_threads();
+#ifdef _OPENMP
+  omp_set_num_threads(threads);
+#endif
+  return before;
+}
+
 // libtorch's workers spin between regions, so a pool of our own would fight them for the cores.
 void lltm_parallel(int parts, void (*work)(const void*, int), const void* state) {
   at::parallel_for(0, parts, 1, [=](int64_t begin, int64_t end) {

@@ -95,6 +95,20 @@ pub fn threads() -> usize {
     unsafe { ffi::lltm_threads() as usize }
 }
 
+/// libtorch's other threads are not woken for `work`. Once woken they spin, which takes a busy machine's cores.
+pub fn on_one_thread<R>(work: impl FnOnce() -> R) -> R {
+    struct Restore(i32);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            // SAFETY: it sets a number of this thread's.
+            unsafe { ffi::lltm_exchange_threads(self.0) };
+        }
+    }
+    // SAFETY: as above.
+    let _restore = Restore(unsafe { ffi::lltm_exchange_threads(1) });
+    work()
+}
+
 /// Calls `work` with each number below `parts`, on libtorch's threads, and waits for all of them.
 pub fn parallel<F: Fn(usize) + Sync>(parts: usize, work: F) {
     /// # Safety

@@ -27,6 +27,8 @@ use super::{
 const FITS_IN_L1_BYTES: usize = 16 << 10;
 /// With a smaller `m`, a packed B is not read often enough to pay for the copy.
 const PACK_FROM_M: usize = 32;
+/// The same for a B that comes from beyond L2, and is not prefetched.
+const PACK_FAR_FROM_M: usize = 13;
 /// KC for a B that comes from memory and is read in place. Each row is a stream for the CPU's prefetcher to follow.
 const STREAMED_KC: usize = 16;
 /// With a smaller `m`, a 16-bit B is widened in blocks that stay in L1, and that have this KC.
@@ -164,17 +166,18 @@ impl<T: Real> Gemm<T> {
         let element = size_of::<T>();
         let nr = self.b.vectors * lanes::<T, S>();
         let is_large = |bytes| !self.b.is_packed && self.k * self.b.rows.stride() * element > bytes;
+        let is_far = blocking.streams && is_large(blocking.block_bytes);
+        let pack_from_m = if is_far && !S::OUTRUNS_MEMORY { PACK_FAR_FROM_M } else { PACK_FROM_M };
         let reading = match self.b.rows.wide() {
             None if self.m < WIDEN_INTO_L2_FROM_M => Reading::Widened,
             None => Reading::Packed,
-            Some(_) if self.m >= PACK_FROM_M && is_large(FITS_IN_L1_BYTES) => Reading::Packed,
+            Some(_) if self.m >= pack_from_m && is_large(FITS_IN_L1_BYTES) => Reading::Packed,
             Some(_) => Reading::InPlace,
         };
-        let is_streamed = blocking.streams && is_large(blocking.block_bytes) && self.n > 4 * nr;
         let depth = |most: usize| self.k.min(most).min(blocking.kc);
         let (kc, block_bytes, rows_of_c) = match reading {
             Reading::Widened => (depth(WIDENED_KC), FITS_IN_L1_BYTES, 0),
-            Reading::InPlace if is_streamed => (depth(STREAMED_KC), blocking.block_bytes, self.m),
+            Reading::InPlace if is_far && self.n > 4 * nr => (depth(STREAMED_KC), blocking.block_bytes, self.m),
             _ => (depth(usize::MAX), blocking.block_bytes, 0),
         };
         let nc = blocking.nc.unwrap_or(block_bytes / element / (kc + rows_of_c));
