@@ -2,7 +2,8 @@
 //!
 //!     scripts/cargo bench --bench products -- [--shapes 64x256x512,200x700x900] [--threads N]
 //!
-//! Ours is a whole pass that is asked for that product alone, so its time also has the gate maths.
+//! Ours is a pass that is asked for one product. Forward's time includes the gate maths, which is fused with it.
+//! Backward's is less that of a pass with no product.
 #![allow(unsafe_code)]
 
 mod shapes;
@@ -64,7 +65,9 @@ fn multiply(sgemm: Sgemm, target: &Tensor, left: &Tensor, right: &Tensor) {
     unsafe { sgemm(ROW_MAJOR, of_a, of_b, m, n, k, 1.0, a, lda, b, ldb, 0.0, target.data_ptr().cast(), n) }
 }
 
-fn turn(work: &dyn Fn()) -> f64 {
+type Work<'a> = &'a dyn Fn();
+
+fn turn(work: Work) -> f64 {
     std::thread::sleep(SETTLE);
     work();
     let (started, mut times) = (Instant::now(), Vec::new());
@@ -84,22 +87,23 @@ fn add_rows(table: &mut Table, cell: &Cell, sgemm: Sgemm, shape: Shape) -> Outco
     let kept = direct.forward(given, true)?;
     let forward = || drop(direct.forward(given, true).expect("it ran before"));
     let backward = |wanted| drop(direct.backward(given, &kept, incoming, wanted).expect("it ran in the check"));
+    let no_product = || backward(PerInput::all(false));
     let of_inputs = || backward(PerInput { input: true, old_h: true, ..PerInput::all(false) });
     let of_weights = || backward(PerInput { weights: true, ..PerInput::all(false) });
 
     let joined = Tensor::cat(&[given.old_h, given.input], 1).detach();
     let weights = given.weights.detach();
     let d_gates = Tensor::randn([shape.batch as i64, 3 * shape.state as i64], (Kind::Float, Device::Cpu));
-    let products: [(&str, &dyn Fn(), _, _); 3] = [
-        ("gates", &forward, &joined, &weights.tr()),
-        ("d_old_h and d_input", &of_inputs, &d_gates, &weights),
-        ("d_weights", &of_weights, &d_gates.tr(), &joined),
+    let products: [(&str, Work, Option<Work>, _, _); 3] = [
+        ("gates", &forward, None, &joined, &weights.tr()),
+        ("d_old_h and d_input", &of_inputs, Some(&no_product), &d_gates, &weights),
+        ("d_weights", &of_weights, Some(&no_product), &d_gates.tr(), &joined),
     ];
-    for (name, ours, left, right) in products {
+    for (name, ours, rest, left, right) in products {
         let expected = left.mm(right);
         let target = expected.zeros_like();
         let theirs = || multiply(sgemm, &target, left, right);
-        let rounds: Vec<_> = (0..ROUNDS).map(|_| (turn(ours), turn(&theirs))).collect();
+        let rounds: Vec<_> = (0..ROUNDS).map(|_| (turn(ours) - rest.map_or(0.0, turn), turn(&theirs))).collect();
         if !target.allclose(&expected, 1e-3, 1e-2, false) {
             return Err(format!("OpenBLAS's {name} is wrong at {shape}").into());
         }

@@ -210,6 +210,7 @@ impl Planner {
             _ if 4 * rows < 3 * lanes => Method::Dot,
             _ if wastes_lanes && shape.depth() >= DOT_FROM_DEPTH && weights <= threads * l2 => Method::Dot,
             _ if batch_fits && rows < shape.depth().min(PANELS_FROM_ROWS) => Method::Lanes,
+            _ if batch_fits && rows < shape.depth() && !reads_cheaply => Method::Lanes,
             _ => Method::Panels,
         });
         let blocking = match method {

@@ -146,7 +146,7 @@ impl<T: Real> Gemm<T> {
                     end = k.min(step + STEPS_BETWEEN);
                 }
                 while step < end {
-                    if MR >= 4 {
+                    if MR >= 4 && (S::OUTRUNS_MEMORY || !A_IS_TRANSPOSED) {
                         for line in 0..(VECTORS * lanes * size_of::<T>()).div_ceil(LINE_BYTES) {
                             prefetch::into_l1(b.at(step + STEPS_AHEAD, line * LINE_BYTES / size_of::<T>()).hint());
                         }

@@ -275,7 +275,7 @@ impl<T: Real> Gemm<T> {
         let mr = mr::<S>(self.b.vectors);
         let panels = self.n.div_ceil(self.b.vectors * lanes);
         // In place, a transposed A has a line for each step of k, and those do not stay in L1 from tile to tile.
-        let packs_a = self.a.layout == Layout::Transposed && self.k * LINE_BYTES > FITS_IN_L1_BYTES / 4 && panels > 2;
+        let packs_a = self.a.layout == Layout::Transposed && self.k * LINE_BYTES >= FITS_IN_L1_BYTES / 4 && panels > 2;
         for rows in row_tiles(0..self.m, mr) {
             let mut tiles = self.of_rows(rows.clone());
             if streams {
