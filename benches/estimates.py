@@ -100,13 +100,17 @@ def figures(rows: list[Row]) -> dict[str, str]:
     called = [(a, b) for a, b in itertools.permutations(rows, 2) if b.estimated > a.estimated * (1 + error)]
     found = {"rows": str(len(rows)), "median error": f"{error:.1%}", "median ratio": f"{statistics.median(ratios):.2f}"}
     try:
-        correlation = statistics.correlation(ranks([row.estimated for row in rows]), ranks([row.recorded for row in rows]))
+        correlation = statistics.correlation(
+            ranks([row.estimated for row in rows]), ranks([row.recorded for row in rows])
+        )
         found["rank correlation"] = f"{correlation:.3f}"
     except statistics.StatisticsError:
         found["rank correlation"] = "undefined"
     loss = min(row.recorded for row in chosen) / min(row.recorded for row in rows) - 1
     found[f"best of {FIRST_CHOICES} over best"] = f"+{loss:.1%}"
-    found["verdicts right"] = f"{sum(a.recorded < b.recorded for a, b in called) / len(called):.1%}" if called else "none"
+    found["verdicts right"] = (
+        f"{sum(a.recorded < b.recorded for a, b in called) / len(called):.1%}" if called else "none"
+    )
     for counter in sorted({counter for row in rows for counter in row.counter_ratios}):
         own = [row.counter_ratios[counter] for row in rows if counter in row.counter_ratios]
         found[f"{counter} error"] = f"{median_error(own):.1%}"
@@ -141,7 +145,9 @@ def plot(sets: dict[str, list[Row]]) -> str:
             parts.append(f'<text x="{left - 8}" y="{y(tick) + 4}" text-anchor="end">{label}</text>')
     parts.append(f'<path d="M{left} {top + side}l{side} -{side}" stroke="#888"/>')
     parts.append(f'<text x="{left + side / 2}" y="{top + side + 40}" text-anchor="middle">recorded, ms</text>')
-    parts.append(f'<text transform="translate(18 {top + side / 2}) rotate(-90)" text-anchor="middle">estimated, ms</text>')
+    parts.append(
+        f'<text transform="translate(18 {top + side / 2}) rotate(-90)" text-anchor="middle">estimated, ms</text>'
+    )
     for index, ((name, rows), colour) in enumerate(zip(sets.items(), itertools.cycle(COLOURS))):
         dots = "".join(f'<circle cx="{x(row.recorded)}" cy="{y(row.estimated)}" r="2.5"/>' for row in rows)
         legend = f'<text x="{left + side + 14}" y="{top + 20 + 20 * index}">● {html.escape(name)}</text>'

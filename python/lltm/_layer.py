@@ -173,7 +173,7 @@ class LLTM(nn.Module):
                     raise RuntimeError(f"Expected hidden[{index}] size {expected}, got {list(state.shape)}")
 
     def _run_layers(self, steps: Tensor, hx: State | None, batch: int, packing: Packing | None) -> tuple[Tensor, State]:
-        if is_scripting():  # noqa: SIM108
+        if is_scripting():
             parameters = self._scripted_weights
         else:
             parameters = self.all_weights

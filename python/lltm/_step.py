@@ -53,7 +53,7 @@ class LLTMCell(nn.Module):
         if input.size(-1) != self.input_size:
             raise RuntimeError(f"input has inconsistent input_size: got {input.size(-1)} expected {self.input_size}")
         if hx is None:
-            zeros = input.new_zeros(list(input.shape[:-1]) + [self.hidden_size])  # noqa: RUF005
+            zeros = input.new_zeros(list(input.shape[:-1]) + [self.hidden_size])
             hx = (zeros, zeros)
         for index, state in enumerate(hx):
             if state.dim() not in (1, 2):

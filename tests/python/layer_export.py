@@ -16,7 +16,11 @@ from torch.utils._pytree import tree_leaves
 # isort: split
 import lltm
 
-OPTIONS = ({}, {"num_layers": 2, "bidirectional": True, "batch_first": True}, {"bias": False, "num_layers": 2, "dropout": 0.5})
+OPTIONS = (
+    {},
+    {"num_layers": 2, "bidirectional": True, "batch_first": True},
+    {"bias": False, "num_layers": 2, "dropout": 0.5},
+)
 
 
 class Tagger(torch.nn.Module):

@@ -79,7 +79,9 @@ class Training(unittest.TestCase):
         for narrow in (torch.bfloat16, torch.float16):
             with torch.autocast(DEVICE, narrow):
                 for dtype in (torch.float32, narrow):
-                    ours, theirs = (kind(3, 4, device=DEVICE)(input[0].to(dtype)) for kind in (lltm.LLTMCell, torch.nn.LSTMCell))
+                    ours, theirs = (
+                        kind(3, 4, device=DEVICE)(input[0].to(dtype)) for kind in (lltm.LLTMCell, torch.nn.LSTMCell)
+                    )
                     self.assertEqual([one.dtype for one in ours], [one.dtype for one in theirs])
                 # On some CPUs torch.nn.LSTM fails here, so it cannot be asked.
                 output, (h_n, c_n) = lltm.LLTM(3, 4, 2, device=DEVICE)(input)
