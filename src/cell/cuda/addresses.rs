@@ -21,6 +21,9 @@ pub struct Addresses {
 }
 
 impl Addresses {
+    /// A [`View`] knows only floating types, so 64-bit counts are viewed as the one of their size.
+    pub const COUNT_KIND: Kind = Kind::Double;
+
     pub fn new(shape: Shape, dtype: Dtype, device: Device) -> Self {
         Self { shape, dtype, device, tensors: Vec::with_capacity(13) }
     }
@@ -83,7 +86,7 @@ impl Addresses {
     pub fn packing(&mut self, counts: Option<&Tensor>) -> Result<LltmPacking> {
         let Some(counts) = counts else { return Ok(LltmPacking::default()) };
         let start_count = self.shape.step_count() + 1;
-        let size = (start_count + self.shape.batch, Kind::Int64);
+        let size = (start_count + self.shape.batch, Self::COUNT_KIND);
         let starts = self.dense("packing", Some(counts.into()), size, ExtentContents::ReadOnly)?.cast::<i64>();
         Ok(LltmPacking { starts, lengths: starts.wrapping_add(start_count) })
     }

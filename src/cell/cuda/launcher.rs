@@ -119,7 +119,7 @@ fn packing_counts(call: &Call) -> Result<Option<Tensor>> {
     let timeline = call.timeline();
     let starts = (0..=timeline.steps).map(|time| timeline.first_row(time));
     let counts = starts.chain((0..timeline.batch).map(|row| timeline.length(row)));
-    timeline.is_packed().then(|| stepwise::upload(call, counts)).transpose()
+    timeline.is_packed().then(|| Ok(stepwise::upload(call, counts)?.f_view_dtype(Addresses::COUNT_KIND)?)).transpose()
 }
 
 /// These return whether a kernel has run all the steps.

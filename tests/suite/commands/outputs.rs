@@ -34,7 +34,14 @@ fn rows() -> Vec<Row> {
         row("models", &[&["--model IN", "--model resnet18,IN", "--inputs IN", "--weights IN"]], &["--json", "--csv"]),
         row("mlp", &[], &["--json", "--csv"]),
         row("profile", &[&["--kernel IN", "--versus IN"], &PYTHON], &["--json"]),
-        row("tune", &[&["cuda --kernel IN"]], &["--log"]),
+        row(
+            "tune",
+            &[
+                &["cuda --kernel IN", "--reference r.py --module IN", "--reference r.py --module m.py --python IN"],
+                &PYTHON[2..3],
+            ],
+            &["--log"],
+        ),
         row("report", &[&["IN", "other.json IN"]], &["--output"]),
         row("emulate", &[&["-- ./IN", "-- cat IN"]], &["--profile", "--json"]),
     ]);
