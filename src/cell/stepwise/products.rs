@@ -15,13 +15,18 @@ pub struct WithLibrary<'a>(pub &'a dyn Step);
 
 impl Step for WithLibrary<'_> {
     fn forward(&self, call: &Call, step: StepForward) -> Result<()> {
-        let (recurrent, projection) = split_columns(&step.weights.tensor()?, step.shape)?;
-        // In a sequence, the bias is this step's projected input, which nothing else reads.
-        let gates = match step.input {
-            Some(input) => library::biased_product(&step.bias.tensor()?, &input.tensor()?, &projection.f_tr()?)?,
-            None => step.bias.tensor()?,
+        let (weights, bias, old_h) = (step.weights.tensor()?, step.bias.tensor()?, step.old_h.tensor()?);
+        let (recurrent, projection) = split_columns(&weights, step.shape)?;
+        let with_recurrent_part = |gates| library::add_product(&gates, &old_h, &recurrent.f_tr()?).map(|()| gates);
+        let gates = match Slab::tensor_if_any(step.input)? {
+            // Two products would round the gates twice.
+            Some(input) if call.problem.dtype.is_16_bit() => {
+                library::biased_product(&bias, &library::join(&old_h, &input, 1)?, &weights.f_tr()?)?
+            }
+            Some(input) => with_recurrent_part(library::biased_product(&bias, &input, &projection.f_tr()?)?)?,
+            // In a sequence, the bias is this step's projected input, which nothing else reads.
+            None => with_recurrent_part(bias)?,
         };
-        library::add_product(&gates, &step.old_h.tensor()?, &recurrent.f_tr()?)?;
         self.0.forward(call, StepForward { input: None, bias: (&gates).into(), ..step })
     }
 

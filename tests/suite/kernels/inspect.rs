@@ -35,7 +35,7 @@ fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
         succeed(Command::new(&cuobjdump).env("NVDISASM_PATH", folder).arg("-sass").arg(image.path()))
     };
     for ((rung, count), architecture) in
-        Rung::BUILT_IN.into_iter().zip([4, 4, 8, 26]).flat_map(|one| [(one, 80), (one, 90)])
+        Rung::BUILT_IN.into_iter().zip([4, 4, 8, 30]).flat_map(|one| [(one, 80), (one, 90)])
     {
         let source = rung.source();
         let shape = Shape::new(16, 32, 128);
@@ -52,9 +52,10 @@ fn built_in_kernels_stay_in_registers_and_in_their_own_precision() {
             let doubles = code.split_whitespace().filter(is_double).collect::<Vec<_>>();
             let dtype = kernel.role.unwrap().dtype;
             assert_eq!(doubles.is_empty(), dtype != Dtype::F64, "{}: {doubles:?}", kernel.entry);
+            let is_left_empty = architecture < 90 && kernel.entry.contains("_cluster_");
             assert_eq!(
                 code.contains("HMMA"),
-                dtype.is_16_bit() && !kernel.entry.contains("_gates_"),
+                dtype.is_16_bit() && !kernel.entry.contains("_gates_") && !is_left_empty,
                 "{}",
                 kernel.entry
             );
@@ -110,7 +111,7 @@ fn each_limiter_is_named() {
 fn the_table_follows_the_settings() {
     let Some(_) = nvcc() else { return };
     let table = expect(&mut bench("inspect --config BACKWARD_ROWS=4,FORWARD_GATE_THREADS=96"), 0, &[]).stdout;
-    assert_eq!(table.lines().count(), 35, "{table}");
+    assert_eq!(table.lines().count(), 39, "{table}");
     assert_eq!(row(&table, "backward_fused_f32")[3], "8448");
     assert_eq!(row(&table, "forward_gates_f64")[..2], ["sm_90", "96"]);
     expect(&mut bench("inspect --config BACKWARD_ROWS=4,FORWARD_GATE_THREADS=96 --markdown"), 0, &["| kernel", "|---"]);
