@@ -114,7 +114,8 @@ impl<'a> Subject<'a> {
             }
         }
         let is_sampled = !sample.is_whole(&trace);
-        let scale = sample.mean_instructions(&trace) * sample.blocks as f64 / trace.instructions().max(1) as f64;
+        let of_all_blocks = sample.mean_instructions(&trace) * sample.blocks as f64;
+        let scale = if is_sampled { of_all_blocks / trace.instructions().max(1) as f64 } else { 1.0 };
         for (operation, kept) in trace.operations.iter_mut().zip(kept_wavefronts) {
             let counters = &mut operation.counters;
             for wavefronts in [&mut counters.shared_wavefronts, &mut counters.ideal_shared_wavefronts] {

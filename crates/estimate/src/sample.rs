@@ -80,7 +80,8 @@ impl Sample {
 
     /// The PTX instructions of the mean block that has work.
     pub fn mean_instructions(&self, trace: &Trace) -> f64 {
-        if self.is_whole(trace) {
+        // The total would include the idle blocks' instructions.
+        if self.is_whole(trace) && self.idle_blocks == 0 {
             return trace.instructions() as f64 / self.blocks as f64;
         }
         let of = |place: &u64| {
