@@ -1,4 +1,4 @@
-//! Reads the Python stack of the calling thread, if the process has an interpreter.
+//! Reads the stack of the process's Python interpreter, if it has one, and gives it code to run.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_long, c_void},
@@ -33,6 +33,9 @@ macro_rules! interface {
 interface! {
     Py_IsInitialized: fn() -> c_int;
     Py_DecRef: fn(Pointer);
+    Py_AddPendingCall: fn(extern "C" fn(*const c_char) -> c_int, *const c_char) -> c_int;
+    Py_CompileString: fn(*const c_char, *const c_char, c_int) -> Option<Pointer>;
+    PyImport_ExecCodeModule: fn(*const c_char, Pointer) -> Option<Pointer>;
     PyGILState_GetThisThreadState: fn() -> Option<Pointer>;
     PyGILState_Ensure: fn() -> c_int;
     PyGILState_Release: fn(c_int);
@@ -45,6 +48,8 @@ interface! {
     PyUnicode_AsUTF8: fn(Pointer) -> *const c_char;
     PyLong_AsLong: fn(Pointer) -> c_long;
 }
+
+static INTERFACE: LazyLock<Option<Interface>> = LazyLock::new(Interface::find);
 
 /// A reference of our own, which lives only while the interpreter's lock is held.
 struct Object(Pointer, &'static Interface);
@@ -80,7 +85,6 @@ impl Drop for Object {
 
 /// The first answer for a frame and its file, from the innermost outwards. No lock of CUDA's may be held.
 fn search_frames<T>(answer: impl Fn(&Object, &str) -> Option<T>) -> Option<T> {
-    static INTERFACE: LazyLock<Option<Interface>> = LazyLock::new(Interface::find);
     let python = INTERFACE.as_ref()?;
     // SAFETY: the interpreter is running and knows this thread, and every object is dropped before its lock is.
     unsafe {
@@ -119,4 +123,27 @@ pub fn triton_file() -> Option<String> {
         let locals = file.ends_with("/triton/runtime/jit.py").then(|| frame.attribute(c"f_locals"))??;
         locals.item(c"self")?.attribute(c"fn")?.attribute(c"__code__")?.file()
     })
+}
+
+/// Has the main thread run the source as a module of its own, so that the caller needs no lock.
+pub fn run_soon(source: &'static CStr) {
+    extern "C" fn run(source: *const c_char) -> c_int {
+        const FILE_INPUT: c_int = 257;
+        let Some(python) = INTERFACE.as_ref() else { return 0 };
+        let name = c"_lltm_emulate".as_ptr();
+        // SAFETY: the interpreter calls this with its lock held, and the source is static.
+        unsafe {
+            if let Some(code) = (python.Py_CompileString)(source, name, FILE_INPUT).map(|code| Object(code, python)) {
+                drop((python.PyImport_ExecCodeModule)(name, code.0).map(|module| Object(module, python)));
+            }
+            // An error, such as a Ctrl-C in the meantime, is raised in the user's code.
+            -c_int::from((python.PyErr_Occurred)().is_some())
+        }
+    }
+    // SAFETY: neither call needs the lock, and the second is made only while the interpreter runs.
+    unsafe {
+        if let Some(python) = INTERFACE.as_ref().filter(|python| (python.Py_IsInitialized)() != 0) {
+            (python.Py_AddPendingCall)(run, source.as_ptr());
+        }
+    }
 }

@@ -53,6 +53,11 @@ fn a_profile_has_libtorchs_launches_beside_the_ops_own() {
 }
 
 #[test]
+fn python_waits_for_autograds_thread_before_it_ends() {
+    run("", "torch", "tests/python/emulate_exit.py", 0, &["autograd's thread finished"]);
+}
+
+#[test]
 fn tritons_kernels_give_pytorchs_answers() {
     run("--arch sm_80", "torch,triton", "tests/python/emulate_triton.py Triton", 0, &["Ran 4 tests"]);
 }

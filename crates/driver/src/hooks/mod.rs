@@ -18,7 +18,13 @@ use lltm_protocol::control::Hooks;
 use self::services::{SERVICES, Services};
 use super::{
     journal::{self, session},
+    python,
     status::Result,
+};
+
+const AT_EXIT: &CStr = match CStr::from_bytes_with_nul(concat!(include_str!("at_exit.py"), "\0").as_bytes()) {
+    Ok(source) => source,
+    Err(_) => panic!("the source has a null byte"),
 };
 
 /// A library with kernels has been loaded since the last look.
@@ -70,7 +76,10 @@ pub fn attach() -> Result {
     {
         if let Some(libtorch) = libtorch_folder() {
             let report = |cause| journal::unavailable(&format!("PyTorch cannot use the virtual GPU: {cause}"));
-            ATTACHED.get_or_init(|| load(&libtorch, &session.hooks).map_err(report));
+            ATTACHED.get_or_init(|| {
+                python::run_soon(AT_EXIT);
+                load(&libtorch, &session.hooks).map_err(report)
+            });
         } else {
             IS_WORTH_LOOKING.store(false, Relaxed);
         }
