@@ -101,6 +101,9 @@ pub struct Args {
     /// Forward alone, in eval mode with gradients off
     #[arg(long, requires = "reference")]
     inference: bool,
+    /// The module is meant for the reference's sizes alone: check the winner at no ragged ones
+    #[arg(long, requires = "reference")]
+    fixed_shape: bool,
     #[command(flatten)]
     table: TableArgs,
 }
@@ -205,7 +208,15 @@ impl Args {
         }
         let setup = Setup { observation: Observation::profile(self.card.card, false), ..setup };
         let names = self.param.iter().map(|parameter| parameter.name.clone()).collect();
-        Ok(TunableModule { setup, module: module.clone(), names, dtype, clock })
+        Ok(TunableModule {
+            setup,
+            module: module.clone(),
+            names,
+            dtype,
+            clock,
+            has_fixed_shape: self.fixed_shape,
+            observer: choice.observer,
+        })
     }
 
     fn options(&self) -> Options {

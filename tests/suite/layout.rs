@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs, path::Path};
 
 /// The harness's modules. Each may import only those before it.
-const HARNESS: [&str; 10] = ["torch", "gpu", "timing", "tensors", "op", "check", "bench", "worker", "tune", "runner"];
+const HARNESS: [&str; 10] = ["torch", "gpu", "timing", "tensors", "op", "check", "bench", "worker", "runner", "tune"];
 
 /// The first name of each path from the crate's root, in the file or folder.
 fn imports(path: &Path) -> BTreeSet<String> {

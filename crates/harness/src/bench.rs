@@ -31,7 +31,7 @@ impl<'a> Watched<'a> {
         let closed = self.workload.close(&mut Stopwatch::idle(clock, passes));
         // No closing run is a sample.
         clock.take_spoiled();
-        match closed.map_err(when("in the runs that follow the timed ones")) {
+        match closed {
             Err(Error::Failed(cause)) => Ok(Some(cause)),
             other => other.map(|()| None),
         }

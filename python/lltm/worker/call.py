@@ -93,12 +93,22 @@ class Call:
     wanted: list[str]
     is_interleaved: bool = False
 
-    def once(self, around_each_pass: Context = contextlib.nullcontext) -> Results:
-        results = Results()
+    def mark_wanted(self) -> None:
         for name, leaf in self.bound.leaves.items():
             leaf.requires_grad_(name in self.wanted)
         for name in self.wanted:
             forget_stream(self.bound.leaves[name])
+
+    def unjudged(self) -> None:
+        self.mark_wanted()
+        with torch.set_grad_enabled(bool(self.wanted)):
+            outputs = self.bound.name_outputs(self.bound.forward())
+            if self.wanted and not why_no_backward(outputs):
+                self.gradients(outputs)
+
+    def once(self, around_each_pass: Context = contextlib.nullcontext) -> Results:
+        results = Results()
+        self.mark_wanted()
         with poisoned_allocations(), torch.set_grad_enabled(bool(self.wanted)):
             with around_each_pass():
                 outputs = self.bound.name_outputs(self.bound.forward())

@@ -215,6 +215,14 @@ class Session:
         shapes = {f"d_{name}": tensor.shape for name, tensor in self.inputs.items()}
         return [self.exchange.send(name, one.reshape(shapes.get(name, one.shape))) for name, one in results.items()]
 
+    def place(self, tensors: dict[str, Any]) -> None:
+        self.placed, self.last_results = self.bind(tensors), {}
+
+    def count(self) -> None:
+        self.placed.unjudged()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
     def prepare(self, tensors: dict[str, Any], sets: list[list[Place]], scaled: list[str], is_direct: bool) -> None:
         call, self.last_results = self.bind(tensors), {}
         passes = clocks.Passes(call.subject, call.bound, call.incoming, call.wanted, is_direct)

@@ -121,6 +121,9 @@ fn tritons_kernels_are_sanitised_and_profiled() {
     project.check("", 1, &["the module ran on the CPU", "--emulate"]);
     project.check("--emulate", 0, &["mine.py: Ok", "on the emulator"]);
     project.expect("profile --reference reference.py --module mine.py", 0, &["one forward and one backward", "double"]);
+    let estimated =
+        project.expect("profile --reference reference.py --module mine.py --inference --card a100", 0, &["double"]);
+    assert!(!estimated.stdout.contains("aten::"), "{}", estimated.stdout);
     // Its answers stay right.
     project.write("mine.py", TRITON.replace("source + index, index < count", "source + index"));
     project.check("--emulate", 1, &["mine.py: FAILED", "kernel double", "past the end"]);

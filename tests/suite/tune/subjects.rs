@@ -68,3 +68,36 @@ fn a_modules_values_are_checked_timed_and_resumed() {
     expect(&mut tune("--param ROUNDS=few"), 2, &["expected a number"]);
     expect(&mut tune(""), 2, &["nothing to try"]);
 }
+
+/// The file's own is slow. 1 is right while `offset.txt` holds 0, 2 drops a ragged tail, and 3 goes wrong late.
+const TRICKY: &str = "import time, torch
+VARIANT = 0
+offset, calls = float(open('offset.txt').read()), 0
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        global calls
+        calls += 1
+        time.sleep([0.004, 0.001, 0, 0][VARIANT])
+        y = x * x + [0, offset, 0, calls > 120][VARIANT]
+        if VARIANT == 2:
+            y[len(y) // 4 * 4:] = 0
+        return y
+";
+
+#[test(slow)]
+fn a_modules_winner_must_pass_ragged_sizes_late_calls_and_a_new_final() {
+    let Some(_) = python("torch") else { return };
+    let home = Home::new();
+    for (name, text) in [("reference.py", REFERENCE), ("mine.py", TRICKY), ("offset.txt", "0")] {
+        fs::write(home.path(name), text).unwrap();
+    }
+    let command = "tune --threads 1 --inference --reference reference.py --module mine.py --set rows=8 --log log.jsonl";
+    let tune = |flags: &str| home.bench(&format!("{command} {flags}"));
+    let printed = expect(&mut tune("--param VARIANT=1,2,3"), 0, &["2 wrong", "Winner at rows=8: VARIANT=1"]).stdout;
+    assert!(printed.contains("clock: forward\n"), "{printed}");
+    expect(&mut tune("--param VARIANT=2 --fixed-shape"), 0, &["Winner at rows=8: VARIANT=2"]);
+
+    fs::write(home.path("offset.txt"), "1").unwrap();
+    let printed = expect(&mut tune("--param VARIANT=1,2,3"), 0, &["3 of them in the log", "3 wrong"]).stdout;
+    assert!(!printed.contains("Chosen") && !printed.contains("Winner"), "{printed}");
+}

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::{Passes, Reference, Trial, reference::Scope};
+use super::{Passes, Reference, Trial, reference::Scope, when};
 use crate::{
     Result, interrupt,
     op::{
@@ -170,11 +170,20 @@ impl<'a> Audited<'a> {
 
     /// Makes the closing runs. `watch` must file nothing.
     pub fn close(&mut self, watch: &mut Stopwatch) -> Result<()> {
+        self.close_with((self.draws.runs + CLOSING_RUNS.start()).min(*CLOSING_RUNS.end()), watch)
+    }
+
+    /// As many as follow a long timing.
+    pub fn close_in_full(&mut self, watch: &mut Stopwatch) -> Result<()> {
+        self.close_with(*CLOSING_RUNS.end(), watch)
+    }
+
+    fn close_with(&mut self, runs: usize, watch: &mut Stopwatch) -> Result<()> {
         let began = Instant::now();
         self.draws.is_closing = true;
-        for _ in 0..(self.draws.runs + CLOSING_RUNS.start()).min(*CLOSING_RUNS.end()) {
+        for _ in 0..runs {
             interrupt::check()?;
-            self.run(watch)?;
+            self.run(watch).map_err(when("in the runs that follow the timed ones"))?;
             if began.elapsed() > CLOSING_TIME {
                 break;
             }

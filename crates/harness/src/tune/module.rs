@@ -12,8 +12,9 @@ use crate::{
     check::{Passes, Trial},
     gpu::{Target, compile::hash, virtual_gpu::Profile},
     host,
-    op::{Case, Dtype, Mode, Parameter, Settings, Value},
+    op::{Case, Dtype, Mode, Op, Parameter, Settings, Value},
     report::ClockKind,
+    runner::{AnyOpSuite, Event, Examination, Observer, Policy},
     torch,
     worker::python::{Entry, Module, Setup, UserOp},
 };
@@ -32,6 +33,9 @@ pub struct TunableModule {
     pub names: Vec<String>,
     pub dtype: Option<Dtype>,
     pub clock: ClockKind,
+    /// The winner meets no ragged sizes.
+    pub has_fixed_shape: bool,
+    pub observer: &'static dyn Observer,
 }
 
 fn source_files(folder: &Path, depth: usize) -> Vec<PathBuf> {
@@ -76,6 +80,18 @@ fn with_what_it_names(path: &Path) -> Vec<String> {
     texts
 }
 
+impl TunableModule {
+    fn passes(&self) -> Passes {
+        if self.setup.is_inference { Passes::Forward } else { Passes::Both }
+    }
+
+    fn start(&self, settings: &Settings, op: &dyn Op) -> Result<Module> {
+        let mut setup = Setup { is_rival: true, ..self.setup.clone() };
+        setup.values.extend(settings.iter().map(|(name, value)| (name.into(), value.to_string())));
+        Module::start(&setup, &self.module, op)
+    }
+}
+
 impl Subject for TunableModule {
     type Candidate = Module;
 
@@ -113,11 +129,12 @@ impl Subject for TunableModule {
         let dtype = self.dtype.map_or("as drawn".into(), |dtype| dtype.to_string());
         let interpreter = self.setup.interpreter.clone().or_else(|| std::env::var_os("LLTM_PYTHON").map(Into::into));
         let op = self.setup.reference.as_ref().map(Entry::title).unwrap_or_default();
+        let (mode, sizes) = (self.mode().name(), if self.has_fixed_shape { ", fixed shape" } else { "" });
         Ok(Key {
             device,
             name: self.module.title(),
             source: self.source_hash(),
-            compiler: format!("{}; op {op}, {}", interpreter.unwrap_or("python3".into()).display(), self.mode().name()),
+            compiler: format!("{}; op {op}, {mode}{sizes}", interpreter.unwrap_or("python3".into()).display()),
             threads: self.setup.target.is_none().then(|| tch::get_num_threads() as usize),
             dtype: if torch::tf32_is_chosen() { "tf32".into() } else { dtype },
             shape: self.size(),
@@ -134,6 +151,11 @@ impl Subject for TunableModule {
 
     fn may_be_edited(&self) -> bool {
         true
+    }
+
+    /// It may import or read anything.
+    fn has_complete_key(&self) -> bool {
+        false
     }
 
     /// The file's own values are not known here, so each default is `auto`.
@@ -166,14 +188,27 @@ impl Subject for TunableModule {
     }
 
     fn trial(&self, _seed: u64) -> Result<Trial> {
-        let passes = if self.setup.is_inference { Passes::Forward } else { Passes::Both };
-        Rc::new(UserOp::load(&self.setup, self.dtype)?).timing_trial(passes)
+        Rc::new(UserOp::load(&self.setup, self.dtype)?).timing_trial(self.passes())
     }
 
     fn build(&self, settings: &Settings, trial: &Trial) -> Result<Module> {
-        let mut setup = Setup { is_rival: true, ..self.setup.clone() };
-        setup.values.extend(settings.iter().map(|(name, value)| (name.into(), value.to_string())));
-        Module::start(&setup, &self.module, &*trial.op)
+        self.start(settings, &*trial.op)
+    }
+
+    /// The cases of `check`, since the winner is written in the file.
+    fn check_beyond_its_trial(&self, settings: &Settings) -> Result<()> {
+        let Self { has_fixed_shape, observer, .. } = *self;
+        let op = &Rc::new(UserOp::load(&self.setup, self.dtype)?);
+        let module = self.start(settings, &**op)?;
+        let policy = Policy { stops_at_first_failure: true, may_refuse_f64: self.dtype.is_none(), ..Policy::default() };
+        let mut listener = |event: Event| match event {
+            Event::Failed { label, fault, .. } => Err(Error::Failed(format!("at {label}: {}", fault.message))),
+            _ => Ok(()),
+        };
+        let mut examination = Examination::new(policy, &mut listener);
+        examination.enter(self.module.title(), &module, Settings::default());
+        let suite = AnyOpSuite { op, passes: self.passes(), seed: self.setup.seed, has_fixed_shape, observer };
+        suite.put(&mut examination).map(drop)
     }
 
     /// Of both passes, since autograd runs them together.

@@ -24,7 +24,8 @@ pub struct Job {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Effort {
-    CheckOnly,
+    /// All that a winner must pass, and no timing.
+    Confirm,
     /// The emulator's counters.
     Count,
     /// A short look, cut shorter if the last is not `cutoff` times as fast as the first.

@@ -115,7 +115,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
             report(Progress::Began { standing: &standing, size: space.points.len() });
             self.search(space, &mut standing, self.now() + SEARCH_SHARE * seconds, report)?;
             if self.options.request.shard.is_none() {
-                self.hold_final(&mut standing, (FINAL_SHARE * seconds).clamp(0.0, MOST_FINAL_SECONDS), report)?;
+                self.decide(&mut standing, (FINAL_SHARE * seconds).clamp(0.0, MOST_FINAL_SECONDS), report)?;
             }
             standings.push((standing, space.points.len()));
         }
@@ -148,6 +148,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
                 }
                 Event::Final { finalists } => {
                     self.options.request.shard.is_none()
+                        && self.subject.has_complete_key()
                         && finalists.iter().all(|finalist| members.contains(&*finalist.settings))
                 }
             };
@@ -179,9 +180,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
                     Ok(resources) => Tried { resources, ..self.screen(settings, standing)? },
                     Err(outcome) => Tried::new(settings, outcome),
                 };
-                let kind = if settings.is_empty() { Event::Default } else { Event::Candidate };
-                self.record(standing, kind(tried.clone()))?;
-                self.announce(standing, &tried, report);
+                self.file(standing, tried, report)?;
             }
         }
     }
@@ -220,6 +219,16 @@ impl<'a, S: Subject> Tuner<'a, S> {
         Ok(Tried::new(settings, Outcome::Timed { seconds: median(own), speed_up, runs: own.len(), stopped_early }))
     }
 
+    /// Holds finals until the one that leads is confirmed.
+    fn decide(&mut self, standing: &mut Standing, seconds: f64, report: Report) -> Result<()> {
+        loop {
+            self.hold_final(standing, seconds, report)?;
+            let Some(leader) = standing.leader().map(String::from) else { return Ok(()) };
+            let Err((fault, cause)) = self.run(&[&leader], standing.pass, Effort::Confirm)? else { return Ok(()) };
+            self.file(standing, Tried::new(&leader, fault.because(cause)), report)?;
+        }
+    }
+
     fn hold_final(&mut self, standing: &mut Standing, seconds: f64, report: Report) -> Result<()> {
         loop {
             let ranked = standing.ranked();
@@ -243,9 +252,7 @@ impl<'a, S: Subject> Tuner<'a, S> {
                 report(Progress::Warning(format!("the final failed, so nothing is chosen: {cause}")));
                 return Ok(());
             };
-            let kind = if culprit.settings.is_empty() { Event::Default } else { Event::Candidate };
-            self.record(standing, kind(culprit.clone()))?;
-            self.announce(standing, &culprit, report);
+            self.file(standing, culprit, report)?;
         }
     }
 
@@ -271,14 +278,17 @@ impl<'a, S: Subject> Tuner<'a, S> {
         if winner.iter().any(|(name, _)| Pass::of(name) == Pass::Both) {
             winner = Settings::default();
         }
-        for (pass, chosen) in choices {
+        for &(pass, chosen) in &choices {
             winner.retain(|name| !pass.includes(Pass::of(name)));
             chosen.settings.parse::<Settings>()?.iter().for_each(|(name, value)| winner.set(name, value.clone()));
         }
         let text = winner.to_string();
+        if choices.iter().any(|(_, confirmed)| confirmed.settings == text) {
+            return Ok(Some(winner));
+        }
         let is_allowed = text.is_empty() || self.options.request.allows(self.subject, &winner)?;
         let attempt = match is_allowed {
-            true => self.run(&[&text], Pass::Both, Effort::CheckOnly)?,
+            true => self.run(&[&text], Pass::Both, Effort::Confirm)?,
             false => Err((Fault::Dropped, "they break --require".into())),
         };
         if let Err((_, cause)) = &attempt {
@@ -335,8 +345,11 @@ impl<'a, S: Subject> Tuner<'a, S> {
         Ok(())
     }
 
-    fn announce(&self, standing: &Standing, tried: &Tried, report: Report) {
-        let tried = if self.subject.is_emulated() { &tried.without_times() } else { tried };
+    fn file(&self, standing: &mut Standing, tried: Tried, report: Report) -> Result<()> {
+        let kind = if tried.settings.is_empty() { Event::Default } else { Event::Candidate };
+        self.record(standing, kind(tried.clone()))?;
+        let tried = &if self.subject.is_emulated() { tried.without_times() } else { tried };
         report(Progress::Tried { standing, tried });
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ use crate::{
         Phase, profile,
         statistics::{median, minimum},
     },
-    timing::{Clock, Halt, Runs, Sampling, Workload, measure},
+    timing::{Clock, Halt, Runs, Sampling, Stopwatch, Workload, measure},
     worker::Line,
 };
 
@@ -108,7 +108,15 @@ impl<S: Subject> Bench<'_, '_, S> {
         let mode = self.subject.mode();
         let clock = || self.subject.clock(job.clock);
         match job.effort {
-            Effort::CheckOnly => Ok(Measured::default()),
+            Effort::Confirm => {
+                for (verified, settings) in verified.iter().zip(&job.settings) {
+                    if !self.subject.is_on_emulator() {
+                        verified.audited(mode)?.close_in_full(&mut Stopwatch::idle(&mut *clock()?, 1))?;
+                    }
+                    self.subject.check_beyond_its_trial(settings)?;
+                }
+                Ok(Measured::default())
+            }
             Effort::Count => {
                 let candidate = built.last().or(built_default);
                 let count = |candidate| self.subject.count(candidate, &self.trial.first.case, job.pass);
@@ -187,7 +195,7 @@ fn sample(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::timing::{Stopwatch, WallClock};
+    use crate::timing::WallClock;
 
     /// It reports this time, and takes none.
     struct Claimed(f64);

@@ -60,10 +60,15 @@ impl Request {
         let searched = self.searched(subject)?;
         let conditions = self.parse_conditions(subject, &known)?;
         let is_joint = searched.iter().any(|parameter| Pass::of(&parameter.name) == Pass::Both);
-        let passes: &[Pass] = if is_joint { &[Pass::Both] } else { &[Pass::Forward, Pass::Backward] };
+        let passes: &[Pass] = match (subject.mode().has_backward(), is_joint) {
+            (false, _) => &[Pass::Forward],
+            (true, true) => &[Pass::Both],
+            (true, false) => &[Pass::Forward, Pass::Backward],
+        };
         let mut spaces = Vec::new();
         for &pass in passes {
-            let own: Vec<&Parameter> = searched.iter().filter(|found| pass.includes(Pass::of(&found.name))).collect();
+            let is_own = |found: &&Parameter| passes.len() == 1 || pass == Pass::of(&found.name);
+            let own: Vec<&Parameter> = searched.iter().filter(is_own).collect();
             let mut seen = HashSet::from([String::new()]);
             let mut points = Vec::new();
             for choices in combinations(&own, pass)? {

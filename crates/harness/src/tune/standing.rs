@@ -36,7 +36,12 @@ impl Standing {
     /// A later result replaces an earlier one.
     pub fn add(&mut self, event: Event) {
         match event {
-            Event::Default(tried) => self.default = Some(tried),
+            Event::Default(tried) => {
+                if tried.fault().is_some() {
+                    self.finalists.clear();
+                }
+                self.default = Some(tried);
+            }
             Event::Final { finalists } => self.finalists = finalists,
             Event::Candidate(tried) => {
                 self.finalists.clear();
@@ -97,6 +102,12 @@ impl Standing {
 
     pub fn chosen(&self) -> Option<&Finalist> {
         self.finalists.iter().find(|finalist| finalist.chosen)
+    }
+
+    /// The settings that are chosen, or else those with the least estimate.
+    pub fn leader(&self) -> Option<&str> {
+        let by_estimate = || self.by_estimate().first().map(|(tried, _)| &*tried.settings);
+        self.chosen().map(|chosen| &*chosen.settings).or_else(by_estimate)
     }
 }
 

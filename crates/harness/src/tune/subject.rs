@@ -53,6 +53,11 @@ pub trait Subject: Sync {
     /// Whether its key depends on the user's files.
     fn may_be_edited(&self) -> bool;
 
+    /// Whether all that its speed depends on is in its key, so that a final in the log still holds.
+    fn has_complete_key(&self) -> bool {
+        true
+    }
+
     /// Each with its default first.
     fn settable(&self) -> Vec<Parameter>;
 
@@ -78,6 +83,11 @@ pub trait Subject: Sync {
     fn trial(&self, seed: u64) -> Result<Trial>;
 
     fn build(&self, settings: &Settings, trial: &Trial) -> Result<Self::Candidate>;
+
+    /// What a winner must also pass, if it is to be used at other sizes too.
+    fn check_beyond_its_trial(&self, _settings: &Settings) -> Result<()> {
+        Ok(())
+    }
 
     /// The emulator's counts.
     fn count(&self, candidate: &Self::Candidate, case: &Case, pass: Pass) -> Result<Profile>;

@@ -69,7 +69,12 @@ impl Module {
 
     /// The virtual GPU's counts of one forward and one backward. A second call adds to them.
     pub fn count(&self, case: &Case) -> Result<Profile> {
-        self.session.profile(|| Ok(self.call(&Call::through_autograd(case, &self.wanted())).map(drop)?))
+        let wanted = self.wanted();
+        let call = Call::through_autograd(case, &wanted);
+        let (inputs, incoming) = self.send(&call)?;
+        self.session
+            .ask::<()>(&Order::Place { tensors: self.tensors(&call, &inputs, &incoming) }, self.elements(case))?;
+        self.session.profile(|| Ok(self.session.ask(&Order::Count {}, self.elements(case))?))
     }
 
     fn wanted(&self) -> Vec<&str> {

@@ -98,6 +98,10 @@ pub enum Order<'a> {
         rounding: Option<&'a str>,
         hands_back: bool,
     },
+    /// Sets the tensors for `Count`.
+    Place { tensors: Tensors<'a> },
+    /// Makes both passes and no copy of a result, so that a profile holds the module's work alone.
+    Count {},
     /// Sets the tensors that `Run` times.
     Prepare { tensors: Tensors<'a>, sets: &'a [Vec<Place>], scaled: &'a [&'a str], is_direct: bool },
     /// Answered by [`Ran`].
