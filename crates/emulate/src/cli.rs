@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = estimated_card, conflicts_with = "arch")]
     card: Option<Card>,
     /// Profile only a few blocks of a large launch, and scale the counts. The program's results are then not valid
-    #[arg(long)]
+    #[arg(long, conflicts_with = "json")]
     sample: bool,
     /// How many devices there are
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=16))]
@@ -147,9 +147,8 @@ impl Emulation<'_> {
         let _ = io::stderr().write_all(summary.text().as_bytes());
         let card = (self.settings.options.profiling == Profiling::Estimate).then_some(card);
         let mut profile = Profile { card, ..journal.profile };
-        if summary.verdict().is_err() {
-            // A kernel that has a fault is never given a time.
-            profile.drop_estimates();
+        if let Err(failure) = summary.verdict() {
+            profile.fail(failure.to_string());
         }
         Ok(Ended { profile, summary, status })
     }

@@ -205,13 +205,16 @@ pub struct Profile {
     /// The card that the estimates are for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub card: Option<Card>,
+    /// Why the run failed on the virtual GPU, if it did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
     /// In the order of their first launches.
     pub kernels: Vec<KernelProfile>,
 }
 
 impl Default for Profile {
     fn default() -> Self {
-        Self { format: Self::FORMAT.into(), version: 1, card: None, kernels: Vec::new() }
+        Self { format: Self::FORMAT.into(), version: 1, card: None, failure: None, kernels: Vec::new() }
     }
 }
 
@@ -224,9 +227,9 @@ impl Profile {
         self.kernels.iter().flat_map(|kernel| &kernel.estimate).map(|estimate| estimate.estimated_seconds).sum()
     }
 
-    /// Leaves only the counts.
-    pub fn drop_estimates(&mut self) {
-        self.card = None;
+    /// Leaves only the counts, since a run that fails is never given a time.
+    pub fn fail(&mut self, cause: String) {
+        (self.card, self.failure) = (None, Some(cause));
         self.kernels.retain(|kernel| !kernel.is_library());
         for kernel in &mut self.kernels {
             kernel.estimate = None;

@@ -130,6 +130,9 @@ fn libtorchs_products_are_in_the_estimate_and_a_sample_says_what_it_is() {
 #[test]
 fn any_command_is_profiled_and_keeps_its_exit_code() {
     expect(bench("profile --card t4 --").args(["sh", "-c", "exit 7"]), 7, &["No kernel was launched"]);
+    let saved = tempfile::NamedTempFile::with_suffix(".json").unwrap();
+    expect(bench("profile --card t4 -b 1 -f 4 -s 4 --json").arg(saved.path()), 0, &[]);
+    expect(bench("profile --card t4 --versus").arg(saved.path()).args(["--", "true"]), 0, &["true ran no kernel"]);
     expect(&mut bench("profile -b 3 -- true"), 2, &["cannot be used with"]);
     let kernel = Kernel::edited(PER_ELEMENT, &[]);
     expect(bench("profile --json").arg(&kernel.path).args(["--", "cat"]).arg(&kernel.path), 2, &["would overwrite"]);

@@ -122,6 +122,9 @@ pub fn verdict(card: Card, sides: [(&str, &Profile); 2]) -> String {
     let mut sides = sides.map(|(name, profile)| (name, profile.estimated_seconds()));
     sides.sort_by(|first, second| first.1.total_cmp(&second.1));
     let [(faster, least), (slower, most)] = sides;
+    if least == 0.0 {
+        return format!("{faster} ran no kernel, so the two are not compared.");
+    }
     let (error, _) = error_of(card);
     let times = format!("{} against {} for {slower}, {}", duration(least), duration(most), disclaimer(card));
     if most > least * (1.0 + error) {

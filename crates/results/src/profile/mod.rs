@@ -36,7 +36,8 @@ pub fn own_kernels(profile: &Profile) -> impl Iterator<Item = &KernelProfile> {
 }
 
 pub fn parts(profile: &Profile) -> Vec<Part> {
-    let mut parts = Vec::new();
+    let failure = |cause: &String| format!("The counts may be partial, and nothing is estimated: {}", printable(cause));
+    let mut parts = Vec::from_iter(profile.failure.as_ref().map(failure).map(Part::Text));
     if own_kernels(profile).next().is_none() {
         parts.push(Part::Text("No kernel was launched, other than a library's.".into()));
     } else {
@@ -67,11 +68,13 @@ pub fn caveat(profiles: &[&Profile]) -> Part {
     if kernels().any(|kernel| kernel.is_sampled) {
         lines.push("Counts are scaled up from a few blocks, and the program's results are not valid.".into());
     }
-    if kernels().any(|kernel| kernel.resources.is_none()) {
-        lines.push("Some kernels are counted in PTX alone: they had a fault, or ptxas or nvdisasm is missing.".into());
+    let has_failed = profiles.iter().any(|profile| profile.failure.is_some());
+    if !has_failed && kernels().any(|kernel| kernel.resources.is_none()) {
+        lines.push("Some kernels are counted in PTX alone: ptxas or nvdisasm is missing.".into());
     }
     lines.push(match profiles.iter().find_map(|profile| profile.card) {
         Some(card) => estimates::accuracy(card),
+        None if has_failed => "These are counts, and none of them is a time.".into(),
         None => "These are counts, and none of them is a time. --card adds an estimate.".into(),
     });
     Part::Text(lines.join("\n"))
