@@ -83,6 +83,9 @@ class Training(unittest.TestCase):
                         kind(3, 4, device=DEVICE)(input[0].to(dtype)) for kind in (lltm.LLTMCell, torch.nn.LSTMCell)
                     )
                     self.assertEqual([one.dtype for one in ours], [one.dtype for one in theirs])
+                    packed = torch.nn.utils.rnn.pack_sequence([input[:3, 0].to(dtype), input[:2, 1].to(dtype)])
+                    expected = torch.nn.LSTM(3, 4)(packed)[0].data.dtype if DEVICE == "cpu" else narrow
+                    self.assertEqual(lltm.LLTM(3, 4, device=DEVICE)(packed)[0].data.dtype, expected)
                 # On some CPUs torch.nn.LSTM fails here, so it cannot be asked.
                 output, (h_n, c_n) = lltm.LLTM(3, 4, 2, device=DEVICE)(input)
                 self.assertEqual({output.dtype, h_n.dtype, c_n.dtype}, {narrow})

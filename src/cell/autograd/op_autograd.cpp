@@ -132,8 +132,8 @@ Outputs with_autocast(const Tensor& input, const Tensor& weights, const Tensor& 
   require_defined({&input, &weights, &bias, &old_h, &old_cell});
   const WithoutAutocast without_autocast;
   const c10::DeviceType device = input.is_cuda() ? at::kCUDA : at::kCPU;
-  // As with torch.nn.LSTMCell, a step on the CPU keeps an f32 state in f32.
-  const bool stays_wide = device == at::kCPU && input.dim() == 2 && !is_given(batch_sizes) && old_cell.scalar_type() == at::kFloat;
+  // As with torch.nn, a step or a packed batch on the CPU keeps an f32 state in f32.
+  const bool stays_wide = device == at::kCPU && input.dim() == 2 && old_cell.scalar_type() == at::kFloat;
   const at::ScalarType dtype = stays_wide ? at::kFloat : at::autocast::get_autocast_dtype(device);
   const auto cast = [&](const Tensor& tensor) { return at::autocast::cached_cast(dtype, tensor, device); };
   return cell_operator().call(cast(input), cast(weights), cast(bias), cast(old_h), cast(old_cell), batch_sizes);
