@@ -37,7 +37,7 @@ struct BlockSize {
 /// Where the next block is prefetched, it needs room too.
 const fn block_sizes<S: Simd>() -> [BlockSize; 2] {
     if S::OUTRUNS_MEMORY {
-        [BlockSize { kc_bytes: 2048, sixteenths_of_l2: 4 }, BlockSize { kc_bytes: 1024, sixteenths_of_l2: 5 }]
+        [BlockSize { kc_bytes: 2048, sixteenths_of_l2: 6 }, BlockSize { kc_bytes: 2048, sixteenths_of_l2: 8 }]
     } else {
         [BlockSize { kc_bytes: 1536, sixteenths_of_l2: 9 }, BlockSize { kc_bytes: 2048, sixteenths_of_l2: 10 }]
     }

@@ -5,7 +5,7 @@ use super::{
         matrix::Matrix,
         prefetch::{self, LINE_BYTES, Prefetch, STEPS_BETWEEN},
         scratch::with_scratch,
-        simd::{Lanes, MOST_LANES, Real, Simd, Vector, lanes, spilled, splat, vectorized, with_count},
+        simd::{Lanes, MOST_LANES, Narrow, Real, Simd, Vector, lanes, spilled, splat, vectorized, with_count},
         stored::{Stored, with_format},
     },
     Gemm, Layout, copy_padded,
@@ -21,6 +21,27 @@ const PREFETCH_C_FROM_K: usize = 32;
 pub const fn mr<S: Simd>(vectors: usize) -> usize {
     let most = (S::REGISTERS - vectors - 1) / vectors;
     if most < 8 { most } else { 8 }
+}
+
+/// How B is stored, as a constant for the compiler.
+trait Format {
+    const NARROW: Option<Narrow>;
+}
+
+struct Wide;
+struct InF16;
+struct InBf16;
+
+impl Format for Wide {
+    const NARROW: Option<Narrow> = None;
+}
+
+impl Format for InF16 {
+    const NARROW: Option<Narrow> = Some(Narrow::F16);
+}
+
+impl Format for InBf16 {
+    const NARROW: Option<Narrow> = Some(Narrow::Bf16);
 }
 
 impl<T: Real> Gemm<T> {
@@ -63,13 +84,16 @@ impl<T: Real> Gemm<T> {
     /// All of C, which has no more rows than a tile.
     ///
     /// # Safety
-    /// As for [`run`](Self::run). `m` is from 1 to [`mr`] of B's micro-panel, and B is readable in whole vectors. Neither A nor B is 16-bit.
+    /// As for [`run`](Self::run). `m` is from 1 to [`mr`] of B's micro-panel, and B is readable in whole vectors. A is not 16-bit,
+    /// and B is so only beside a row-major A.
     pub unsafe fn row_of_tiles<S: Simd>(&self, simd: S, prefetch: &mut Prefetch) {
         macro_rules! by_height {
             ($($mr:literal)*) => {
-                match (self.m, self.a.layout) {
-                    $(($mr, Layout::RowMajor) => self.tiles::<S, $mr, false>(simd, prefetch),)*
-                    $(($mr, Layout::Transposed) => self.tiles::<S, $mr, true>(simd, prefetch),)*
+                match (self.m, self.a.layout, self.b.rows.narrow()) {
+                    $(($mr, Layout::RowMajor, None) => self.tiles::<S, $mr, false, Wide>(simd, prefetch),)*
+                    $(($mr, Layout::RowMajor, Some(Narrow::F16)) => self.tiles::<S, $mr, false, InF16>(simd, prefetch),)*
+                    $(($mr, Layout::RowMajor, Some(Narrow::Bf16)) => self.tiles::<S, $mr, false, InBf16>(simd, prefetch),)*
+                    $(($mr, Layout::Transposed, None) => self.tiles::<S, $mr, true, Wide>(simd, prefetch),)*
                     _ => unreachable!("a tile of {} rows", self.m),
                 }
             };
@@ -81,11 +105,15 @@ impl<T: Real> Gemm<T> {
     /// # Safety
     /// As for [`row_of_tiles`](Self::row_of_tiles), with A and C of `MR` rows.
     #[inline(never)]
-    unsafe fn tiles<S: Simd, const MR: usize, const A_IS_TRANSPOSED: bool>(&self, simd: S, prefetch: &mut Prefetch) {
+    unsafe fn tiles<S: Simd, const MR: usize, const A_IS_TRANSPOSED: bool, B: Format>(
+        &self,
+        simd: S,
+        prefetch: &mut Prefetch,
+    ) {
         vectorized!(simd, {
             let lanes = lanes::<T, S>();
             let mut rest = *self;
-            (rest.a.rows, rest.b.rows) = (rest.a.rows.known_as(None), rest.b.rows.known_as(None));
+            (rest.a.rows, rest.b.rows) = (rest.a.rows.known_as(None), rest.b.rows.known_as(B::NARROW));
             while rest.n > 0 {
                 let vectors_left = rest.n.div_ceil(lanes);
                 // With few rows, only a tile wider than a micro-panel has enough sums to hide the latency of a
@@ -132,10 +160,13 @@ impl<T: Real> Gemm<T> {
         let mut sums = [[splat::<T, S>(simd, 0.0); VECTORS]; MR];
         // SAFETY: the caller vouches for the operands, and writes stop at the last column.
         unsafe {
-            if !S::OUTRUNS_MEMORY && k >= PREFETCH_C_FROM_K {
+            if k >= PREFETCH_C_FROM_K {
                 let awaited = addend.map_or(c, Stored::from);
+                let lines = if S::OUTRUNS_MEMORY { VECTORS } else { 1 };
                 for row in 0..MR {
-                    prefetch::into_l1(awaited.at(row, VECTORS * lanes - 1).hint());
+                    for index in VECTORS - lines..VECTORS {
+                        prefetch::into_l1(awaited.at(row, (index + 1) * lanes - 1).hint());
+                    }
                 }
             }
             let mut step = 0;
@@ -147,8 +178,8 @@ impl<T: Real> Gemm<T> {
                 }
                 while step < end {
                     if MR >= 4 && (S::OUTRUNS_MEMORY || !A_IS_TRANSPOSED) {
-                        for line in 0..(VECTORS * lanes * size_of::<T>()).div_ceil(LINE_BYTES) {
-                            prefetch::into_l1(b.at(step + STEPS_AHEAD, line * LINE_BYTES / size_of::<T>()).hint());
+                        for line in 0..(VECTORS * lanes * b.element_bytes()).div_ceil(LINE_BYTES) {
+                            prefetch::into_l1(b.at(step + STEPS_AHEAD, line * LINE_BYTES / b.element_bytes()).hint());
                         }
                     }
                     let column = if A_IS_TRANSPOSED { a.at(step, 0).with_stride(1) } else { a.at(0, step) };

@@ -31,9 +31,6 @@ const PACK_FROM_M: usize = 32;
 const PACK_FAR_FROM_M: usize = 13;
 /// KC for a B that comes from memory and is read in place. Each row is a stream for the CPU's prefetcher to follow.
 const STREAMED_KC: usize = 16;
-/// With a smaller `m`, a 16-bit B is widened in blocks that stay in L1, and that have this KC.
-const WIDEN_INTO_L2_FROM_M: usize = 7;
-const WIDENED_KC: usize = 24;
 /// The sums of a 16-bit C are kept wide between blocks of k, for this many rows at a time.
 const MOST_KEPT_ROWS: usize = 1536;
 
@@ -61,20 +58,10 @@ pub struct Gemm<T> {
     pub addend: Option<Matrix<T>>,
 }
 
-/// How a block of B reaches the micro-kernel.
-#[derive(Clone, Copy, PartialEq)]
-enum Reading {
-    InPlace,
-    /// Copied into micro-panels.
-    Packed,
-    /// Copied from 16 bits, row by row.
-    Widened,
-}
-
 /// How one product is cut into blocks.
 #[derive(Clone, Copy)]
 struct Cuts {
-    reading: Reading,
+    packs_b: bool,
     kc: usize,
     /// The most micro-panels in a block.
     panels: usize,
@@ -168,33 +155,26 @@ impl<T: Real> Gemm<T> {
         let is_large = |bytes| !self.b.is_packed && self.k * self.b.rows.stride() * element > bytes;
         let is_far = blocking.streams && is_large(blocking.block_bytes);
         let pack_from_m = if is_far && !S::OUTRUNS_MEMORY { PACK_FAR_FROM_M } else { PACK_FROM_M };
-        let reading = match self.b.rows.wide() {
-            None if self.m < WIDEN_INTO_L2_FROM_M => Reading::Widened,
-            None => Reading::Packed,
-            Some(_) if self.m >= pack_from_m && is_large(FITS_IN_L1_BYTES) => Reading::Packed,
-            Some(_) => Reading::InPlace,
-        };
-        let depth = |most: usize| self.k.min(most).min(blocking.kc);
-        let (kc, block_bytes, rows_of_c) = match reading {
-            Reading::Widened => (depth(WIDENED_KC), FITS_IN_L1_BYTES, 0),
-            Reading::InPlace if is_far && self.n > 4 * nr => (depth(STREAMED_KC), blocking.block_bytes, self.m),
-            _ => (depth(usize::MAX), blocking.block_bytes, 0),
-        };
-        let nc = blocking.nc.unwrap_or(block_bytes / element / (kc + rows_of_c));
-        Cuts { reading, kc, panels: (nc / nr).max(1) }
+        let must_widen = self.b.rows.wide().is_none() && self.a.layout == Layout::Transposed;
+        let packs_b = must_widen || (self.m >= pack_from_m && is_large(FITS_IN_L1_BYTES));
+        let (most_kc, rows_of_c) =
+            if !packs_b && is_far && self.n > 4 * nr { (STREAMED_KC, self.m) } else { (usize::MAX, 0) };
+        let kc = self.k.min(most_kc).min(blocking.kc);
+        let nc = blocking.nc.unwrap_or(blocking.block_bytes / element / (kc + rows_of_c));
+        Cuts { packs_b, kc, panels: (nc / nr).max(1) }
     }
 
     /// # Safety
     /// As for [`run`](Self::run).
     unsafe fn by_blocks<S: Simd>(self, simd: S, cuts: Cuts, keeps_sums: bool, streams: bool, prefetch: &mut Prefetch) {
-        let Cuts { reading, kc, .. } = cuts;
+        let Cuts { packs_b, kc, .. } = cuts;
         let lanes = lanes::<T, S>();
         let nr = self.b.vectors * lanes;
         let streams = streams && S::OUTRUNS_MEMORY;
         let panel_blocks = even_pieces(0..self.n.div_ceil(nr), cuts.panels);
         let widest = nr * panel_blocks.clone().next().map_or(0, |panels| panels.len());
         let a_elements = (kc + 2 * MOST_LANES) * MOST_LANES;
-        let b_elements = kc * if reading == Reading::InPlace { nr } else { widest };
+        let b_elements = kc * if packs_b { widest } else { nr };
         let kept_stride = spread_stride::<T>(widest);
         with_scratch(1, a_elements + b_elements + if keeps_sums { self.m * kept_stride } else { 0 }, |scratch| {
             let packed_b = scratch.at(0, a_elements);
@@ -213,19 +193,15 @@ impl<T: Real> Gemm<T> {
             };
             let by_depth = |panels| even_pieces(0..self.k, kc).map(move |depth| block(&panels, depth));
             let mut blocks = panel_blocks.flat_map(by_depth).peekable();
-            while let Some(mut block) = blocks.next() {
+            while let Some(block) = blocks.next() {
                 let next = blocks.peek().filter(|_| streams).map(Self::extent_of_b::<S>);
                 // SAFETY: the block lies within the whole, and the scratch has room for what is packed.
                 unsafe {
-                    if reading == Reading::Widened {
-                        copy_padded(simd, block.b.rows, packed_b.with_stride(widest), block.k, block.n);
-                        block.b = OperandB::padded::<S>(packed_b.with_stride(widest));
-                    }
                     // The micro-kernel has no partial load, so a last vector that is not whole is always packed.
-                    let in_place = match reading {
-                        _ if block.b.is_packed => block.n,
-                        Reading::Packed => 0,
-                        _ => block.n / lanes * lanes,
+                    let in_place = match (block.b.is_packed, packs_b) {
+                        (true, _) => block.n,
+                        (false, true) => 0,
+                        (false, false) => block.n / lanes * lanes,
                     };
                     if in_place > 0 {
                         block.of_columns(0..in_place).macro_kernel(simd, scratch, streams, next, prefetch);
@@ -275,14 +251,15 @@ impl<T: Real> Gemm<T> {
         let mr = mr::<S>(self.b.vectors);
         let panels = self.n.div_ceil(self.b.vectors * lanes);
         // In place, a transposed A has a line for each step of k, and those do not stay in L1 from tile to tile.
-        let packs_a = self.a.layout == Layout::Transposed && self.k * LINE_BYTES >= FITS_IN_L1_BYTES / 4 && panels > 2;
+        // Where it is prefetched into L2, a copy costs more than that.
+        let leaves_l1 = self.a.layout == Layout::Transposed && self.k * LINE_BYTES >= FITS_IN_L1_BYTES / 4;
+        let packs_a = leaves_l1 && panels > 2 && !S::OUTRUNS_MEMORY;
         for rows in row_tiles(0..self.m, mr) {
             let mut tiles = self.of_rows(rows.clone());
             if streams {
                 prefetch.clear();
                 next_b.inspect(|next_b| next_b.add_share(prefetch, &rows, self.m));
                 let next_rows = mr.min(self.m - rows.end);
-                prefetch.add(self.c.at(rows.end, 0), next_rows, self.n);
                 match self.a.layout {
                     Layout::RowMajor => prefetch.add(self.a.rows.at(rows.end, 0), next_rows, self.k),
                     Layout::Transposed => {

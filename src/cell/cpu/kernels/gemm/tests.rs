@@ -1,11 +1,18 @@
 use super::{
-    super::testing::{BLOCKINGS, Buffer, Element, for_each_set_and_type},
+    super::{
+        simd::Narrow,
+        testing::{BLOCKINGS, Buffer, Element, for_each_set_and_type},
+    },
     *,
 };
 
-/// Holds `multiply` to exact answers, with A lying both ways, and with and without `accumulate`. B has `b_columns`.
+/// Holds `multiply` to exact answers, with A lying both ways, with and without `accumulate`, and with B in each format.
+/// B has `b_columns`.
 fn assert_exact<T: Element, S: Simd>([m, n, k]: [usize; 3], b_columns: usize, multiply: impl Fn(Gemm<T>)) {
-    for (is_transposed, accumulate) in [(false, false), (false, true), (true, false), (true, true)] {
+    let wide = [(false, false, None), (false, true, None), (true, false, None), (true, true, None)];
+    let narrow = [(false, false, Some(Narrow::F16)), (false, true, Some(Narrow::Bf16))];
+    let narrow = narrow.into_iter().filter(|_| size_of::<T>() == size_of::<f32>());
+    for (is_transposed, accumulate, narrow) in wide.into_iter().chain(narrow) {
         let mut a = Buffer::<T>::exact(m, k, 1);
         let mut b = Buffer::exact(k, b_columns, 2);
         let before = Buffer::<T>::exact(m, n, 3);
@@ -13,20 +20,29 @@ fn assert_exact<T: Element, S: Simd>([m, n, k]: [usize; 3], b_columns: usize, mu
         let mut c = if accumulate { Buffer::exact(m, n, 3) } else { Buffer::unwritten(m, n) };
         let of_a =
             if is_transposed { OperandA::transposed(transposed.matrix()) } else { OperandA::row_major(a.matrix()) };
+        let mut bits = Vec::new();
+        let of_b = narrow.map_or(b.matrix().into(), |narrow| {
+            bits.extend((0..k * b_columns).map(|index| narrow.round(b.get(0, index) as f32)));
+            Stored::of_narrow(bits.as_mut_ptr(), bits.len(), b_columns, narrow)
+        });
         let whole = c.matrix();
         multiply(Gemm {
             m,
             n,
             k,
             a: of_a,
-            b: OperandB::in_place::<S>(b.matrix().into()),
+            b: OperandB::in_place::<S>(of_b),
             c: whole.into(),
             addend: accumulate.then_some(whole),
         });
         let start = |row, column| if accumulate { before.get(row, column) } else { 0.0 };
         let expected =
             |row, column| (0..k).fold(start(row, column), |sum, step| sum + a.get(row, step) * b.get(step, column));
-        c.assert_near(expected, 0.0, &format!("{m}x{n}x{k}, transposed {is_transposed}, accumulate {accumulate}"));
+        c.assert_near(
+            expected,
+            0.0,
+            &format!("{m}x{n}x{k}, transposed {is_transposed}, accumulate {accumulate}, {narrow:?}"),
+        );
     }
 }
 
