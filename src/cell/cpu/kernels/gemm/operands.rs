@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::super::{
     matrix::Matrix,
+    prefetch::{self, LINE_BYTES},
     simd::{Real, Simd, lanes, vectorized},
     stored::{Stored, with_format},
 };
@@ -110,6 +111,9 @@ impl<T: Real> OperandB<T> {
     ) -> Self {
         // With one row at a time, consecutive stores would be a micro-panel apart, and compete for a set of L1.
         const ROWS_AT_ONCE: usize = 8;
+        // Rows that span this much come from beyond L2, in runs too short for the CPU's prefetcher.
+        const PREFETCH_FROM_BYTES: usize = 256 << 10;
+        let is_far = k * source.stride() * source.element_bytes() >= PREFETCH_FROM_BYTES;
         vectorized!(simd, {
             let nr = vectors * lanes::<T, S>();
             let packed = Self::packed::<S>(buffer, vectors, k);
@@ -118,6 +122,13 @@ impl<T: Real> OperandB<T> {
                     let rows = first_row..k.min(first_row + ROWS_AT_ONCE);
                     for panel in 0..n.div_ceil(nr) {
                         let (source, target) = (source.at(0, panel * nr), packed.panel(panel));
+                        if is_far {
+                            for row in rows.end..rows.end + ROWS_AT_ONCE {
+                                for column in (0..nr).step_by(LINE_BYTES / source.element_bytes()) {
+                                    prefetch::into_l1(source.at(row, column).hint());
+                                }
+                            }
+                        }
                         // SAFETY: the loads stop at the last column, and each micro-panel has `k` whole rows.
                         unsafe {
                             // A constant width gives the usual micro-panels their own code.
