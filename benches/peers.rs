@@ -98,10 +98,9 @@ fn main() -> Outcome<()> {
         Device::Cuda(index) => Cell::cuda(gpu::Target::Gpu(index), &cuda::Source::built_in(), &Settings::default())?,
         _ => Cell::fused(device, &Settings::default())?,
     };
-    let peak = (device == Device::Cpu).then(|| arithmetic_peak(dtype));
-    let peak_text = peak.map(|peak| format!(", FMA peak {:.0} GFLOP/s", peak / 1e9)).unwrap_or_default();
+    let mut peak = (device == Device::Cpu).then(|| arithmetic_peak(dtype));
     let place = describe_device(device);
-    println!("{}, {dtype}, {} threads, wall clock{peak_text}{}\n", place.device, place.threads, place.caveat());
+    println!("{}, {dtype}, {} threads, wall clock{}\n", place.device, place.threads, place.caveat());
 
     let all = CONTENDERS.iter().chain(if device.is_cuda() { &ON_GPU[..] } else { &ON_CPU });
     if !only.iter().all(|start| all.clone().any(|one| one.name.starts_with(start))) {
@@ -116,7 +115,10 @@ fn main() -> Outcome<()> {
         is_complete &= contenders.iter().all(|one| results.iter().any(|(name, _)| name == one.name));
         let operations =
             LltmOp.costs(&trial.first.case).map_or(0.0, |costs| costs.forward.flops + costs.backward.flops);
-        println!("{shape}{}\n\n{}\n", place.caveat(), table(&results, peak, operations, !place.emulated));
+        // On a shared machine, one reading can be half of the truth.
+        peak = peak.map(|so_far| so_far.max(arithmetic_peak(dtype)));
+        let peak_text = peak.map(|peak| format!(", FMA peak {:.0} GFLOP/s", peak / 1e9)).unwrap_or_default();
+        println!("{shape}{peak_text}{}\n\n{}\n", place.caveat(), table(&results, peak, operations, !place.emulated));
     }
     if is_complete { Ok(()) } else { Err("a contender was skipped, so a table is incomplete".into()) }
 }
