@@ -154,11 +154,11 @@ fn answer(request: &In<u8>) -> Result<Reply, String> {
     match serde_json::from_str(text).map_err(|cause| cause.to_string())? {
         Request::Declare(declaration) => declare(declaration),
         Request::Forget => declare(Declaration::default()),
-        Request::TakeFindings => Ok(Reply::Findings(std::mem::take(&mut lock(&findings())))),
+        Request::TakeFindings => Ok(Reply::Findings(Box::new(std::mem::take(&mut lock(&findings()))))),
         Request::TakeFault => Ok(Reply::Fault(lock(&findings()).fault.take())),
         Request::TakeWarnings => {
             let warnings = std::mem::take(&mut lock(&findings()).warnings);
-            Ok(Reply::Findings(Findings { warnings, ..Findings::default() }))
+            Ok(Reply::Findings(Box::new(Findings { warnings, ..Findings::default() })))
         }
         Request::Totals => Ok(Reply::Totals(with_thread(|thread| thread.totals))),
         Request::EstimateLibrary(card, work) => {

@@ -49,7 +49,7 @@ fn ask(request: Request) -> Reply {
 
 fn findings() -> Findings {
     let Reply::Findings(findings) = ask(Request::TakeFindings) else { panic!("another reply") };
-    findings
+    *findings
 }
 
 /// Launches the kernel on the value, of which so many bytes are declared.

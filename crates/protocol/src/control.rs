@@ -141,7 +141,7 @@ pub enum Reply {
     /// The request has no other answer.
     Done,
     /// See [`Request::TakeFindings`].
-    Findings(Findings),
+    Findings(Box<Findings>),
     /// See [`Request::TakeFault`].
     Fault(Option<Fault>),
     /// See [`Request::Totals`].

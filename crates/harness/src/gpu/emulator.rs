@@ -82,7 +82,7 @@ impl Emulator {
     }
 
     fn take_findings(&self, request: &Request) -> Result<Findings> {
-        Ok(if let Reply::Findings(findings) = self.ask(request)? { findings } else { Findings::default() })
+        Ok(if let Reply::Findings(findings) = self.ask(request)? { *findings } else { Findings::default() })
     }
 }
 
