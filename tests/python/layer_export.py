@@ -40,6 +40,7 @@ def reloaded(scripted):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
+@unittest.skipUnless(hasattr(torch.jit, "script"), "this PyTorch has no TorchScript")
 class Script(unittest.TestCase):
     def test_a_layer_takes_padded_and_packed_batches_and_trains_after_loading(self):
         arguments = torch.randn(5, 5, 3), torch.tensor([2, 5, 1, 3, 3])
