@@ -99,12 +99,15 @@ class Call:
         for name in self.wanted:
             forget_stream(self.bound.leaves[name])
 
-    def unjudged(self) -> None:
+    def unjudged(self) -> str | None:
+        """Returns why it has no backward, if gradients are wanted."""
         self.mark_wanted()
         with torch.set_grad_enabled(bool(self.wanted)):
             outputs = self.bound.name_outputs(self.bound.forward())
-            if self.wanted and not why_no_backward(outputs):
+            no_backward = why_no_backward(outputs) if self.wanted else None
+            if self.wanted and not no_backward:
                 self.gradients(outputs)
+        return no_backward
 
     def once(self, around_each_pass: Context = contextlib.nullcontext) -> Results:
         results = Results()

@@ -187,9 +187,7 @@ class Session:
         began = time.monotonic()
         with self.as_on_a_card(rounding):
             results = self.results_of(call, streams, places)
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-            require_launches()
+        self.finish_launches()
         self.last_call_seconds = time.monotonic() - began
         if name := first_difference(earlier, self.last_results):
             self.last_results = {}
@@ -199,6 +197,11 @@ class Session:
         for place in places if hands_back else []:
             self.exchange.hand_back(place)
         return {"results": self.send(results.at_return | results.buffers), "no_backward": results.no_backward}
+
+    def finish_launches(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+            require_launches()
 
     def results_of(self, call: Call, streams: str | None, places: list[Place]) -> Results:
         hold_seconds = min(LEAST_HOLD_SECONDS + 2 * self.last_call_seconds, MOST_HOLD_SECONDS)
@@ -218,10 +221,10 @@ class Session:
     def place(self, tensors: dict[str, Any]) -> None:
         self.placed, self.last_results = self.bind(tensors), {}
 
-    def count(self) -> None:
-        self.placed.unjudged()
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+    def count(self) -> str | None:
+        no_backward = self.placed.unjudged()
+        self.finish_launches()
+        return no_backward
 
     def prepare(self, tensors: dict[str, Any], sets: list[list[Place]], scaled: list[str], is_direct: bool) -> None:
         call, self.last_results = self.bind(tensors), {}

@@ -124,6 +124,9 @@ fn tritons_kernels_are_sanitised_and_profiled() {
     let estimated =
         project.expect("profile --reference reference.py --module mine.py --inference --card a100", 0, &["double"]);
     assert!(!estimated.stdout.contains("aten::"), "{}", estimated.stdout);
+    project.write("forward.py", TRITON.replace("Double.apply(x)", "Double.apply(x).detach()"));
+    let sampled = project.expect("profile --reference reference.py --module forward.py --sample", 0, &["one forward"]);
+    assert!(!sampled.stdout.contains("one backward"), "{}", sampled.stdout);
     // Its answers stay right.
     project.write("mine.py", TRITON.replace("source + index, index < count", "source + index"));
     project.check("--emulate", 1, &["mine.py: FAILED", "kernel double", "past the end"]);

@@ -95,7 +95,8 @@ fn a_librarys_product_gets_a_roofline_and_no_counts() {
 #[test]
 fn a_program_with_a_fault_gets_no_time() {
     assert!(profile("--card a6000", "overruns fixed", 0, &["emulated RTX A6000 (sm_86)"]).estimated_seconds() > 0.0);
-    let faulty = profile("--card a6000", "overruns", 1, &["nothing is estimated: a kernel had a fault"]);
+    let faulty =
+        profile("--card a6000", "overruns", 1, &["past the end", "nothing is estimated: a kernel had a fault"]);
     assert!(faulty.failure.as_ref().is_some_and(|cause| cause.contains("past the end")), "{faulty:?}");
     assert_eq!((faulty.card, faulty.estimated_seconds(), faulty.kernels.len()), (None, 0.0, 2));
 }

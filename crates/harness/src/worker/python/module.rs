@@ -74,7 +74,14 @@ impl Module {
         let (inputs, incoming) = self.send(&call)?;
         self.session
             .ask::<()>(&Order::Place { tensors: self.tensors(&call, &inputs, &incoming) }, self.elements(case))?;
-        self.session.profile(|| Ok(self.session.ask(&Order::Count {}, self.elements(case))?))
+        self.session.profile(|| {
+            let no_backward = self.session.ask(&Order::Count {}, self.elements(case))?;
+            // With `--sample`, no check has come before.
+            if !wanted.is_empty() {
+                self.no_backward.get_or_init(|| no_backward);
+            }
+            Ok(())
+        })
     }
 
     fn wanted(&self) -> Vec<&str> {

@@ -100,7 +100,8 @@ pub enum Order<'a> {
     },
     /// Sets the tensors for `Count`.
     Place { tensors: Tensors<'a> },
-    /// Makes both passes and no copy of a result, so that a profile holds the module's work alone.
+    /// Makes both passes and no copy of a result, so that a profile holds the module's work alone. Answered as
+    /// [`Called::no_backward`].
     Count {},
     /// Sets the tensors that `Run` times.
     Prepare { tensors: Tensors<'a>, sets: &'a [Vec<Place>], scaled: &'a [&'a str], is_direct: bool },
