@@ -202,4 +202,5 @@ class SpoiledCapture(unittest.TestCase):
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     unittest.main()

@@ -86,6 +86,8 @@ class Onnx(unittest.TestCase):
                 assert_close(list(map(torch.from_numpy, found)), tree_leaves(model(*other)), rtol=1e-4, atol=1e-5)
 
     def test_a_layer_runs_at_another_length_and_batch_size(self):
+        # Over 70 steps, about one draw of weights in a thousand amplifies f32's rounding past the tolerance.
+        torch.manual_seed(0)
         for options in OPTIONS:
             self.assert_runs(lltm.LLTM(3, 4, **options), (torch.randn(5, 2, 3),), (torch.randn(70, 9, 3),), [(0, 1)])
 

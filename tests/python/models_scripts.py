@@ -56,6 +56,7 @@ class Tokens(nn.Module):
 
 
 os.chdir(sys.argv[1])
+torch.manual_seed(0)
 torch.jit.script(TwoHeads()).save("heads.pt")
 torch.jit.script(Greedy()).save("greedy.pt")
 torch.jit.script(Detached()).save("detached.pt")

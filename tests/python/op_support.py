@@ -78,4 +78,5 @@ def assert_agrees(function, tensors, used=(0, 1), epsilons=200):
 
 def main():
     print(f"testing {LIBRARY} on {DEVICE} with PyTorch {torch.__version__}", file=sys.stderr)
+    torch.manual_seed(0)
     unittest.main(verbosity=2)

@@ -27,6 +27,7 @@ def copies(cell: Any, tensors: list[torch.Tensor]) -> int:
     return operations.names.count("aten::copy_")
 
 
+torch.manual_seed(0)
 sizes = [(2, 3), (12, 7), (1, 12), (2, 4), (2, 4)]
 inputs = [torch.randn(size, device="cuda", requires_grad=True) for size in sizes]
 torch.testing.assert_close(graphed(*inputs), step(*inputs))

@@ -6,14 +6,12 @@ use super::*;
 use crate::{
     Error,
     cell::{Cell, Packing, Problem, Shape},
-    op::Allocator,
+    op::{Allocator, Random},
 };
 
 fn random_inputs(shape: Shape, kind: Kind) -> PerInput<Tensor> {
-    shape.sizes_per_input().map(|sizes| {
-        let sizes: Vec<i64> = sizes.into_iter().map(|size| size as i64).collect();
-        (Tensor::randn(sizes, (kind, Device::Cpu)) / 4.0).set_requires_grad(true)
-    })
+    let mut random = Random::new(0);
+    shape.sizes_per_input().map(|sizes| random.normal(&sizes, 0.25).unwrap().to_kind(kind).set_requires_grad(true))
 }
 
 /// The two outputs and then the five gradients, with incoming gradients whose rows are not contiguous.

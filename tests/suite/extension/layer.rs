@@ -19,15 +19,19 @@ fn uniform(random: &mut Pcg64, sizes: &[i64], bound: f64, device: Device) -> Ten
     Tensor::from_slice(&values).view(sizes).to(device)
 }
 
+fn redraw(store: &VarStore, random: &mut Pcg64, bound: f64) {
+    for variable in BTreeMap::from_iter(store.variables()).values() {
+        variable.detach().copy_(&uniform(random, &variable.size(), bound, store.device()));
+    }
+}
+
 /// The example's losses over 100 updates in f64, with `new_h` from `forward`.
 fn losses(device: Device, forward: impl Fn(&Lltm, [&Tensor; 3]) -> Tensor) -> Vec<f64> {
     let mut random = Pcg64::seed_from_u64(42);
     let mut store = VarStore::new(device);
     let mut model = example::Model::new(&store).unwrap();
     store.double();
-    for variable in BTreeMap::from_iter(store.variables()).values() {
-        variable.detach().copy_(&uniform(&mut random, &variable.size(), 0.18, device));
-    }
+    redraw(&store, &mut random, 0.18);
     let (old_h, old_cell) = model.layer.zero_state(example::INPUT_SIZES[1]).unwrap();
     let update = |_| {
         let input = uniform(&mut random, &example::INPUT_SIZES, 1.7, device);
@@ -80,7 +84,9 @@ fn a_sequence_is_its_steps_in_turn() {
     let mut store = VarStore::new(Device::Cpu);
     store.set_kind(Kind::Double);
     let layer = Lltm::new(store.root(), 7, 5).unwrap();
-    let input = uniform(&mut Pcg64::seed_from_u64(1), &[4, 3, 7], 1.0, Device::Cpu);
+    let mut random = Pcg64::seed_from_u64(1);
+    redraw(&store, &mut random, 0.45);
+    let input = uniform(&mut random, &[4, 3, 7], 1.0, Device::Cpu);
     let (mut h, mut cell) = layer.zero_state(3).unwrap();
     let (every_h, last_cell) = layer.forward(&input, &h, &cell).unwrap();
     for time in 0..4 {
@@ -130,6 +136,7 @@ fn a_layer_works_in_16_bits() {
         let mut store = VarStore::new(Device::Cpu);
         store.set_kind(kind);
         let layer = Lltm::new(store.root(), 4, 6).unwrap();
+        redraw(&store, &mut Pcg64::seed_from_u64(1), 0.4);
         let (old_h, old_cell) = layer.zero_state(2).unwrap();
         let input = Tensor::ones([3, 2, 4], (kind, Device::Cpu));
         let (new_h, _) = layer.forward(&input, &old_h, &old_cell).unwrap();
