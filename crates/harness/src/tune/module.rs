@@ -14,7 +14,7 @@ use crate::{
     host,
     op::{Case, Dtype, Mode, Op, Parameter, Settings, Value},
     report::ClockKind,
-    runner::{AnyOpSuite, Event, Examination, Observer, Policy},
+    runner::{AnyOpSuite, Event, Examination, Observer, Policy, require_passed},
     torch,
     worker::python::{Entry, Module, Setup, UserOp},
 };
@@ -208,7 +208,8 @@ impl Subject for TunableModule {
         let mut examination = Examination::new(policy, &mut listener);
         examination.enter(self.module.title(), &module, Settings::default());
         let suite = AnyOpSuite { op, passes: self.passes(), seed: self.setup.seed, has_fixed_shape, observer };
-        suite.put(&mut examination).map(drop)
+        suite.put(&mut examination)?;
+        require_passed(&examination.verdicts())
     }
 
     /// Of both passes, since autograd runs them together.
