@@ -74,6 +74,17 @@ fn the_first_format_opens() {
 }
 
 #[test]
+fn a_profile_with_another_version_is_refused_as_a_profile() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut profile: serde_json::Value = serde_json::from_str(include_str!("../../fixtures/profile-v1.json")).unwrap();
+    for (version, cause) in [("99", "version 99 is newer"), ("1.0", "not a profile"), ("\"1\"", "not a profile")] {
+        profile["version"] = version.parse().unwrap();
+        fs::write(folder.path().join("profile.json"), profile.to_string()).unwrap();
+        expect(bench("report profile.json --output page.html").current_dir(&folder), 2, &[cause]);
+    }
+}
+
+#[test]
 fn two_files_stand_side_by_side() {
     let conflicting =
         "__shared__ volatile T spread[32][32]; spread[column][0] = o; a.new_h[at] = tanh(cell) * spread[column][0];";

@@ -145,6 +145,8 @@ fn kernels_must_run_on_the_current_stream_and_are_named() {
     run("py -r 2", "OnDefault", 0, &["Forward: "]);
     run("py -r 2", "OnPrivate", 1, &["stream"]);
     run("check", "TooWide", 1, &["launch", "refused"]);
+    let mut sampled = project.command("profile --sample --reference op.py --module op.py:TooWide");
+    crate::support::expect(sampled.env("TORCH_EXTENSIONS_DIR", project.0.path()), 1, &["launch", "refused"]);
     if !has_gpu() {
         assert!(right.stdout.contains("Kernels of its own that ran: twice"), "{}", right.stdout);
         assert!(

@@ -93,7 +93,9 @@ pub fn text(profile: &Profile) -> String {
 #[derive(Deserialize)]
 struct Header {
     format: String,
-    version: u32,
+    /// Any value, so that a profile with a bad one is still refused as a profile.
+    #[serde(default)]
+    version: serde_json::Value,
 }
 
 fn header(text: &str) -> Option<Header> {
@@ -110,7 +112,7 @@ pub fn read(path: &Path) -> Result<Profile> {
     let refuse = |cause: String| Error::file(path, printable(&cause));
     match header(&text) {
         None => return Err(refuse("not a whole profile: expected the JSON that `profile --json` writes".into())),
-        Some(Header { version, .. }) if version > known => {
+        Some(Header { version, .. }) if version.as_u64().is_some_and(|version| version > known.into()) => {
             return Err(refuse(format!(
                 "version {version} is newer than {known}, which this lltm-bench reads; upgrade it"
             )));
