@@ -166,7 +166,7 @@ impl Hardware {
             l2_bytes: 5632 << 10,
             l2_bytes_per_cycle: 1408.0,
             dram_bandwidth: 616e9,
-            measured_error: Some(MeasuredError { median: 0.068, recordings: 120, kernels: 2 }),
+            measured_error: Some(MeasuredError { median: 0.072, recordings: 120, kernels: 2 }),
             ..T4
         },
         Self {
@@ -182,14 +182,14 @@ impl Hardware {
             dram_latency: 552.0,
             dram_bandwidth: 1555e9,
             launch_seconds: 2.7e-6,
-            measured_error: Some(MeasuredError { median: 0.038, recordings: 60, kernels: 1 }),
+            measured_error: Some(MeasuredError { median: 0.039, recordings: 60, kernels: 1 }),
         },
         Self {
             name: "a6000",
             clock: 1.800e9,
             tensor_rate: 512.0,
             dram_bandwidth: 768e9,
-            measured_error: Some(MeasuredError { median: 0.291, recordings: 60, kernels: 1 }),
+            measured_error: Some(MeasuredError { median: 0.292, recordings: 60, kernels: 1 }),
             ..RTX_3090
         },
         RTX_3090,
