@@ -117,7 +117,8 @@ impl SweepArgs {
             (None, runs) => runs.map_or(RunCount::Usual, RunCount::Exactly),
         };
         // Only a saved time is compared with one from another moment.
-        let usual_pacing = if self.save.json.is_some() { Pacing::Spread } else { Pacing::Burst };
+        let is_saved = self.save.json.is_some();
+        let usual_pacing = if is_saved { Pacing::Spread } else { Pacing::Burst };
         Timing {
             runs,
             pacing: self.pacing.unwrap_or(usual_pacing),
@@ -128,6 +129,7 @@ impl SweepArgs {
             },
             clock: self.clock,
             is_repeat: self.processes.worker,
+            has_controls: is_saved,
             observer: &Terminal,
         }
     }

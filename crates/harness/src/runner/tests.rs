@@ -144,7 +144,7 @@ impl Steps for Transcript {
 
 fn timing(pacing: Pacing, observer: &Transcript) -> Timing<'_> {
     let runs = RunCount::Exactly(5);
-    Timing { runs, pacing, mode: Mode::Direct, clock: ClockKind::Wall, is_repeat: false, observer }
+    Timing { runs, pacing, mode: Mode::Direct, clock: ClockKind::Wall, is_repeat: false, has_controls: true, observer }
 }
 
 fn time(mocks: &[Mock], timing: Timing) -> Vec<Record> {
@@ -178,6 +178,15 @@ fn one_that_is_wrong_only_in_some_timed_runs_keeps_no_times() {
         let records = time(&mocks, Timing { runs: RunCount::Exactly(100), ..timing(Pacing::Burst, &transcript) });
         assert!(records[0].failed.as_ref().is_some_and(|cause| cause.contains("`y` is wrong")), "{records:?}");
         assert!(records[0].phases.is_empty());
+    }
+}
+
+#[test]
+fn controls_run_only_if_they_are_wanted() {
+    for has_controls in [false, true] {
+        let transcript = Transcript::default();
+        let timing = Timing { has_controls, ..timing(Pacing::Burst, &transcript) };
+        assert_eq!(time(&[Mock::new("right", Behaviour::Right)], timing)[0].control.is_some(), has_controls);
     }
 }
 

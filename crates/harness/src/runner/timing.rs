@@ -63,6 +63,8 @@ pub struct Timing<'a> {
     pub clock: ClockKind,
     /// An earlier process has run the same, so this one only adds samples.
     pub is_repeat: bool,
+    /// Only `compare` reads the controls. Their threads spin, which on shared cores takes time from the real work.
+    pub has_controls: bool,
     pub observer: &'a dyn Observer,
 }
 
@@ -102,7 +104,7 @@ impl Timing<'_> {
         purpose: Purpose,
     ) -> Result<Vec<Record>> {
         let time_emulated = purpose == Purpose::Alone;
-        let beside = if purpose == Purpose::Versus { Beside::Nothing } else { Beside::Control };
+        let beside = if self.has_controls && purpose != Purpose::Versus { Beside::Control } else { Beside::Nothing };
         let mode = self.mode;
         // Each device has its own clock and its own control.
         let is_timed = |one: &dyn Implementation| {
