@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use lltm::{Error, Lltm, unstable::cell::Cell};
-use rand::{RngExt, SeedableRng};
-use rand_pcg::Pcg64;
+use lltm::{
+    Error, Lltm,
+    unstable::{cell::Cell, op::Random},
+};
 use tch::{Device, Kind, Tensor, nn::VarStore};
 
 use crate::support::on_gpu;
@@ -14,27 +15,22 @@ use crate::support::on_gpu;
 mod example;
 
 /// libtorch's own generator is shared with the tests that run meanwhile.
-fn uniform(random: &mut Pcg64, sizes: &[i64], bound: f64, device: Device) -> Tensor {
-    let values: Vec<f64> = (0..sizes.iter().product()).map(|_| random.random_range(-bound..bound)).collect();
-    Tensor::from_slice(&values).view(sizes).to(device)
-}
-
-fn redraw(store: &VarStore, random: &mut Pcg64, bound: f64) {
+fn redraw(store: &VarStore, random: &mut Random, bound: f64) {
     for variable in BTreeMap::from_iter(store.variables()).values() {
-        variable.detach().copy_(&uniform(random, &variable.size(), bound, store.device()));
+        variable.detach().copy_(&random.uniform(&[variable.numel()], bound).unwrap().view_as(variable));
     }
 }
 
 /// The example's losses over 100 updates in f64, with `new_h` from `forward`.
 fn losses(device: Device, forward: impl Fn(&Lltm, [&Tensor; 3]) -> Tensor) -> Vec<f64> {
-    let mut random = Pcg64::seed_from_u64(42);
+    let mut random = Random::new(42);
     let mut store = VarStore::new(device);
     let mut model = example::Model::new(&store).unwrap();
     store.double();
     redraw(&store, &mut random, 0.18);
     let (old_h, old_cell) = model.layer.zero_state(example::INPUT_SIZES[1]).unwrap();
     let update = |_| {
-        let input = uniform(&mut random, &example::INPUT_SIZES, 1.7, device);
+        let input = random.uniform(&example::INPUT_SIZES.map(|size| size as usize), 1.7).unwrap().to(device);
         let new_h = forward(&model.layer, [&input, &old_h, &old_cell]);
         model.learn(&input, &new_h)
     };
@@ -84,9 +80,9 @@ fn a_sequence_is_its_steps_in_turn() {
     let mut store = VarStore::new(Device::Cpu);
     store.set_kind(Kind::Double);
     let layer = Lltm::new(store.root(), 7, 5).unwrap();
-    let mut random = Pcg64::seed_from_u64(1);
+    let mut random = Random::new(1);
     redraw(&store, &mut random, 0.45);
-    let input = uniform(&mut random, &[4, 3, 7], 1.0, Device::Cpu);
+    let input = random.uniform(&[4, 3, 7], 1.0).unwrap();
     let (mut h, mut cell) = layer.zero_state(3).unwrap();
     let (every_h, last_cell) = layer.forward(&input, &h, &cell).unwrap();
     for time in 0..4 {
@@ -136,7 +132,7 @@ fn a_layer_works_in_16_bits() {
         let mut store = VarStore::new(Device::Cpu);
         store.set_kind(kind);
         let layer = Lltm::new(store.root(), 4, 6).unwrap();
-        redraw(&store, &mut Pcg64::seed_from_u64(1), 0.4);
+        redraw(&store, &mut Random::new(1), 0.4);
         let (old_h, old_cell) = layer.zero_state(2).unwrap();
         let input = Tensor::ones([3, 2, 4], (kind, Device::Cpu));
         let (new_h, _) = layer.forward(&input, &old_h, &old_cell).unwrap();
